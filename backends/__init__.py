@@ -1,0 +1,1 @@
+"""The built-in backends and the kernel generator that they share."""

@@ -1,0 +1,95 @@
+"""The one vocabulary of declarations, conformance cases, certificates and routing."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from crosstie.core.graph import Node, View
+
+DEVICE_FEATURES = (
+    "strided_copy",
+    "async_host_copy",
+    "events",
+    "pinned_memory",
+    "peer_copy",
+    "replay",
+    "batch_invariance",
+    "live_context",
+)
+VECTOR_BYTES = 16
+SIZE_BANDS = ((0, "empty"), (2**10, "small"), (2**20, "medium"), (2**31 - 1, "large"))
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a device declares about itself as a whole. `Device.kernels` declares what it does per op."""
+
+    strided_copy: bool = False
+    """It runs `Copy` on views that are not contiguous."""
+    async_host_copy: bool = False
+    """`upload` and `download` can be queued when the host side is its own pinned memory."""
+    events: bool = False
+    pinned_memory: bool = False
+    peer_copy: bool = False
+    """`copy` takes a source on any device for which `is_peer` holds."""
+    replay: bool = False
+    """One launch of an executable is one call to the driver."""
+    batch_invariance: bool = False
+    """It honours `Node.invariant`."""
+    live_context: bool = False
+    """`CachedAttention` costs what the positions ask for, whatever the length of the cache that it is shown."""
+    alignment: int = 256
+    """Every storage starts at a multiple of this inside its buffer."""
+    max_allocation: int = 2**62
+
+    def without(self, disabled: "tuple[Disabled, ...]") -> "Capabilities":
+        """What is left once features, tagged `device:NAME`, are disabled."""
+        off: dict[str, Any] = {
+            name: False for name in DEVICE_FEATURES if any(entry.tags == {f"device:{name}"} for entry in disabled)
+        }
+        return replace(self, **off)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A no, with its reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Disabled:
+    """A class of work that a device must not be given: whatever has all of these tags."""
+
+    tags: frozenset[str]
+    reason: str
+
+
+def _layouts(view: View) -> set[str]:
+    found = {"offset"} if view.offset else set()
+    if view.contiguous:
+        return found
+    strides = [stride for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]
+    moving = [abs(stride) for stride in strides if stride]
+    if 0 in strides:
+        found.add("broadcast")
+        lengths = [1 if stride == 0 else length for length, stride in zip(view.shape, view.strides, strict=True)]
+        if view._replace(shape=tuple(lengths)).contiguous:
+            return found
+    if min(strides) < 0:
+        found.add("reversed")
+    return found | {"strided" if moving == sorted(moving, reverse=True) else "transposed"}
+
+
+def tags_of(node: Node, kernel: str) -> frozenset[str]:
+    """The classes that a node falls in when it runs as `kernel`. None of them is a literal shape."""
+    tags = {f"op:{node.op.name}", f"kernel:{kernel}", *(f"rule:{rule}" for rule in node.rules)}
+    for view in node.views:
+        tags.add(f"dtype:{view.dtype}")
+        tags.update(f"layout:{layout}" for layout in _layouts(view))
+        if view.offset % VECTOR_BYTES:
+            tags.add("alignment:unaligned")
+        if view.shape and view.shape[-1] % 8:
+            tags.add("size:ragged")
+    extent = max(end - start for start, end in (view.span for view in node.views))
+    tags.add("size:" + next((band for limit, band in SIZE_BANDS if extent <= limit), "huge"))
+    return frozenset(tags)

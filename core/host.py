@@ -1,0 +1,40 @@
+"""The memory half of the contract, for devices that compute in the host's own memory."""
+
+import mmap
+import os
+
+import numpy as np
+
+from crosstie.core.device import Buffer, Device, Region
+from crosstie.core.errors import OutOfMemory
+from crosstie.core.graph import Bytes
+
+_ALIGNMENT = 256
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+class HostMemory(Device):
+    """Mix in before `KernelDevice` or `GraphDevice`. Every call finishes its work before it returns."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        # The system would grant too large a request, and kill the process when it is touched.
+        if nbytes > self.info.memory_bytes:
+            raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: it has {self.info.memory_bytes:,}")
+        try:
+            memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: the system refused") from None
+        start = -memory.ctypes.data % _ALIGNMENT
+        return Buffer(nbytes, memory[start : start + nbytes])
+
+    def upload(self, source: Bytes, target: Region, *, blocking: bool = True) -> None:
+        target.host[:] = source
+
+    def download(self, source: Region, target: Bytes, *, blocking: bool = True) -> None:
+        target[:] = source.host
+
+    def copy(self, source: Region, target: Region) -> None:
+        target.host[:] = source.host

@@ -1,0 +1,36 @@
+"""The ops that devices see. A backend needs only `PRIMITIVES`: every other op carries its decomposition."""
+
+from crosstie.core.ops.attention import Attention, CachedAttention, Rope
+from crosstie.core.ops.linear import Dequantize, Embed, ExpertLinear, Linear, LinearParts
+from crosstie.core.ops.norms import L2Norm, RmsNorm, Softmax
+
+from crosstie.core.ops.recurrent import CausalConv, GatedDelta
+from crosstie.core.primitives import Copy, CumSum, Fused, Gather, Map, Matmul, Reduce, Scatter, TopK
+
+PRIMITIVES = (Map, Copy, Reduce, Matmul, Gather, Scatter, CumSum, TopK)
+
+__all__ = [
+    "PRIMITIVES",
+    "Attention",
+    "CachedAttention",
+    "CausalConv",
+    "Copy",
+    "CumSum",
+    "Dequantize",
+    "Embed",
+    "ExpertLinear",
+    "Fused",
+    "GatedDelta",
+    "Gather",
+    "L2Norm",
+    "Linear",
+    "LinearParts",
+    "Map",
+    "Matmul",
+    "Reduce",
+    "RmsNorm",
+    "Rope",
+    "Scatter",
+    "Softmax",
+    "TopK",
+]

@@ -1,0 +1,152 @@
+"""Ops that read weights, which may be of any weight type.
+
+They accumulate in f32 or exact integers. Against f32 weights they keep full precision. Against others a device may
+round the activations: to f16 or bf16, or, for quantised weights, to 8 bits in blocks of at least 32.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from crosstie.core import functions as fn
+from crosstie.core.dtypes import WEIGHT_TYPES, f32, i32
+from crosstie.core.expr import Expr, arg, evaluate
+from crosstie.core.formats import ELEMENT, FORMATS
+from crosstie.core.graph import Node, Op, View
+from crosstie.core.tensor import Operand, Tensor, as_indices, as_tensor, emit, emit_map, require
+
+PRODUCT = arg(0)
+
+
+class LinearParts(NamedTuple):
+    x: View
+    norm: View | None
+    weights: tuple[View, ...]
+    operands: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """(f32 x[rows, k], weight[n, k]) -> f32 x @ weight.T. Rules widen it to the general form:
+
+    (x, optional f32 norm[k], *weights, *operands) -> one f32 [rows, n] output for each of `results`.
+
+    With `eps`, x is first RMS-normed and multiplied by `norm`. In a result, argument i is the product with weight i,
+    and argument `products + j` is operand j, which has that result's shape. Each weight serves exactly one result.
+    """
+
+    name = "linear"
+    weight_inputs = (1,)
+    eps: float | None = None
+    products: int = 1
+    results: tuple[Expr, ...] = (PRODUCT,)
+
+    def parts(self, node: Node) -> LinearParts:
+        first = 1 if self.eps is None else 2
+        norm = None if self.eps is None else node.inputs[1]
+        rest = node.inputs[first:]
+        return LinearParts(node.inputs[0], norm, rest[: self.products], rest[self.products :])
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        x, weight = inputs
+        return x @ _floats(weight).T
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Op):
+    """(f32 x[rows, chosen, k], weights[experts, n, k], i32 ids[rows, chosen]) -> f32 [rows, chosen, n].
+
+    Only the chosen experts are read. An id is clamped. x is often broadcast along `chosen`.
+    """
+
+    name = "expert_linear"
+    weight_inputs = (1,)
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        x, weights, ids = inputs
+        chosen = _floats(_rows_of(weights, ids.reshape(-1)))
+        return (x.reshape(ids.size, 1, x.shape[-1]) @ chosen.mT).reshape(*ids.shape, weights.shape[1])
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    """(table[rows, k], i32 ids[n]) -> f32 [n, k]. An id is clamped."""
+
+    name = "embed"
+    weight_inputs = (0,)
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        table, ids = inputs
+        return dequantize(_rows_of(table, ids))
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """(quantised weights[..., k]) -> f32 [..., k]."""
+
+    name = "dequantize"
+    weight_inputs = (0,)
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        (weights,) = inputs
+        dtype, expr = weights.dtype, FORMATS[weights.dtype].weight
+        columns = Tensor(weights.view.raw).reshape(-1, dtype.itemsize).T
+        elements = np.arange(dtype.block, dtype=np.int32)
+        operands, replacements = [as_tensor(elements[:, None])], {}
+        for load in (step for step in expr.steps if step.op == "byte"):
+            offsets = evaluate(load.args[0], elements)
+            replacements[load] = arg(len(operands), i32)
+            operands.append(fn.gather(columns, offsets) if offsets.ndim else columns[int(offsets)])
+        replacements[ELEMENT] = arg(0, i32)
+        shape = (dtype.block, columns.shape[1])
+        return emit_map(expr.replace(replacements), operands, f32, shape).T.reshape(weights.shape)
+
+
+def _floats(weights: Tensor) -> Tensor:
+    return dequantize(weights) if weights.dtype.quantised else weights
+
+
+def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    raw = fn.gather(Tensor(table.view.raw), ids)
+    return Tensor(View.dense(raw.view.storage, (ids.size, *table.shape[1:]), table.dtype))
+
+
+def _weights(weights: Operand, rank: int, op: str) -> Tensor:
+    weights = as_tensor(weights)
+    require(weights.dtype in WEIGHT_TYPES, f"{op}: weights cannot be {weights.dtype}")
+    require(weights.ndim == rank, f"{op}: weights need {rank} axes, not shape {weights.shape}")
+    return weights
+
+
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
+    """x[..., k] @ weight[n, k].T + bias, for a weight of any weight type."""
+    x, weight = as_tensor(x).astype(f32), _weights(weight, 2, "linear")
+    require(x.shape[-1:] == weight.shape[1:], f"linear: rows of {x.shape} do not fit weights of {weight.shape}")
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    product = emit(Linear(), [rows, weight], (rows.shape[0], weight.shape[0]), f32)
+    return (product if bias is None else product + bias).reshape(*x.shape[:-1], weight.shape[0])
+
+
+def expert_linear(x: Operand, weights: Operand, ids: Operand) -> Tensor:
+    """Multiply x[rows, chosen or 1, k] by the experts in weights[experts, n, k] that ids[rows, chosen] names."""
+    x, weights, ids = as_tensor(x).astype(f32), _weights(weights, 3, "expert_linear"), as_indices(ids)
+    require(ids.ndim == 2 and x.ndim == 3, f"expert_linear: x needs 3 axes and ids 2, not {x.shape} and {ids.shape}")
+    require(x.shape[2] == weights.shape[2], f"expert_linear: rows of {x.shape} do not fit weights of {weights.shape}")
+    require(weights.shape[0] > 0, "expert_linear: there are no experts")
+    rows = fn.broadcast_to(x, (*ids.shape, x.shape[2]))
+    return emit(ExpertLinear(), [rows, weights, ids], (*ids.shape, weights.shape[1]), f32)
+
+
+def embed(table: Operand, ids: Operand) -> Tensor:
+    """Rows of a weight table, as f32. An id outside the table is clamped to it."""
+    table, ids = _weights(table, 2, "embed"), as_indices(ids)
+    require(table.shape[0] > 0, "embed: the table is empty")
+    return emit(Embed(), [table, ids.reshape(-1)], (ids.size, table.shape[1]), f32).reshape(*ids.shape, table.shape[1])
+
+
+def dequantize(weights: Operand) -> Tensor:
+    """Weights of any type, as f32."""
+    weights = as_tensor(weights)
+    return emit(Dequantize(), [weights], weights.shape, f32) if weights.dtype.quantised else weights.astype(f32)

@@ -1,0 +1,88 @@
+"""The ops that have no decomposition. Any operand may be strided, and holds an element type."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from crosstie.core.expr import Expr
+from crosstie.core.graph import Op
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """(*operands) -> result, all of one shape. The expression's value is rounded to the result's type."""
+
+    name = "map"
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """(source) -> target, of the same shape and type, bit for bit."""
+
+    name = "copy"
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """(x[..., n]) -> [...], of x's compute type, f32 or i32. Only a sum can have n = 0. A NaN is passed on."""
+
+    name = "reduce"
+    kind: Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """(a[..., m, k], b[..., k, n]) -> f32 [..., m, n], from any float types, in full f32 precision."""
+
+    name = "matmul"
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """(table[rows, ...], i32 ids[n]) -> [n, ...], of the table's type. An id is clamped to the table."""
+
+    name = "gather"
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """(values[n, ...], i32 ids[n]) -> target[rows, ...]: target[ids[i]] = values[i].
+
+    An id outside the target writes nothing, and ids inside it are distinct. Floats may change type on the way.
+    """
+
+    name = "scatter"
+
+    @property
+    def keeps_output(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class CumSum(Op):
+    """(x[..., n]) -> [..., n]: inclusive running sums, of x's compute type, f32 or i32."""
+
+    name = "cumsum"
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """(f32 x[..., n]) -> f32 values[..., k], i32 indices[..., k], largest first, and ties by rising index.
+
+    A NaN ranks as minus infinity.
+    """
+
+    name = "top_k"
+    k: int
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """Several nodes that one device's own rule has joined. They are the node's `body`."""
+
+    name = "fused"
+    kind: str
+
+    @property
+    def keeps_output(self) -> bool:
+        return True

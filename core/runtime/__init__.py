@@ -1,0 +1,1 @@
+"""Binds plans to memory and runs them."""
