@@ -82,7 +82,7 @@ def _layouts(view: View) -> set[str]:
 
 def tags_of(node: Node, kernel: str) -> frozenset[str]:
     """The classes that a node falls in when it runs as `kernel`. None of them is a literal shape."""
-    tags = {f"op:{node.op.name}", f"kernel:{kernel}", *(f"rule:{rule}" for rule in node.rules)}
+    tags = {f"op:{node.op.name}", f"kernel:{kernel}", *node.op.tags, *(f"rule:{rule}" for rule in node.rules)}
     for view in node.views:
         tags.add(f"dtype:{view.dtype}")
         tags.update(f"layout:{layout}" for layout in _layouts(view))

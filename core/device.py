@@ -245,3 +245,5 @@ class Backend:
     """The `CONTRACT_VERSION` that it was written for, as a literal."""
     priority: int = 0
     """The default device is the first, software drivers aside, of the highest priority above 0 that has one."""
+    stands_in: bool = False
+    """Whether its first device may take, unasked, what the chosen devices cannot run."""

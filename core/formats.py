@@ -64,7 +64,7 @@ def _half(offset: int) -> Expr:
 
 def _field(offset: Expr, position: Expr, width: int) -> Expr:
     """Field number `position`, of `width` bits, in a byte."""
-    return (byte(offset) >> (position * width)) & (2**width - 1)
+    return (byte(offset) >> (position * width)) & ((1 << width) - 1)
 
 
 def _times(offset: int, factor: Expr) -> Expr:

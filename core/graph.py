@@ -224,6 +224,11 @@ class Op:
         """Whether the op may leave part of an output as it was."""
         return False
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Classes that its parameters put it in, so that a certificate can disable less than the whole op."""
+        return ()
+
     def decompose(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...] | None:
         """The outputs, in simpler ops. A primitive gives None."""
         return None

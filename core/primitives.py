@@ -14,6 +14,10 @@ class Map(Op):
     name = "map"
     expr: Expr
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(f"function:{step.op}" for step in self.expr.steps if step.args)
+
 
 @dataclass(frozen=True)
 class Copy(Op):
@@ -28,6 +32,10 @@ class Reduce(Op):
 
     name = "reduce"
     kind: Literal["sum", "max", "min"]
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return (f"function:{self.kind}",)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from crosstie.core.ops.attention import Attention, CachedAttention, Rope
 from crosstie.core.ops.linear import Dequantize, Embed, ExpertLinear, Linear, LinearParts
 from crosstie.core.ops.norms import L2Norm, RmsNorm, Softmax
-
 from crosstie.core.ops.recurrent import CausalConv, GatedDelta
 from crosstie.core.primitives import Copy, CumSum, Fused, Gather, Map, Matmul, Reduce, Scatter, TopK
 

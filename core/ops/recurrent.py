@@ -1,8 +1,8 @@
 """Ops that carry state from token to token, for several sequences at once. Everything but the indices is f32.
 
 Their last four inputs are cache[slots, kept, ...] and i32 slots, rewind and counts, each [sequences]. A sequence
-starts from cache[slot, rewind], both clamped, or from zeros when `rewind` is negative. Only its first `count` tokens
-are real: the others change no state, and their outputs are zeros.
+starts from cache[slot, rewind], both clamped, or from zeros when `rewind` is negative. Only its first `count` tokens,
+from 0 to all, are real: the others change no state, and their outputs are zeros.
 
 The second output is [sequences, snapshots, ...]. Snapshot s is the state after max(count - s, 0) tokens. With `store`,
 which only a rule sets, that output is instead a [slots, snapshots, ...] view of a cache, often the one being read,

@@ -1,0 +1,15 @@
+"""The `reference` backend: every op in numpy, in float64. It is slow, and is what other devices are judged by."""
+
+from crosstie.core.device import Backend, Device
+from crosstie.core.hooks import hookimpl
+
+
+def _devices() -> list[Device]:
+    from crosstie.backends.reference.device import ReferenceDevice
+
+    return [ReferenceDevice()]
+
+
+@hookimpl
+def crosstie_backends() -> list[Backend]:
+    return [Backend("reference", _devices, contract=1, stands_in=True)]

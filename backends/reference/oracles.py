@@ -1,0 +1,159 @@
+"""What each op means, in float64 numpy, written apart from its decomposition so that the two cannot share a mistake."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.core import ops
+from crosstie.core.dtypes import DType, from_stored, to_stored
+from crosstie.core.expr import FUNCTIONS, Expr
+from crosstie.core.graph import Op
+
+Array = NDArray[Any]
+
+
+def numbers(raw: Array, dtype: DType) -> Array:
+    """Raw memory as float64, int32 or bool. The gguf package decodes quantised blocks."""
+    if dtype.quantised:
+        import gguf
+
+        if not raw.size:
+            return np.zeros((*raw.shape[:-1], raw.shape[-1] // dtype.itemsize * dtype.block))
+        return gguf.dequantize(np.ascontiguousarray(raw), gguf.GGMLQuantizationType[dtype.name]).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return from_stored(raw, dtype).astype(np.float64 if dtype.floating else dtype.compute.stored_as)
+
+
+def _clamped(index: Any, length: int) -> int:
+    return min(max(int(index), 0), length - 1)
+
+
+def elementwise(op: ops.Map, *operands: Array) -> Array:
+    done: dict[Expr, Array] = {}
+    for step in op.expr.steps:
+        args = [done[operand] for operand in step.args]
+        if step.op == "cast":
+            value = from_stored(to_stored(args[0], step.value), step.value)
+        elif step.args:
+            value = FUNCTIONS[step.op](*args)
+        else:
+            value = operands[step.value] if step.op == "arg" else np.asarray(step.number)
+        done[step] = np.asarray(value).astype(np.float64 if step.dtype.floating else step.dtype.stored_as, copy=False)
+    return done[op.expr]
+
+
+def top_k(op: ops.TopK, x: Array) -> tuple[Array, Array]:
+    order = np.argsort(np.where(np.isnan(x), np.inf, -x), axis=-1, kind="stable")[..., : op.k]
+    return np.take_along_axis(x, order, axis=-1), order
+
+
+def rms_norm(op: ops.RmsNorm, x: Array, weight: Array | float = 1.0) -> Array:
+    return np.asarray(x * weight * (np.square(x).mean(-1, keepdims=True) + op.eps) ** -0.5)
+
+
+def softmax(x: Array) -> Array:
+    logs = np.logaddexp.reduce(x, axis=-1, keepdims=True)
+    return np.where(np.isneginf(logs), 0.0, np.exp(x - logs))
+
+
+def expert_linear(op: ops.ExpertLinear, x: Array, weights: Array, ids: Array) -> Array:
+    result = np.empty((*ids.shape, weights.shape[1]))
+    for place in np.ndindex(ids.shape):
+        result[place] = weights[_clamped(ids[place], len(weights))] @ x[place]
+    return result
+
+
+def rope(op: ops.Rope, x: Array, table: Array, positions: Array) -> Array:
+    turns = (table[..., 0] + 1j * table[..., 1])[np.clip(positions, 0, len(table) - 1), None]
+    pairs = np.arange(table.shape[1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if op.interleaved else (pairs, pairs + len(pairs))
+    turned, result = (x[..., real] + 1j * x[..., imaginary]) * turns, x.copy()
+    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    return result
+
+
+def attention(op: ops.Attention, q: Array, k: Array, v: Array, mask: Array | float = 0.0) -> Array:
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = q @ k.mT * op.scale + mask
+    if op.causal:
+        tokens, length = scores.shape[-2:]
+        scores = np.where(np.tri(tokens, length, length - tokens, dtype=bool), scores, -np.inf)
+    return np.asarray(softmax(scores) @ v)
+
+
+def cached_attention(
+    op: ops.CachedAttention, q: Array, keys: Array, values: Array, slots: Array, positions: Array
+) -> Array:
+    result = np.zeros(q.shape)
+    for (sequence, token), position in np.ndenumerate(positions):
+        seen = slice(max(position + 1 - op.window, 0) if op.window else 0, max(position + 1, 0))
+        k, v = (cache[_clamped(slots[sequence], len(cache)), seen].swapaxes(0, 1) for cache in (keys, values))
+        if k.size:
+            heads = q[sequence, token].reshape(len(k), -1, q.shape[3])
+            result[sequence, token] = (softmax(heads @ k.mT * op.scale) @ v).reshape(q.shape[2:])
+    return result
+
+
+def _recur(
+    op: ops.CausalConv | ops.GatedDelta,
+    shape: tuple[int, ...],
+    advance: Callable[[Array, int, int], tuple[Array, Array]],
+    cache: Array,
+    slots: Array,
+    rewind: Array,
+    counts: Array,
+) -> tuple[Array, Array]:
+    y, snapshots = np.zeros(shape), np.empty((shape[0], op.snapshots, *cache.shape[2:]))
+    for s in range(shape[0]):
+        stored = cache[_clamped(slots[s], len(cache)), _clamped(rewind[s], cache.shape[1])]
+        states = [stored if rewind[s] >= 0 else np.zeros_like(stored)] * op.snapshots
+        for t in range(min(counts[s], shape[1])):
+            state, y[s, t] = advance(states[0], s, t)
+            states = [state, *states[:-1]]
+        snapshots[s] = states
+    return y, snapshots
+
+
+def causal_conv(op: ops.CausalConv, x: Array, taps: Array, *state: Array) -> tuple[Array, Array]:
+    def advance(window: Array, s: int, t: int) -> tuple[Array, Array]:
+        recent = np.vstack([window, x[s, t]])
+        return recent[1:], np.einsum("wc,cw->c", recent, taps)
+
+    return _recur(op, x.shape, advance, *state)
+
+
+def gated_delta(
+    op: ops.GatedDelta, q: Array, k: Array, v: Array, gate: Array, beta: Array, *state: Array
+) -> tuple[Array, Array]:
+    heads, key_heads = np.arange(v.shape[2]), q.shape[2]
+    paired = heads // (len(heads) // key_heads) if op.grouped else heads % key_heads
+
+    def advance(matrix: Array, s: int, t: int) -> tuple[Array, Array]:
+        key, matrix = k[s, t, paired], matrix * np.exp(gate[s, t])[:, None, :]
+        error = v[s, t] - np.einsum("hji,hi->hj", matrix, key)
+        matrix = matrix + np.einsum("h,hj,hi->hji", beta[s, t], error, key)
+        return matrix, np.einsum("hji,hi->hj", matrix, q[s, t, paired]) / np.sqrt(q.shape[3])
+
+    return _recur(op, v.shape, advance, *state)
+
+
+ORACLES: dict[type[Op], Callable[..., Array | tuple[Array, ...]]] = {
+    ops.Map: elementwise,
+    ops.Reduce: lambda op, x: np.asarray(getattr(x, op.kind)(axis=-1)),
+    ops.Matmul: lambda op, a, b: a @ b,
+    ops.CumSum: lambda op, x: np.cumsum(x, axis=-1),
+    ops.TopK: top_k,
+    ops.RmsNorm: rms_norm,
+    ops.L2Norm: lambda op, x: x / np.hypot(np.linalg.norm(x, axis=-1, keepdims=True), np.sqrt(op.eps)),
+    ops.Softmax: lambda op, x: softmax(x),
+    ops.Linear: lambda op, x, weight: x @ weight.T,
+    ops.ExpertLinear: expert_linear,
+    ops.Dequantize: lambda op, weights: weights,
+    ops.Rope: rope,
+    ops.Attention: attention,
+    ops.CachedAttention: cached_attention,
+    ops.CausalConv: causal_conv,
+    ops.GatedDelta: gated_delta,
+}

@@ -1,0 +1,75 @@
+"""Views of views: indexing, broadcasting and moving axes. Nothing here moves data."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstie.core.errors import TraceError
+from crosstie.core.graph import Shape, View
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise TraceError(f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise TraceError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def broadcast(view: View, shape: Shape) -> View:
+    if view.shape == shape:
+        return view
+    added = len(shape) - len(view.shape)
+    if added < 0 or any(old not in (1, new) for old, new in zip(view.shape, shape[added:], strict=True)):
+        raise TraceError(f"shape {view.shape} does not broadcast to {shape}")
+    kept = (s if old == new else 0 for old, new, s in zip(view.shape, shape[added:], view.strides, strict=True))
+    return view._replace(shape=shape, strides=(0,) * added + tuple(kept))
+
+
+def permuted(view: View, axes: Sequence[int]) -> View:
+    rank = len(view.shape)
+    order = [axis_of(axis, rank) for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise TraceError(f"{tuple(axes)} is not an order of {rank} axes")
+    if view.dtype.quantised and order[-1] != rank - 1:
+        raise TraceError(f"{view.dtype} weights cannot be transposed; write x @ w.T as ct.linear(x, w)")
+    return view._replace(shape=tuple(view.shape[a] for a in order), strides=tuple(view.strides[a] for a in order))
+
+
+def indexed(view: View, key: Any) -> View:
+    """Basic indexing, as in numpy: integers, slices, None and one ellipsis."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    named = sum(part is not None and part is not Ellipsis for part in parts)
+    dots = [place for place, part in enumerate(parts) if part is Ellipsis]
+    if named > len(view.shape) or len(dots) > 1:
+        raise TraceError(f"too many indices for shape {view.shape}")
+    place = dots[0] if dots else len(parts)
+    parts[place : place + 1] = [slice(None)] * (len(view.shape) - named)
+    if view.dtype.quantised and parts[-1] != slice(None):
+        raise TraceError(f"rows of {view.dtype} weights cannot be cut; use ct.dequantize first")
+    axes, offset, old = [], view.offset, zip(view.shape, view.strides, strict=True)
+    for part in parts:
+        if part is None:
+            axes.append((1, 0))
+            continue
+        length, stride = next(old)
+        try:
+            chosen = range(length)[part if isinstance(part, slice) else operator.index(part)]
+        except IndexError:
+            raise TraceError(f"index {part} is out of range for an axis of length {length}") from None
+        except (TypeError, ValueError):
+            raise TraceError(f"cannot index with {part!r}; an array of indices must be the only index") from None
+        if isinstance(chosen, range):
+            axes.append((len(chosen), stride * chosen.step))
+            chosen = chosen.start if chosen else 0
+        offset += chosen * stride
+    return View(view.storage, view.dtype, tuple(n for n, _ in axes), tuple(s for _, s in axes), offset)

@@ -1,0 +1,251 @@
+"""`ct.jit`: traces a function once for each kind of arguments, and replays it."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.core import trees
+from crosstie.core.capabilities import Disabled
+from crosstie.core.device import Device
+from crosstie.core.errors import PlanError, TraceError
+from crosstie.core.fusions import SHARED_RULES
+from crosstie.core.graph import Graph, Role, Storage, View, dense_nbytes
+from crosstie.core.planning.plan import Plan, Settings, make_plan
+from crosstie.core.registry import find_device, find_devices, registry, stand_ins
+from crosstie.core.runtime.arrays import region_of
+from crosstie.core.runtime.executor import Program
+from crosstie.core.tensor import Operand, Tensor, Trace, as_tensor, current_trace, host_array, require, tracing
+
+MAX_BINDINGS = 8
+
+
+@dataclass(eq=False)
+class _Variant:
+    """The function, traced for one signature."""
+
+    plan: Plan
+    stand_ins: list[Storage | None]
+    """For each leaf of the arguments, the storage that took its place in the trace."""
+    results: Any
+    written: list[int]
+    """The numpy arguments that it writes. Their new values follow its outputs."""
+    programs: dict[tuple[int, ...], Program] = field(default_factory=dict)
+
+
+class Pending:
+    """A step that has been submitted."""
+
+    def __init__(self, collect: Callable[[], Any]) -> None:
+        self.result = functools.cache(collect)
+        """Wait for the step, and give what the function returned, as numpy arrays."""
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any], settings: Settings, invariant: bool, check: bool) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._settings, self._invariant, self._check = function, settings, invariant, check
+        self._variants: dict[Any, _Variant] = {}
+        self._captured: set[Storage] = set()
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it. The results are arrays on the device."""
+        if tracing():
+            return self._function(*args, **kwargs)
+        with self._lock:
+            variant, program, leaves = self._run(args, kwargs)
+            return self._results(variant, leaves, program.outputs_on_devices())
+
+    def submit(self, *args: Any, **kwargs: Any) -> Pending:
+        """Queue a run whose results go to the host. Numpy arguments may be changed as soon as it returns."""
+        with self._lock:
+            variant, program, leaves = self._run(args, kwargs)
+            results = self._results(variant, leaves, program.outputs_on_host())
+        return Pending(lambda: results)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these arguments would do."""
+        with self._lock:
+            return self._variant(*_flatten(args, kwargs)).plan
+
+    def _results(self, variant: _Variant, leaves: list[Any], outputs: Sequence[Any]) -> Any:
+        returned = len(outputs) - len(variant.written)
+        for leaf, value in zip(variant.written, outputs[returned:], strict=True):
+            leaves[leaf][...] = np.asarray(value)
+        return trees.unflatten(variant.results, outputs[:returned])
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, Program, list[Any]]:
+        leaves, structure = _flatten(args, kwargs)
+        variant = self._variant(leaves, structure)
+        for index in variant.written:
+            others = (leaf for place, leaf in enumerate(leaves) if place != index and isinstance(leaf, np.ndarray))
+            require(leaves[index].flags.writeable, "the function writes into a numpy argument that is read-only")
+            require(
+                not any(np.shares_memory(leaves[index], other) for other in others),
+                "the function writes into a numpy argument that overlaps another; pass views of a ct.asarray instead",
+            )
+        inputs: dict[Storage, NDArray[Any]] = {}
+        arrays: dict[Storage, Storage] = {}
+        for leaf, stand_in in zip(leaves, variant.stand_ins, strict=True):
+            if stand_in and isinstance(leaf, Tensor):
+                arrays[stand_in] = leaf.view.storage
+            elif stand_in:
+                inputs[stand_in] = host_array(leaf)[0]
+        program = _program(variant, arrays)
+        program.run(inputs)
+        return variant, program, leaves
+
+    def _passed_by_place(self, leaf: Any) -> bool:
+        """Whether another array could be given in its place. One that the function also closes over cannot."""
+        return (
+            isinstance(leaf, Tensor)
+            and leaf.view.storage.role is Role.STATE
+            and leaf.view.storage not in self._captured
+        )
+
+    def _signature(self, leaves: list[Any]) -> Iterator[Any]:
+        seen: dict[Storage, int] = {}
+        for leaf in leaves:
+            if isinstance(leaf, np.ndarray):
+                yield leaf.shape, leaf.dtype
+            elif self._passed_by_place(leaf):
+                storage = leaf.view.storage
+                yield seen.setdefault(storage, len(seen)), storage.home, storage.nbytes, leaf.view[1:]
+            else:
+                yield (
+                    leaf.view
+                    if isinstance(leaf, Tensor)
+                    else (type(leaf), repr(leaf) if isinstance(leaf, float) else leaf)
+                )
+
+    def _variant(self, leaves: list[Any], structure: Any) -> _Variant:
+        key = (structure, *self._signature(leaves))
+        try:
+            variant = self._variants.get(key)
+        except TypeError as error:
+            raise TraceError(f"an argument that is not an array must be hashable: {error}") from None
+        if variant is None:
+            variant = self._trace(leaves, structure)
+            if key != (structure, *self._signature(leaves)):
+                return self._variant(leaves, structure)
+            self._variants[key] = variant
+        return variant
+
+    def _trace(self, leaves: list[Any], structure: Any) -> _Variant:
+        twins: dict[Storage, Storage] = {}
+        views: dict[int, View] = {}
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, np.ndarray):
+                dtype = host_array(leaf)[1]
+                storage = Storage(dense_nbytes(leaf.shape, dtype), Role.INPUT, f"arg{index}")
+                views[index] = View.dense(storage, leaf.shape, dtype)
+            elif self._passed_by_place(leaf):
+                twin = Storage(leaf.view.storage.nbytes, Role.STATE, f"arg{index}", home=leaf.device)
+                views[index] = leaf.view._replace(storage=twins.setdefault(leaf.view.storage, twin))
+        args, kwargs = trees.unflatten(structure, [Tensor(views[i]) if i in views else x for i, x in enumerate(leaves)])
+        with Trace(self._invariant).recording() as trace:
+            returned, results = trees.flatten(self._function(*args, **kwargs))
+            changed = {view.storage for node in trace.nodes for view in node.outputs}
+            written = [i for i, view in views.items() if view.storage.role is Role.INPUT and view.storage in changed]
+            outputs: list[View] = []
+            for view in [*(as_tensor(value).view for value in returned), *(views[index] for index in written)]:
+                own = view.whole and view.storage.role is Role.TEMPORARY and view.storage in changed
+                own = own and all(view.storage is not other.storage for other in outputs)
+                outputs.append(view if own else Tensor(view).copy().view)
+        known = changed | {view.storage for view in (*views.values(), *outputs)}
+        for storage in {view.storage for node in trace.nodes for view in node.views}:
+            if storage.role is Role.STATE and storage.buffers:
+                self._captured.add(storage)
+            elif storage.nbytes and storage.role is not Role.CONSTANT and storage not in known:
+                raise TraceError("a tensor from another trace was used; return it from that function instead")
+        plan = self._plan(Graph(tuple(trace.nodes), tuple(views.values()), tuple(outputs)))
+        return _Variant(plan, [views[i].storage if i in views else None for i in range(len(leaves))], results, written)
+
+    def _plan(self, graph: Graph) -> Plan:
+        return make_plan(graph, self._settings)
+
+
+def _flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+    return trees.flatten((tuple(args), dict(kwargs)))
+
+
+def _program(variant: _Variant, arrays: Mapping[Storage, Storage]) -> Program:
+    key = tuple(storage.serial for storage in arrays.values())
+    buffers = {stand_in: region_of(storage).buffer for stand_in, storage in arrays.items()}
+    program = variant.programs.get(key)
+    if program is None:
+        for stale in list(variant.programs)[: 1 - MAX_BINDINGS]:
+            variant.programs.pop(stale, None)
+        program = variant.programs[key] = Program(variant.plan, buffers)
+        for storage in arrays.values():
+            # A program holds its arguments' memory, so it must go when any of them does.
+            weakref.finalize(storage, _forget, weakref.ref(variant), key).atexit = False
+    return program
+
+
+def _forget(reference: "weakref.ref[_Variant]", key: tuple[int, ...]) -> None:
+    if variant := reference():
+        variant.programs.pop(key, None)
+
+
+def jit(
+    function: Callable[..., Any],
+    device: str | Device | Sequence[str | Device] | None = None,
+    *,
+    strict: bool = False,
+    sync: Literal["async", "blocking"] = "async",
+    batch_invariant: bool = False,
+    check: bool = True,
+    disable: Iterable[Disabled] = (),
+    rules_off: Iterable[str] = (),
+) -> Jitted:
+    """Compile a function of arrays for a device, or for several.
+
+    strict: leaving the device for something that it cannot run is an error.
+    sync: "blocking" makes every copy block the host.
+    batch_invariant: a row keeps its bits at any row count, on devices that declare it, at some cost for many rows.
+    check: on a device's first use, test the features that the graph needs.
+    disable: classes of work to route round, besides those that certificates disable.
+    rules_off: the names of rewrite rules to leave out.
+    """
+    devices, by_hand, off = find_devices(device), tuple(disable), frozenset(rules_off)
+    rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
+    known = {rule.name for rule in (*rules, *(rule for each in devices for rule in each.rules))}
+    if off - known:
+        raise PlanError(f"there is no rule {min(off - known)!r}; the rules are {', '.join(sorted(known))}")
+    if sync not in ("async", "blocking"):
+        raise PlanError(f"sync is 'async' or 'blocking', not {sync!r}")
+
+    def others() -> Iterator[Device]:
+        yield from devices
+        yield from stand_ins()
+
+    def disabled(device: Device) -> tuple[Disabled, ...]:
+        return by_hand if device in devices else ()
+
+    settings = Settings(devices, None if strict else others, rules, off, disabled, sync == "blocking")
+    return Jitted(function, settings, batch_invariant, check)
+
+
+@contextmanager
+def on(device: str | Device) -> Iterator[None]:
+    """Inside a trace, run what this block records on one device."""
+    trace = current_trace()
+    before, trace.device = trace.device, find_device(device)
+    try:
+        yield
+    finally:
+        trace.device = before
+
+
+def assign(target: Tensor, key: Any, value: Operand) -> None:
+    """target[key] = value, outside a trace."""
+    require(target.device is not None, "only an array on a device can be written outside ct.jit")
+    jit(lambda array: array.__setitem__(key, value), target.device)(target)

@@ -1,0 +1,167 @@
+"""Applies rules, and checks for them that each replacement is safe."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from crosstie.core.capabilities import Refusal
+from crosstie.core.graph import Graph, Node, Role, Storage, View
+from crosstie.core.planning.support import Support
+from crosstie.core.rules import Replace, Rule
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A rule matched, but was not applied."""
+
+    rule: str
+    device: str
+    reason: str
+
+
+def drop_unused(graph: Graph) -> Graph:
+    needed, kept = {view.storage for view in graph.outputs}, []
+    for node in reversed(graph.nodes):
+        if any(view.storage in needed or view.storage.role is Role.STATE for view in node.outputs):
+            kept.append(node)
+            needed.update(view.storage for view in node.inputs)
+    return replace(graph, nodes=tuple(reversed(kept)))
+
+
+class _Draft:
+    """A graph being edited. Each node has a rank, and a replacement takes ranks between those of its neighbours."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.rank: dict[Node, float] = {}
+        self._outputs = {view.storage for view in graph.outputs}
+        self._readers: dict[Storage, dict[Node, None]] = defaultdict(dict)
+        self._writers: dict[Storage, dict[Node, None]] = defaultdict(dict)
+        for rank, node in enumerate(graph.nodes):
+            self._insert(node, rank)
+
+    def producer(self, view: View) -> Node | None:
+        writers = self._writers[view.storage]
+        if view.storage.role is not Role.TEMPORARY or len(writers) != 1:
+            return None
+        (node,) = writers
+        return node if any(out.storage is view.storage and out.whole for out in node.outputs) else None
+
+    def readers(self, view: View) -> list[Node]:
+        return sorted(self._readers[view.storage], key=self.rank.__getitem__)
+
+    def writers(self, view: View) -> list[Node]:
+        return sorted(self._writers[view.storage], key=self.rank.__getitem__)
+
+    def is_output(self, view: View) -> bool:
+        return view.storage in self._outputs
+
+    def ordered(self) -> list[Node]:
+        nodes = sorted(self.rank, key=self.rank.__getitem__)
+        self.rank = {node: rank for rank, node in enumerate(nodes)}
+        return nodes
+
+    def _insert(self, node: Node, rank: float) -> None:
+        self.rank[node] = rank
+        for views, index in ((node.inputs, self._readers), (node.outputs, self._writers)):
+            for view in views:
+                index[view.storage][node] = None
+
+    def _remove(self, node: Node) -> None:
+        del self.rank[node]
+        for view in node.views:
+            self._readers[view.storage].pop(node, None)
+            self._writers[view.storage].pop(node, None)
+
+    def _conflicts(self, node: Node) -> Iterator[Node]:
+        for view in node.views:
+            yield from self._writers[view.storage]
+        for view in node.outputs:
+            yield from self._readers[view.storage]
+
+    def _dropped_but_used(self, old: Sequence[Node], new: Sequence[Node]) -> bool:
+        dropped = {v.storage for node in old for v in node.outputs} - {v.storage for node in new for v in node.outputs}
+        return any(view.storage in dropped for node in new for view in node.inputs) or any(
+            storage.role is not Role.TEMPORARY
+            or storage in self._outputs
+            or any(reader not in old for reader in self._readers[storage])
+            for storage in dropped
+        )
+
+    def apply(self, name: str, proposal: Replace, support: Support) -> list[Node] | Refusal:
+        old = sorted(proposal.old, key=self.rank.__getitem__)
+        device = old[0].device
+        if device is None or any(node.device is not device for node in old):
+            return Refusal("its parts are on different devices")
+        if self._dropped_but_used(old, proposal.new):
+            return Refusal("a value that it would drop has another reader")
+        after, before = -1.0, float("inf")
+        for node in old:
+            for other in self._conflicts(node):
+                if other not in old and self.rank[other] < self.rank[node]:
+                    after = max(after, self.rank[other])
+                elif other not in old:
+                    before = min(before, self.rank[other])
+        if after >= before:
+            return Refusal("other work must run between its parts")
+        body = tuple(part for node in old for part in node.body or (node,))
+        rules = tuple(sorted({name, *(earlier for node in old for earlier in node.rules)}))
+        new = []
+        for node in proposal.new:
+            node = replace(node, invariant=any(part.invariant for part in old), body=body, rules=rules)
+            placed = Refusal("its output overlaps another operand") if _aliases(node) else support.on(device, node)
+            if isinstance(placed, Refusal):
+                return placed
+            new.append(placed)
+        # As late as is safe, but no later than the last of the old nodes.
+        latest = self.rank[old[-1]]
+        end = min(before, max(latest, after) + 0.5)
+        start = max(after, end - 1)
+        for node in old:
+            self._remove(node)
+        for place, node in enumerate(new, 1):
+            self._insert(node, start + (end - start) * place / (len(new) + 1))
+        return new
+
+
+def _aliases(node: Node) -> bool:
+    """Whether a kernel could destroy what it has yet to read. State updated row for row in place is safe."""
+    state = {part.inputs[index] for part in node.body for index in part.op.state_inputs}
+    for place, output in enumerate(node.outputs):
+        if any(output.overlaps(other) for other in node.outputs[:place]):
+            return True
+        for view in node.inputs:
+            if output.overlaps(view) and not (view in state and node.op.keeps_output and _same_rows(view, output)):
+                return True
+    return False
+
+
+def _same_rows(state: View, output: View) -> bool:
+    if state.contiguous and output.contiguous and state.span == output.span:
+        return state.shape[0] == output.shape[0] or len(state.shape) != len(output.shape)
+    return (state.offset, state.strides, state.shape[2:]) == (output.offset, output.strides, output.shape[2:])
+
+
+def rewrite(
+    graph: Graph, rules: Sequence[Rule], off: frozenset[str], support: Support
+) -> tuple[Graph, tuple[Declined, ...]]:
+    """Apply each rule in turn until it no longer matches: first `rules`, then the devices' own."""
+    draft = _Draft(graph)
+    declined: dict[Node, list[Declined]] = defaultdict(list)
+    devices = dict.fromkeys(node.device for node in graph.nodes if node.device)
+    for rule, owner in [*((r, None) for r in rules), *((r, device) for device in devices for r in device.rules)]:
+        waiting = [] if rule.name in off else draft.ordered()[::-1]
+        while waiting:
+            node = waiting.pop()
+            if not isinstance(node.op, rule.anchor) or node not in draft.rank or owner not in (None, node.device):
+                continue
+            found = rule.propose(node, draft)
+            outcome: list[Node] | Refusal = found if isinstance(found, Refusal) else []
+            for proposal in [found] if isinstance(found, Replace) else found if isinstance(found, Sequence) else []:
+                outcome = draft.apply(rule.name, proposal, support)
+                if not isinstance(outcome, Refusal):
+                    waiting += [new for new in reversed(outcome) if len(outcome) < len(proposal.old)]
+                    break
+            if isinstance(outcome, Refusal):
+                declined[node].append(Declined(rule.name, str(node.device), outcome.reason))
+    nodes = tuple(draft.ordered())
+    return replace(graph, nodes=nodes), tuple(entry for node in nodes for entry in declined.get(node, ()))

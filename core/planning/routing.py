@@ -1,0 +1,185 @@
+"""Gives every node a kernel: its own, one on rearranged operands, its decomposition, or one on another device."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crosstie.core.capabilities import Refusal
+from crosstie.core.device import Device
+from crosstie.core.dtypes import f32
+from crosstie.core.errors import PlanError, TraceError
+from crosstie.core.graph import Graph, Node, Role, View
+from crosstie.core.planning.support import Support
+from crosstie.core.primitives import Copy, Fused, Matmul
+from crosstie.core.tensor import Tensor, Trace, gather, scatter, write
+
+MAX_INDEXED_COPY = 2**26
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that did not get the best kernel of the device that it was placed on."""
+
+    op: str
+    device: str
+    route: str
+    reason: str
+    left_device: bool = False
+
+
+def _dense(view: View) -> bool:
+    return view.contiguous and view.offset == 0
+
+
+def _on_dense_operands(node: Node, trace: Trace) -> bool:
+    if isinstance(node.op, Copy | Fused) or all(map(_dense, node.views)):
+        return False
+    inputs = [view if _dense(view) else Tensor(view).copy().view for view in node.inputs]
+    outputs = [
+        view
+        if _dense(view)
+        else Tensor(view).copy().view
+        if node.op.keeps_output
+        else View.temporary(view.shape, view.dtype)
+        for view in node.outputs
+    ]
+    trace.add(node.op, inputs, outputs)
+    for target, value in zip(node.outputs, outputs, strict=True):
+        write(Tensor(target), Tensor(value))
+    return True
+
+
+def _on_f32_operands(node: Node, trace: Trace) -> bool:
+    if not isinstance(node.op, Matmul) or all(view.dtype is f32 for view in node.inputs):
+        return False
+    trace.add(node.op, [Tensor(view).astype(f32).view for view in node.inputs], node.outputs)
+    return True
+
+
+def _by_indices(node: Node, trace: Trace) -> bool:
+    """A strided copy, as a gather and an indexed write on flat arrays."""
+    if not isinstance(node.op, Copy):
+        return False
+    (source,), (target,) = node.inputs, node.outputs
+    if source.size > MAX_INDEXED_COPY or any(view.storage.nbytes >= 2**31 * view.dtype.itemsize for view in node.views):
+        return False
+
+    def flat(view: View) -> tuple[Tensor, np.ndarray]:
+        axes = np.indices(view.shape, sparse=True)
+        cells = sum(axis * stride for axis, stride in zip(axes, view.element_strides, strict=True))
+        everything = View.dense(view.storage, (view.storage.nbytes // view.dtype.itemsize,), view.dtype)
+        return Tensor(everything), np.ravel(cells + view.offset // view.dtype.itemsize)
+
+    values = gather(*flat(source))
+    if target.whole:
+        last = trace.nodes.pop()
+        trace.add(last.op, last.inputs, [View.dense(target.storage, values.shape, target.dtype)])
+    else:
+        scatter(*flat(target), values)
+    return True
+
+
+def _decomposed(node: Node, trace: Trace) -> bool:
+    if node.body:
+        trace.nodes += [replace(part, kernel="") for part in node.body]
+        return True
+    results = node.op.decompose(*map(Tensor, node.inputs))
+    if results is None:
+        return False
+    results = results if isinstance(results, tuple) else (results,)
+    found, promised = ([(each.shape, each.dtype) for each in side] for side in (results, node.outputs))
+    if found != promised:
+        raise TraceError(f"the decomposition of {node.op.name} gives {found}, but the op gives {promised}")
+    for target, result in zip(node.outputs, results, strict=True):
+        write(Tensor(target), result)
+    return True
+
+
+_ROUTES = (
+    ("on contiguous copies of its operands", _on_dense_operands, True),
+    ("on f32 copies of its operands", _on_f32_operands, False),
+    ("as a gather and an indexed write", _by_indices, False),
+    ("as its decomposition", _decomposed, False),
+)
+
+
+def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], list[Fallback]] | Refusal:
+    """The node as kernels of one device."""
+    placed = support.on(device, node)
+    if not isinstance(placed, Refusal):
+        reason = support.passed_over.get((device, node.op.name, placed.kernel))
+        return [placed], [Fallback(node.op.name, device.name, f"as kernel {placed.kernel}", reason)] if reason else []
+    deeper = ""
+    for route, expand, keeps_op in _ROUTES:
+        with Trace(node.invariant, device).recording() as trace:
+            if not expand(node, trace):
+                continue
+        same_op = (part for part in trace.nodes if part.op == node.op)
+        if (
+            keeps_op
+            and not isinstance(node.op, Matmul)
+            and any(isinstance(support.on(device, part), Refusal) for part in same_op)
+        ):
+            continue
+        nodes: list[Node] = []
+        fallbacks = [Fallback(node.op.name, device.name, route, placed.reason)]
+        for part in trace.nodes:
+            lowered = _lower(part, device, support)
+            if isinstance(lowered, Refusal):
+                deeper = f"; {route}, it needs {part.op.name}: {lowered.reason}"
+                break
+            nodes += lowered[0]
+            fallbacks += lowered[1]
+        else:
+            return nodes, fallbacks
+    return Refusal(placed.reason + deeper)
+
+
+def route(
+    graph: Graph, support: Support, others: Callable[[], Iterable[Device]] | None
+) -> tuple[Graph, tuple[Fallback, ...]]:
+    """`others` gives the devices that may take what a node's own cannot. With None, that is an error."""
+
+    def elsewhere(node: Node, home: Device, reason: str) -> Iterator[tuple[Sequence[Node], Sequence[Fallback]]]:
+        for device in others() if others else ():
+            lowered = Refusal(reason) if device is home else _lower(node, device, support)
+            if not isinstance(lowered, Refusal):
+                yield lowered[0], [Fallback(node.op.name, home.name, f"on {device}", reason, True), *lowered[1]]
+        remedy = "No other device can either" if others else "Without strict, another device would run it"
+        raise PlanError(f"{home} cannot run {node.op.name} on {list(node.inputs)}: {reason}. {remedy}.")
+
+    nodes: list[Node] = []
+    fallbacks: list[Fallback] = []
+    for node in graph.nodes:
+        assert node.device is not None
+        lowered = _lower(node, node.device, support)
+        parts, notes = next(elsewhere(node, node.device, lowered.reason)) if isinstance(lowered, Refusal) else lowered
+        nodes += parts
+        fallbacks += notes
+    return replace(graph, nodes=tuple(nodes)), tuple(fallbacks)
+
+
+def pack_constants(graph: Graph) -> Graph:
+    """Point each node at its constants in the layout that its kernel reads."""
+
+    def packed(node: Node, index: int, view: View) -> View:
+        storage = view.storage
+        if storage.role is not Role.CONSTANT or node.device is None or not view.whole_constant:
+            return view
+        layout = node.device.layout(node, index)
+        if layout == storage.layout:
+            return view
+        if layout not in storage.packed:
+            storage.packed[layout] = replace(storage, layout=layout, buffers={}, packed={})
+        return view._replace(storage=storage.packed[layout])
+
+    def repointed(node: Node) -> Node:
+        inputs = tuple(packed(node, index, view) for index, view in enumerate(node.inputs))
+        if inputs == node.inputs:
+            return node
+        moved = dict(zip(node.inputs, inputs, strict=True))
+        body = tuple(replace(part, inputs=tuple(moved.get(v, v) for v in part.inputs)) for part in node.body)
+        return replace(node, inputs=inputs, body=body)
+
+    return replace(graph, nodes=tuple(map(repointed, graph.nodes)))

@@ -1,0 +1,53 @@
+"""Which kernel a device may use for a node: what it declares, less what is disabled."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from crosstie.core.capabilities import Disabled, Refusal, tags_of
+from crosstie.core.device import Device
+from crosstie.core.graph import Node
+from crosstie.core.primitives import Copy, Fused
+
+
+class Support:
+    """Answers are remembered, because a model asks the same questions in every layer."""
+
+    def __init__(self, disabled: Callable[[Device], tuple[Disabled, ...]]) -> None:
+        self._disabled = functools.cache(disabled)
+        self._answers: dict[tuple[Any, ...], str | Refusal] = {}
+        self.passed_over: dict[tuple[Device, str, str], str] = {}
+        """For a device, an op and the kernel that it got, why it did not get a better one."""
+
+    def on(self, device: Device, node: Node) -> Node | Refusal:
+        """The node with its device and kernel filled in."""
+        views = [(*view[1:], view.storage.constant is not None and view.whole_constant) for view in node.views]
+        body = node.body if isinstance(node.op, Fused) else ()
+        key = (device, node.op, node.invariant, node.rules, body, *views)
+        if key not in self._answers:
+            self._answers[key] = self._choose(device, node)
+        answer = self._answers[key]
+        return answer if isinstance(answer, Refusal) else replace(node, device=device, kernel=answer)
+
+    def _choose(self, device: Device, node: Node) -> str | Refusal:
+        disabled = self._disabled(device)
+        if isinstance(node.op, Copy) and not all(view.contiguous for view in node.views):
+            if not device.capabilities.strided_copy:
+                return Refusal("it does not declare strided copies")
+            for entry in disabled:
+                if entry.tags == {"device:strided_copy"}:
+                    return Refusal(entry.reason)
+        kernels = device.kernels(node)
+        if isinstance(kernels, Refusal):
+            return kernels
+        reasons: list[str] = []
+        for kernel in kernels:
+            tags = tags_of(node, kernel) if disabled else frozenset()
+            against = [entry.reason for entry in disabled if entry.tags <= tags]
+            if not against:
+                if reasons:
+                    self.passed_over[device, node.op.name, kernel] = reasons[0]
+                return kernel
+            reasons += against
+        return Refusal(reasons[0] if reasons else f"it has no kernel for {node.op.name}")

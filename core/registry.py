@@ -1,0 +1,157 @@
+"""Finds plugins and their devices. A plugin that fails is listed with its reason, and harms nothing else."""
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from crosstie.core import hooks
+from crosstie.core.device import CONTRACT_VERSION, Backend, Device
+from crosstie.core.errors import DeviceUnavailable, Error
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A device, or a backend or plugin that has none, with the reason."""
+
+    name: str
+    backend: str
+    available: bool
+    reason: str = ""
+    device: Device | None = None
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.manager = pluggy.PluginManager("crosstie")
+        self.manager.add_hookspecs(hooks)
+        self.failures: dict[str, str] = {}
+        self._opened: dict[Backend, Sequence[Device] | str] = {}
+        self._lock = threading.RLock()
+
+    def discover(self) -> None:
+        for entry in sorted(entry_points(group="crosstie"), key=lambda entry: entry.name):
+            try:
+                self.register(entry.load(), entry.name)
+            except (Exception, SystemExit) as error:
+                self.failures[entry.name] = f"the plugin failed to load: {_reason(error)}"
+
+    def register(self, plugin: object, name: str | None = None) -> None:
+        try:
+            self.manager.register(plugin, name)
+        except pluggy.PluginValidationError:
+            self.manager.unregister(plugin)
+            raise
+
+    def unregister(self, plugin: object) -> None:
+        self.manager.unregister(plugin)
+
+    def add_hooks(self, specifications: ModuleType) -> None:
+        """Let a plugin define hooks for other plugins."""
+        self.manager.add_hookspecs(specifications)
+
+    def collect(self, hook: str) -> list[Any]:
+        """All that the plugins offer through a hook without arguments, in the order of the plugins' names."""
+        offered: list[Any] = []
+        caller = getattr(self.manager.hook, hook, None)
+        for each in sorted(caller.get_hookimpls() if caller else (), key=lambda each: each.plugin_name):
+            try:
+                offered += each.function()
+            except Exception as error:
+                self.failures[each.plugin_name] = f"its {hook} failed: {_reason(error)}"
+        return offered
+
+    def backends(self) -> list[Backend]:
+        found = [each for each in self.collect("crosstie_backends") if isinstance(each, Backend)]
+        return sorted(found, key=lambda backend: (-backend.priority, backend.name))
+
+    def open(self, backend: Backend) -> Sequence[Device] | str:
+        """The backend's devices, or why it has none."""
+        with self._lock:
+            if backend not in self._opened:
+                self._opened[backend] = self._try_to_open(backend)
+            return self._opened[backend]
+
+    def _try_to_open(self, backend: Backend) -> Sequence[Device] | str:
+        if backend.contract != CONTRACT_VERSION:
+            return f"it was written for device contract {backend.contract}, but this crosstie has {CONTRACT_VERSION}"
+        try:
+            return tuple(backend.devices()) or "it found no device"
+        except Exception as error:
+            return _reason(error)
+
+
+@functools.cache
+def registry() -> Registry:
+    found = Registry()
+    found.discover()
+    return found
+
+
+def devices() -> list[Listing]:
+    """Every device present, and every backend or plugin that has none."""
+    listings = []
+    for backend in registry().backends():
+        opened = registry().open(backend)
+        if isinstance(opened, str):
+            listings.append(Listing(backend.name, backend.name, False, opened))
+        else:
+            listings += [Listing(device.name, backend.name, True, "", device) for device in opened]
+    return listings + [Listing(name, name, False, reason) for name, reason in registry().failures.items()]
+
+
+def _hardware(backends: Sequence[Backend]) -> Iterator[Device]:
+    for backend in backends:
+        opened = registry().open(backend)
+        yield from [] if isinstance(opened, str) else [device for device in opened if not device.info.software][:1]
+
+
+def stand_ins() -> Iterator[Device]:
+    return _hardware([backend for backend in registry().backends() if backend.stands_in])
+
+
+def find_device(name: str | Device | None = None) -> Device:
+    """The device called `backend` or `backend:index`. By default, the best one present."""
+    if isinstance(name, Device):
+        return name
+    backends = registry().backends()
+    if name is None:
+        for device in _hardware([backend for backend in backends if backend.priority > 0]):
+            return device
+        raise DeviceUnavailable("no device is available; `crosstie devices` says why")
+    wanted, colon, index = str(name).strip().lower().partition(":")
+    matches = [backend for backend in backends if backend.name.lower() == wanted]
+    if not matches:
+        known = ", ".join(sorted(backend.name for backend in backends))
+        raise DeviceUnavailable(
+            f"{name!r} is not available: {registry().failures[wanted]}"
+            if wanted in registry().failures
+            else f"there is no device {name!r}; the backends are {known}"
+        )
+    if matches[1:]:
+        raise DeviceUnavailable(f"several plugins provide a backend called {wanted!r}; uninstall all but one")
+    opened = registry().open(matches[0])
+    if isinstance(opened, str):
+        raise DeviceUnavailable(f"{wanted} is not available: {opened}")
+    for device in opened if colon else sorted(opened, key=lambda device: device.info.software):
+        if not colon or str(device.index) == index:
+            return device
+    raise DeviceUnavailable(f"there is no device {name!r}; {wanted} has {', '.join(each.name for each in opened)}")
+
+
+def find_devices(names: str | Device | Sequence[str | Device] | None = None) -> tuple[Device, ...]:
+    """Devices from a list, or from names separated by commas."""
+    parts = names.split(",") if isinstance(names, str) else names if isinstance(names, Sequence) else [names]
+    found = tuple(find_device(part) for part in parts)
+    if not found or len(set(found)) < len(found):
+        raise DeviceUnavailable(f"name each device once, and at least one, not {names!r}")
+    return found

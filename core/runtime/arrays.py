@@ -1,0 +1,101 @@
+"""Arrays that live on a device between calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.core import functions
+from crosstie.core.device import Device, Region
+from crosstie.core.dtypes import DType, dtype_of, f32, from_stored
+from crosstie.core.errors import DeviceError, OutOfMemory
+from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
+from crosstie.core.registry import find_device
+from crosstie.core.tensor import Operand, Tensor, as_tensor, constant, host_array, require, tracing
+
+_FILL_BYTES = 2**24
+
+
+def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
+    nbytes, limit = dense_nbytes(shape, dtype), device.capabilities.max_allocation
+    if nbytes > limit:
+        raise OutOfMemory(f"{device} cannot allocate {nbytes:,} bytes at once: its limit is {limit:,}")
+    storage = Storage(nbytes, Role.STATE, home=device, buffers={device: device.allocate(max(nbytes, 1))})
+    return Tensor(View.dense(storage, shape, dtype))
+
+
+def region_of(storage: Storage) -> Region:
+    if storage.damage:
+        raise DeviceError(f"this array can no longer be used: {storage.damage}")
+    assert storage.home is not None
+    return Region(storage.buffers[storage.home], 0, storage.nbytes)
+
+
+def flat_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def asarray(data: Operand, dtype: object = None, device: str | Device | None = None) -> Tensor:
+    """An array on a device, by default the best one present. Inside a trace, host data becomes a constant."""
+    dtype = None if dtype is None else dtype_of(dtype)
+    if tracing():
+        return (
+            as_tensor(data).astype(dtype)
+            if isinstance(data, Tensor) and dtype
+            else (data if isinstance(data, Tensor) else constant(data, dtype))
+        )
+    if isinstance(data, Tensor):
+        dtype, device = dtype or data.dtype, device or data.device
+        if dtype is data.dtype and find_device(device) is data.device:
+            return data
+    home = find_device(device)
+    stored, dtype = host_array(data, dtype)
+    tensor = allocate(stored.shape, dtype, home)
+    if stored.size:
+        home.upload(flat_bytes(stored), region_of(tensor.view.storage))
+    return tensor
+
+
+def full(
+    shape: int | Sequence[int], fill_value: float, dtype: object = None, device: str | Device | None = None
+) -> Tensor:
+    """An array of one value: on a device, or, inside a trace, a temporary that can be written."""
+    if tracing():
+        return functions.full(shape, fill_value, dtype)
+    one, dtype = host_array(fill_value, None if dtype is None else dtype_of(dtype))
+    home = find_device(device)
+    tensor = allocate(functions.shape_of(shape), dtype, home)
+    buffer, _, nbytes = region_of(tensor.view.storage)
+    piece = flat_bytes(np.full(min(nbytes, _FILL_BYTES) // dtype.itemsize, one))
+    for start in range(0, nbytes, _FILL_BYTES):
+        length = min(_FILL_BYTES, nbytes - start)
+        if start:
+            home.copy(Region(buffer, 0, length), Region(buffer, start, length))
+        else:
+            home.upload(piece, Region(buffer, 0, length))
+    return tensor
+
+
+def zeros(shape: int | Sequence[int], dtype: object = f32, device: str | Device | None = None) -> Tensor:
+    return full(shape, 0, dtype, device)
+
+
+def ones(shape: int | Sequence[int], dtype: object = f32, device: str | Device | None = None) -> Tensor:
+    return full(shape, 1, dtype, device)
+
+
+def read(tensor: Tensor) -> NDArray[Any]:
+    """A copy on the host, once the device has finished with it. bf16 comes as float32."""
+    view, storage = tensor.view, tensor.view.storage
+    require(not view.dtype.quantised, f"numpy has no {view.dtype}; use ct.dequantize inside ct.jit")
+    if storage.constant:
+        return np.array(from_stored(view.numpy(storage.constant.bytes().reshape(-1)), view.dtype))
+    require(storage.role is Role.STATE and bool(storage.buffers), "a traced value has no contents yet; return it")
+    assert storage.home is not None
+    start, end = view.span
+    memory = np.empty(end - start, np.uint8)
+    if memory.size:
+        storage.home.download(Region(region_of(storage).buffer, start, memory.size), memory)
+    values = view._replace(offset=view.offset - start).numpy(memory)
+    return from_stored(values if view.contiguous else values.copy(), view.dtype)
