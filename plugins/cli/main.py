@@ -1,0 +1,74 @@
+"""Dispatches to the subcommands that plugins offer. Only the one that runs is imported."""
+
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+
+import crosstie as ct
+from crosstie.core.hooks import Command
+from crosstie.core.registry import registry
+
+_FAILED, _MISUSED = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, and exit with its status."""
+    try:
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            sys.stdout.flush()
+    except ct.Error as error:
+        _fail(str(error), _FAILED)
+    except MemoryError:
+        _fail("the host ran out of memory; close other programs, or use a smaller model or context", _FAILED)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain about the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), _FAILED)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    commands: dict[str, Command] = {command.name: command for command in registry().collect("crosstie_commands")}
+    name = arguments[0] if arguments else "--help"
+    if name in commands:
+        _run(commands[name], arguments[1:])
+    elif name in ("--help", "-h"):
+        print(_usage(commands))
+    elif name == "--version":
+        print(f"crosstie {version('crosstie')}")
+    else:
+        _fail(f"there is no command {name!r}; the commands are {', '.join(sorted(commands))}", _MISUSED)
+
+
+def _run(command: Command, arguments: list[str]) -> None:
+    import typer
+
+    try:
+        function = pkgutil.resolve_name(command.function)
+    except ImportError as error:
+        raise ct.Error(f"the command {command.name} cannot be loaded: {error}") from None
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(command.name, context_settings={"help_option_names": ["-h", "--help"]})(function)
+    typer.main.get_command(app).main(arguments, prog_name=f"crosstie {command.name}")
+
+
+def _usage(commands: Mapping[str, Command]) -> str:
+    width = max(map(len, commands), default=0)
+    rows = "".join(f"  {name:{width}}  {commands[name].summary}\n" for name in sorted(commands))
+    return (
+        f"Usage: crosstie COMMAND [ARGUMENTS]\n\n  {ct.__doc__}\n\nCommands:\n{rows}\n"
+        "`crosstie COMMAND --help` describes a command, and `crosstie --version` gives the version."
+    )

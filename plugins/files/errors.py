@@ -1,0 +1,7 @@
+"""What goes wrong with a model's files."""
+
+import crosstie as ct
+
+
+class ModelFileError(ct.Error):
+    """A model is missing, damaged or of a kind that cannot be read. The message names the file."""

@@ -1,0 +1,52 @@
+"""A weights file whose parts are mapped one at a time, so that each leaves memory when its reader drops it."""
+
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import crosstie as ct
+from crosstie.core.graph import dense_nbytes
+from crosstie.plugins.files.errors import ModelFileError
+
+
+class MappedFile:
+    """It stays open, so a model survives its file being moved or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise ModelFileError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def map(self, offset: int, nbytes: int) -> memoryview:
+        if not nbytes:
+            return memoryview(b"")
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            pages = mmap.mmap(self._descriptor, lead + nbytes, offset=offset - lead, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise ModelFileError(f"cannot map {nbytes:,} bytes of {self.path}: {error}") from None
+        return memoryview(pages)[lead:]
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: ct.DType, offset: int) -> ct.Tensor:
+        nbytes = dense_nbytes(shape, dtype)
+        if offset + nbytes > self.size:
+            raise ModelFileError(
+                f"{self.path} is truncated: tensor {name} ends at byte {offset + nbytes:,}, "
+                f"but the file has {self.size:,}; download it again"
+            )
+        stored_shape = (*shape[:-1], shape[-1] // dtype.block * dtype.itemsize) if dtype.quantised else shape
+
+        def load() -> NDArray[np.generic]:
+            return np.frombuffer(self.map(offset, nbytes), dtype.stored_as).reshape(stored_shape)
+
+        return ct.lazy_constant(load, shape, dtype, name)
