@@ -14,6 +14,7 @@ settings.load_profile("repeatable")
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs_device(*names): skip, with the reason, unless these devices are present")
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    os.environ.setdefault("CROSSTIE_CHECK", "0")
     if not os.environ.get("CROSSTIE_CACHE"):
         folder = os.environ["CROSSTIE_CACHE"] = tempfile.mkdtemp(prefix="crosstie-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -5,3 +5,7 @@ import crosstie as ct
 
 class ModelFileError(ct.Error):
     """A model is missing, damaged or of a kind that cannot be read. The message names the file."""
+
+
+class PromptError(ct.Error):
+    """A text or a conversation cannot be turned into tokens."""

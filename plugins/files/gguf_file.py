@@ -5,6 +5,7 @@ from pathlib import Path
 
 import crosstie as ct
 from crosstie.core.dtypes import WEIGHT_TYPES, dtype_of
+from crosstie.core.graph import Constant
 from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.gguf_header import MAX_HEADER_BYTES, TensorEntry, parse_header
 from crosstie.plugins.files.mapped import MappedFile
@@ -18,24 +19,29 @@ _DEFAULT_ALIGNMENT = 32
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
-def read_gguf(path: Path) -> tuple[Metadata, dict[str, ct.Tensor]]:
-    """The metadata and the tensors. Any part of a split file stands for the whole."""
+def read_gguf(path: Path) -> tuple[Metadata, dict[str, Constant], list[Path]]:
+    """The metadata, the tensors and their files. Any part of a split file stands for the whole."""
     metadata, tensors = _read_part(path)
+    parts = [path]
     count = metadata.integer("split.count", 1, maximum=99_999)
     if count > 1:
-        metadata, tensors = _read_parts(path, count)
-    return Metadata(str(path), metadata, metadata.text("general.architecture")), tensors
+        parts = _part_paths(path, count)
+        metadata, tensors = _read_parts(parts)
+    return Metadata(str(path), metadata, metadata.text("general.architecture")), tensors, parts
 
 
-def _read_parts(path: Path, count: int) -> tuple[Metadata, dict[str, ct.Tensor]]:
+def _part_paths(path: Path, count: int) -> list[Path]:
     named = _PART_NAME.fullmatch(path.name)
     if not named:
         raise ModelFileError(f"{path} is one of {count} parts; name them like model-00001-of-{count:05}.gguf")
+    return [path.with_name(f"{named[1]}-{index + 1:05}-of-{count:05}.gguf") for index in range(count)]
+
+
+def _read_parts(parts: list[Path]) -> tuple[Metadata, dict[str, Constant]]:
     headers, tensors = [], {}
-    for index in range(count):
-        part = path.with_name(f"{named[1]}-{index + 1:05}-of-{count:05}.gguf")
+    for index, part in enumerate(parts):
         if not part.exists():
-            raise ModelFileError(f"{part} is missing; put all {count} parts of the model in one folder")
+            raise ModelFileError(f"{part} is missing; put all {len(parts)} parts of the model in one folder")
         metadata, more = _read_part(part)
         if metadata.integer("split.no") != index:
             raise metadata.error("split.no", f"must be {index} in a file of this name")
@@ -43,11 +49,13 @@ def _read_parts(path: Path, count: int) -> tuple[Metadata, dict[str, ct.Tensor]]
         tensors.update(more)
     expected = headers[0].integer("split.tensors.count")
     if len(tensors) != expected:
-        raise ModelFileError(f"the parts of {path} hold {len(tensors)} tensors, not {expected}; download them again")
+        raise ModelFileError(
+            f"{parts[0]} and its other parts hold {len(tensors)} tensors, not {expected}; download them again"
+        )
     return headers[0], tensors
 
 
-def _read_part(path: Path) -> tuple[Metadata, dict[str, ct.Tensor]]:
+def _read_part(path: Path) -> tuple[Metadata, dict[str, Constant]]:
     file = MappedFile(path)
     header = parse_header(file.map(0, min(file.size, MAX_HEADER_BYTES)), str(path))
     metadata = Metadata(str(path), header.values)

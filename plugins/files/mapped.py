@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import crosstie as ct
-from crosstie.core.graph import dense_nbytes
+from crosstie.core.graph import Constant, dense_nbytes
 from crosstie.plugins.files.errors import ModelFileError
 
 
@@ -37,7 +37,7 @@ class MappedFile:
             raise ModelFileError(f"cannot map {nbytes:,} bytes of {self.path}: {error}") from None
         return memoryview(pages)[lead:]
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: ct.DType, offset: int) -> ct.Tensor:
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: ct.DType, offset: int) -> Constant:
         nbytes = dense_nbytes(shape, dtype)
         if offset + nbytes > self.size:
             raise ModelFileError(
@@ -49,4 +49,4 @@ class MappedFile:
         def load() -> NDArray[np.generic]:
             return np.frombuffer(self.map(offset, nbytes), dtype.stored_as).reshape(stored_shape)
 
-        return ct.lazy_constant(load, shape, dtype, name)
+        return Constant(shape, dtype, load)

@@ -12,7 +12,7 @@ from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.metadata import Metadata
 
 if TYPE_CHECKING:
-    from crosstie.plugins.files.tokenizer import Tokenizer
+    from crosstie.plugins.files.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)

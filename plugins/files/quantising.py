@@ -1,0 +1,64 @@
+"""Quantises a model's matrices as they load, and keeps the results in the cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import crosstie as ct
+from crosstie.core.cache import cached
+from crosstie.core.dtypes import Q4_0, Q8_0, from_stored
+from crosstie.core.graph import Constant
+from crosstie.plugins.files.errors import ModelFileError
+
+QUANT_TYPES = {dtype.name: dtype for dtype in (Q8_0, Q4_0)}
+
+# Routers decide between near ties, and convolutions have rows shorter than a block.
+KEPT_EXACT = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
+# Four bits in the matrix that makes the logits cost more accuracy than anywhere else.
+_VOCABULARY_MATRICES = ("token_embd.weight", "output.weight", "embed_tokens.weight", "shared_head_head.weight")
+_CHUNK_VALUES = 2**18
+_CACHE_VERSION = 1
+
+
+def quant_type(name: str) -> ct.DType:
+    if name.strip().upper() not in QUANT_TYPES:
+        raise ModelFileError(
+            f"weights cannot be quantised to {name!r} on load; use {' or '.join(QUANT_TYPES)}, or a GGUF file"
+        )
+    return QUANT_TYPES[name.strip().upper()]
+
+
+def quantised(weights: Mapping[str, Constant], dtype: ct.DType, files: Sequence[Path]) -> dict[str, Constant]:
+    """`files` are all that the weights depend on. A change to any of them is a new model to the cache."""
+    if found := {weight.dtype.name for weight in weights.values() if weight.dtype.quantised}:
+        raise ModelFileError(f"{files[0]} is already quantised ({', '.join(sorted(found))}); leave out --quant")
+    origin = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+    result = dict(weights)
+    for name, weight in weights.items():
+        if len(weight.shape) > 1 and weight.shape[-1] % dtype.block == 0 and not name.endswith(KEPT_EXACT):
+            target = Q8_0 if ".".join(name.split(".")[-2:]) in _VOCABULARY_MATRICES else dtype
+            result[name] = _on_load(weight, target, repr((_CACHE_VERSION, origin, name, target)))
+    return result
+
+
+def _on_load(weight: Constant, dtype: ct.DType, key: str) -> Constant:
+    def load() -> NDArray[np.uint8]:
+        blocks = cached("weights", key, lambda: _quantise(weight, dtype))
+        return np.frombuffer(blocks, np.uint8).reshape(*weight.shape[:-1], -1)
+
+    return Constant(weight.shape, dtype, load)
+
+
+def _quantise(weight: Constant, dtype: ct.DType) -> bytes:
+    from gguf import GGMLQuantizationType, quants
+
+    blocks = weight.load().reshape(-1, dtype.block)
+    chunks = np.array_split(blocks, math.ceil(blocks.size / _CHUNK_VALUES))
+    kind = GGMLQuantizationType[dtype.name]
+    return b"".join(
+        quants.quantize(from_stored(chunk, weight.dtype).astype(np.float32).reshape(-1), kind).tobytes()
+        for chunk in chunks
+    )
