@@ -111,6 +111,12 @@ class Device(ABC):
     rules: Sequence[Rule] = ()
     """Rules of its own, tried after the shared ones."""
     compiles_graphs: ClassVar[bool] = False
+    synchronous: ClassVar[bool] = False
+    """It computes in the host's memory, and every call finishes its work before it returns."""
+    dlpack_device: tuple[int, int] | None = None
+    """The DLPack type and id of its memory, if it implements `address` and `adopt`. Host memory needs none of them."""
+    stream: int | None = None
+    """Its queue, as DLPack's `stream` argument names it."""
 
     def __init__(self, backend: str, index: int, info: DeviceInfo) -> None:
         self.backend, self.index, self.info = backend, index, info
@@ -175,6 +181,14 @@ class Device(ABC):
 
     def free_memory(self) -> int:
         return self.info.memory_bytes
+
+    def address(self, buffer: Buffer) -> int:
+        """Where another library finds the buffer."""
+        raise DeviceError(f"{self.name} cannot share its memory")
+
+    def adopt(self, address: int, nbytes: int, owner: object) -> Buffer:
+        """Another library's memory as a buffer, which keeps `owner` alive until queued work has used it."""
+        raise DeviceError(f"{self.name} cannot use another library's memory")
 
     def layout(self, node: Node, index: int) -> str:
         """The layout in which `node.kernel` reads input `index`, which is a whole constant.

@@ -65,6 +65,10 @@ class Storage:
     """The memory of state or of a prepared constant. It lasts as long as the storage."""
     packed: dict[str, Storage] = field(default_factory=dict)
     """The same constant in devices' own layouts."""
+    streamed: bool = False
+    """A constant that stays on the host, and is sent to the device in every step."""
+    host_copies: dict[Device, Bytes] = field(default_factory=dict)
+    """A streamed constant, as each device prepared it."""
     damage: str = ""
     """Why state can no longer be trusted, after a step that failed part-way."""
     serial: int = field(default_factory=_serials.__next__)

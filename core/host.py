@@ -19,6 +19,8 @@ def host_memory_bytes() -> int:
 class HostMemory(Device):
     """Mix in before `KernelDevice` or `GraphDevice`. Every call finishes its work before it returns."""
 
+    synchronous = True
+
     def allocate(self, nbytes: int) -> Buffer:
         # The system would grant too large a request, and kill the process when it is touched.
         if nbytes > self.info.memory_bytes:

@@ -1,6 +1,7 @@
 """`ct.jit`: traces a function once for each kind of arguments, and replays it."""
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,16 +12,17 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core import trees
+from crosstie.core import costs, trees
 from crosstie.core.capabilities import Disabled
+from crosstie.core.certificates import disabled_on
 from crosstie.core.device import Device
 from crosstie.core.errors import PlanError, TraceError
 from crosstie.core.fusions import SHARED_RULES
-from crosstie.core.graph import Graph, Role, Storage, View, dense_nbytes
+from crosstie.core.graph import Graph, Node, Role, Storage, View, dense_nbytes
 from crosstie.core.planning.plan import Plan, Settings, make_plan
 from crosstie.core.registry import find_device, find_devices, registry, stand_ins
 from crosstie.core.runtime.arrays import region_of
-from crosstie.core.runtime.executor import Program
+from crosstie.core.runtime.executor import Inputs, Program
 from crosstie.core.tensor import Operand, Tensor, Trace, as_tensor, current_trace, host_array, require, tracing
 
 MAX_BINDINGS = 8
@@ -43,14 +45,20 @@ class Pending:
     """A step that has been submitted."""
 
     def __init__(self, collect: Callable[[], Any]) -> None:
-        self.result = functools.cache(collect)
+        self._collect: Callable[[], Any] | None = collect
+        self._result: Any = None
+
+    def result(self) -> Any:
         """Wait for the step, and give what the function returned, as numpy arrays."""
+        if collect := self._collect:
+            self._result, self._collect = collect(), None
+        return self._result
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any], settings: Settings, invariant: bool, check: bool) -> None:
+    def __init__(self, function: Callable[..., Any], settings: Settings, invariant: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._settings, self._invariant, self._check = function, settings, invariant, check
+        self._function, self._settings, self._invariant = function, settings, invariant
         self._variants: dict[Any, _Variant] = {}
         self._captured: set[Storage] = set()
         self._lock = threading.RLock()
@@ -60,15 +68,18 @@ class Jitted:
         if tracing():
             return self._function(*args, **kwargs)
         with self._lock:
-            variant, program, leaves = self._run(args, kwargs)
-            return self._results(variant, leaves, program.outputs_on_devices())
+            variant, program, leaves, inputs = self._bind(args, kwargs)
+            return self._results(variant, leaves, program.call(inputs))
 
     def submit(self, *args: Any, **kwargs: Any) -> Pending:
         """Queue a run whose results go to the host. Numpy arguments may be changed as soon as it returns."""
         with self._lock:
-            variant, program, leaves = self._run(args, kwargs)
-            results = self._results(variant, leaves, program.outputs_on_host())
-        return Pending(lambda: results)
+            variant, program, leaves, inputs = self._bind(args, kwargs)
+            outputs = program.submit(inputs)
+        pending = Pending(lambda: self._results(variant, leaves, outputs()))
+        if variant.written:
+            pending.result()
+        return pending
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do."""
@@ -81,7 +92,7 @@ class Jitted:
             leaves[leaf][...] = np.asarray(value)
         return trees.unflatten(variant.results, outputs[:returned])
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, Program, list[Any]]:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, Program, list[Any], Inputs]:
         leaves, structure = _flatten(args, kwargs)
         variant = self._variant(leaves, structure)
         for index in variant.written:
@@ -98,9 +109,7 @@ class Jitted:
                 arrays[stand_in] = leaf.view.storage
             elif stand_in:
                 inputs[stand_in] = host_array(leaf)[0]
-        program = _program(variant, arrays)
-        program.run(inputs)
-        return variant, program, leaves
+        return variant, _program(variant, arrays), leaves, inputs
 
     def _passed_by_place(self, leaf: Any) -> bool:
         """Whether another array could be given in its place. One that the function also closes over cannot."""
@@ -165,11 +174,8 @@ class Jitted:
                 self._captured.add(storage)
             elif storage.nbytes and storage.role is not Role.CONSTANT and storage not in known:
                 raise TraceError("a tensor from another trace was used; return it from that function instead")
-        plan = self._plan(Graph(tuple(trace.nodes), tuple(views.values()), tuple(outputs)))
+        plan = make_plan(Graph(tuple(trace.nodes), tuple(views.values()), tuple(outputs)), self._settings)
         return _Variant(plan, [views[i].storage if i in views else None for i in range(len(leaves))], results, written)
-
-    def _plan(self, graph: Graph) -> Plan:
-        return make_plan(graph, self._settings)
 
 
 def _flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
@@ -178,12 +184,13 @@ def _flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any],
 
 def _program(variant: _Variant, arrays: Mapping[Storage, Storage]) -> Program:
     key = tuple(storage.serial for storage in arrays.values())
-    buffers = {stand_in: region_of(storage).buffer for stand_in, storage in arrays.items()}
+    for storage in arrays.values():
+        region_of(storage)  # refuses an array that a failed step left half written
     program = variant.programs.get(key)
     if program is None:
         for stale in list(variant.programs)[: 1 - MAX_BINDINGS]:
             variant.programs.pop(stale, None)
-        program = variant.programs[key] = Program(variant.plan, buffers)
+        program = variant.programs[key] = Program(variant.plan, arrays)
         for storage in arrays.values():
             # A program holds its arguments' memory, so it must go when any of them does.
             weakref.finalize(storage, _forget, weakref.ref(variant), key).atexit = False
@@ -205,6 +212,8 @@ def jit(
     check: bool = True,
     disable: Iterable[Disabled] = (),
     rules_off: Iterable[str] = (),
+    stream_weights: bool = False,
+    certified: bool = True,
 ) -> Jitted:
     """Compile a function of arrays for a device, or for several.
 
@@ -214,6 +223,8 @@ def jit(
     check: on a device's first use, test the features that the graph needs.
     disable: classes of work to route round, besides those that certificates disable.
     rules_off: the names of rewrite rules to leave out.
+    stream_weights: where it is faster, run the host's large products on an accelerator, sending the weights each call.
+    certified: False ignores certificates and makes no check, as a test of the device itself must.
     """
     devices, by_hand, off = find_devices(device), tuple(disable), frozenset(rules_off)
     rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
@@ -228,10 +239,22 @@ def jit(
         yield from stand_ins()
 
     def disabled(device: Device) -> tuple[Disabled, ...]:
-        return by_hand if device in devices else ()
+        return (by_hand if device in devices else ()) + (disabled_on(device) if certified else ())
 
-    settings = Settings(devices, None if strict else others, rules, off, disabled, sync == "blocking")
-    return Jitted(function, settings, batch_invariant, check)
+    def check_first_use(device: Device, nodes: Sequence[Node]) -> None:
+        registry().manager.hook.crosstie_check(device=device, nodes=nodes)
+
+    settings = Settings(
+        devices,
+        stand_ins=None if strict else others,
+        rules=rules,
+        rules_off=off,
+        disabled=disabled,
+        blocking=sync == "blocking",
+        streaming_pays=costs.streaming_pays if stream_weights else None,
+        check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
+    )
+    return Jitted(function, settings, batch_invariant)
 
 
 @contextmanager

@@ -3,16 +3,22 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from crosstie.core.capabilities import Disabled
 from crosstie.core.device import Device
-from crosstie.core.graph import Graph
+from crosstie.core.errors import PlanError
+from crosstie.core.graph import Graph, Node
+from crosstie.core.planning import report
 from crosstie.core.planning.memory import Layout, lay_out
-from crosstie.core.planning.placement import place
+from crosstie.core.planning.placement import StreamingPays, place, stream_weights
+from crosstie.core.planning.races import find_lost_values, find_races
 from crosstie.core.planning.rewrite import Declined, drop_unused, rewrite
 from crosstie.core.planning.routing import Fallback, pack_constants, route
-from crosstie.core.planning.schedule import Split, Step, lifetimes, schedule
-from crosstie.core.planning.support import Support
+from crosstie.core.planning.schedule import cut, lifetimes, order
+from crosstie.core.planning.steps import Schedule, Split
+from crosstie.core.planning.support import Links, Support
+from crosstie.core.planning.waits import add_waits
 from crosstie.core.rules import Rule
 
 
@@ -25,12 +31,20 @@ class Settings:
     rules_off: frozenset[str] = frozenset()
     disabled: Callable[[Device], tuple[Disabled, ...]] = field(default=lambda device: ())
     blocking: bool = False
+    streaming_pays: StreamingPays | None = None
+    check: Callable[[Device, Sequence[Node]], object] | None = None
+    """Tests what the nodes need of a device, which may add to what is disabled."""
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """What one call does. Printing it lists every step and kernel."""
+
     graph: Graph
-    steps: tuple[Step, ...]
+    to_host: Schedule
+    """The steps of `Jitted.submit`."""
+    on_devices: Schedule
+    """The steps of a plain call, which leaves the results where they were made."""
     output_devices: tuple[Device, ...]
     memory: Mapping[Device, Layout]
     fallbacks: tuple[Fallback, ...]
@@ -38,29 +52,53 @@ class Plan:
 
     @property
     def splits(self) -> list[Split]:
-        return [step for step in self.steps if isinstance(step, Split)]
+        return [step for step in self.to_host.issue if isinstance(step, Split)]
+
+    def summary(self) -> dict[str, Any]:
+        """The counts of splits, launches, copies and host waits, the fallbacks and the memory, ready for JSON."""
+        return report.summary(self)
+
+    def explain(self) -> str:
+        """The same in words."""
+        return report.explain(self)
 
     def __repr__(self) -> str:
-        lines = []
-        for step in self.steps:
-            lines += (
-                [f"on {step.device}:", *(f"  {node}" for node in step.nodes)]
-                if isinstance(step, Split)
-                else [str(step)]
-            )
-        lines += [f"{count} x {note}" for note, count in Counter(self.fallbacks + self.declined).items()]
-        return "\n".join(lines)
+        notes = [f"{count} x {note}" for note, count in Counter(self.fallbacks + self.declined).items()]
+        return "\n".join(map(str, (*self.to_host.issue, *self.to_host.finish, *notes)))
+
+
+def _select_kernels(graph: Graph, settings: Settings) -> tuple[Graph, tuple[Fallback, ...], tuple[Declined, ...]]:
+    while True:
+        support = Support(settings.disabled)
+        routed, declined = rewrite(graph, settings.rules, settings.rules_off, support)
+        routed, fallbacks = route(routed, support, settings.stand_ins)
+        if fallbacks:
+            # Decompositions bring new work to fuse, and values that nothing reads.
+            routed, declined = rewrite(drop_unused(routed), settings.rules, settings.rules_off, support)
+        if settings.check is None:
+            return routed, fallbacks, declined
+        used = dict.fromkeys(node.device for node in routed.nodes if node.device)
+        for device in used:
+            settings.check(device, [node for node in routed.nodes if node.device is device])
+        # The way round a failure that the check found has features of its own to check.
+        if all(set(settings.disabled(device)) <= set(support.disabled(device)) for device in used):
+            return routed, fallbacks, declined
 
 
 def make_plan(graph: Graph, settings: Settings) -> Plan:
-    support = Support(settings.disabled)
     graph = place(drop_unused(graph), settings.devices)
-    graph, declined = rewrite(graph, settings.rules, settings.rules_off, support)
-    graph, fallbacks = route(graph, support, settings.stand_ins)
-    if fallbacks:
-        # Decompositions bring new work to fuse, and values that nothing reads.
-        graph, declined = rewrite(drop_unused(graph), settings.rules, settings.rules_off, support)
+    if settings.streaming_pays:
+        graph = stream_weights(graph, settings.devices, settings.streaming_pays)
+    graph, fallbacks, declined = _select_kernels(graph, settings)
     graph = pack_constants(graph)
-    steps, output_devices = schedule(graph, settings.devices[0])
-    memory = {device: lay_out(spans, device.capabilities) for device, spans in lifetimes(steps, graph).items()}
-    return Plan(graph, steps, output_devices, memory, fallbacks, declined)
+    links = Links(settings.disabled, settings.blocking)
+    splits = cut(graph, links)
+    orders = [order(splits, graph, links, to_host) for to_host in (True, False)]
+    memory = {device: lay_out(spans, device.capabilities) for device, spans in lifetimes(orders[0], graph).items()}
+    to_host, on_devices = (add_waits(steps, memory, links) for steps in orders)
+    faults = find_races(to_host, memory) + find_races(on_devices, memory) + find_lost_values(to_host, memory)
+    if faults:
+        raise PlanError(f"the race checker refused the plan, which is a fault in crosstie's planner: {faults[0]}")
+    makers = {storage: split.device for split in splits for storage in split.live_out}
+    output_devices = tuple(makers.get(view.storage, settings.devices[0]) for view in graph.outputs)
+    return Plan(graph, to_host, on_devices, output_devices, memory, fallbacks, declined)

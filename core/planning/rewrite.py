@@ -103,10 +103,11 @@ class _Draft:
                     before = min(before, self.rank[other])
         if after >= before:
             return Refusal("other work must run between its parts")
-        body = tuple(part for node in old for part in node.body or (node,))
+        parts = [part for node in old for part in node.body or (node,)]
         rules = tuple(sorted({name, *(earlier for node in old for earlier in node.rules)}))
         new = []
         for node in proposal.new:
+            body = _needed_for(node, parts) if proposal.new[1:] else tuple(parts)
             node = replace(node, invariant=any(part.invariant for part in old), body=body, rules=rules)
             placed = Refusal("its output overlaps another operand") if _aliases(node) else support.on(device, node)
             if isinstance(placed, Refusal):
@@ -121,6 +122,16 @@ class _Draft:
         for place, node in enumerate(new, 1):
             self._insert(node, start + (end - start) * place / (len(new) + 1))
         return new
+
+
+def _needed_for(node: Node, parts: Sequence[Node]) -> tuple[Node, ...]:
+    """Of the nodes that a replacement stands for, those that make this one's outputs from its inputs."""
+    wanted, given, kept = {view.storage for view in node.outputs}, {view.storage for view in node.inputs}, []
+    for part in reversed(parts):
+        if any(view.storage in wanted for view in part.outputs):
+            kept.append(part)
+            wanted.update(view.storage for view in part.inputs if view.storage not in given)
+    return tuple(reversed(kept))
 
 
 def _aliases(node: Node) -> bool:

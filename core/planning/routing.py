@@ -171,7 +171,7 @@ def pack_constants(graph: Graph) -> Graph:
         if layout == storage.layout:
             return view
         if layout not in storage.packed:
-            storage.packed[layout] = replace(storage, layout=layout, buffers={}, packed={})
+            storage.packed[layout] = replace(storage, layout=layout, buffers={}, packed={}, host_copies={})
         return view._replace(storage=storage.packed[layout])
 
     def repointed(node: Node) -> Node:

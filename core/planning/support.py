@@ -1,11 +1,11 @@
-"""Which kernel a device may use for a node: what it declares, less what is disabled."""
+"""What a device may be asked to do: what it declares, less what is disabled."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from crosstie.core.capabilities import Disabled, Refusal, tags_of
+from crosstie.core.capabilities import Capabilities, Disabled, Refusal, tags_of
 from crosstie.core.device import Device
 from crosstie.core.graph import Node
 from crosstie.core.primitives import Copy, Fused
@@ -15,7 +15,7 @@ class Support:
     """Answers are remembered, because a model asks the same questions in every layer."""
 
     def __init__(self, disabled: Callable[[Device], tuple[Disabled, ...]]) -> None:
-        self._disabled = functools.cache(disabled)
+        self.disabled = functools.cache(disabled)
         self._answers: dict[tuple[Any, ...], str | Refusal] = {}
         self.passed_over: dict[tuple[Device, str, str], str] = {}
         """For a device, an op and the kernel that it got, why it did not get a better one."""
@@ -31,7 +31,7 @@ class Support:
         return answer if isinstance(answer, Refusal) else replace(node, device=device, kernel=answer)
 
     def _choose(self, device: Device, node: Node) -> str | Refusal:
-        disabled = self._disabled(device)
+        disabled = self.disabled(device)
         if isinstance(node.op, Copy) and not all(view.contiguous for view in node.views):
             if not device.capabilities.strided_copy:
                 return Refusal("it does not declare strided copies")
@@ -51,3 +51,33 @@ class Support:
                 return kernel
             reasons += against
         return Refusal(reasons[0] if reasons else f"it has no kernel for {node.op.name}")
+
+
+class Links:
+    """How data may move, from the kinds of memory and what is left of the declared capabilities."""
+
+    def __init__(self, disabled: Callable[[Device], tuple[Disabled, ...]], blocking: bool) -> None:
+        self._disabled, self._blocking = functools.cache(disabled), blocking
+        self.capabilities: Callable[[Device], Capabilities] = functools.cache(
+            lambda device: device.capabilities.without(disabled(device))
+        )
+
+    def queues_copies(self, device: Device) -> bool:
+        can = self.capabilities(device)
+        return can.async_host_copy and can.pinned_memory and can.events and not self._blocking
+
+    def shares_events(self, first: Device, second: Device) -> bool:
+        events = self.capabilities(first).events and self.capabilities(second).events
+        return events and self.peers(first, second) and not self._blocking
+
+    def copies_directly(self, source: Device, target: Device) -> bool:
+        declared = self.capabilities(source).peer_copy and self.capabilities(target).peer_copy
+        return declared and self.shares_events(source, target)
+
+    def replays(self, device: Device) -> bool:
+        """Whether an executable may hold several nodes and be launched again. Only a failed case says no."""
+        return all(entry.tags != {"device:replay"} for entry in self._disabled(device))
+
+    @staticmethod
+    def peers(first: Device, second: Device) -> bool:
+        return first is second or (first.is_peer(second) and second.is_peer(first))

@@ -12,6 +12,7 @@ from crosstie.core.dtypes import DType, dtype_of, f32, from_stored
 from crosstie.core.errors import DeviceError, OutOfMemory
 from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
 from crosstie.core.registry import find_device
+from crosstie.core.runtime.queues import calling
 from crosstie.core.tensor import Operand, Tensor, as_tensor, constant, host_array, require, tracing
 
 _FILL_BYTES = 2**24
@@ -21,7 +22,8 @@ def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
     nbytes, limit = dense_nbytes(shape, dtype), device.capabilities.max_allocation
     if nbytes > limit:
         raise OutOfMemory(f"{device} cannot allocate {nbytes:,} bytes at once: its limit is {limit:,}")
-    storage = Storage(nbytes, Role.STATE, home=device, buffers={device: device.allocate(max(nbytes, 1))})
+    with calling(device):
+        storage = Storage(nbytes, Role.STATE, home=device, buffers={device: device.allocate(max(nbytes, 1))})
     return Tensor(View.dense(storage, shape, dtype))
 
 
@@ -53,7 +55,8 @@ def asarray(data: Operand, dtype: object = None, device: str | Device | None = N
     stored, dtype = host_array(data, dtype)
     tensor = allocate(stored.shape, dtype, home)
     if stored.size:
-        home.upload(flat_bytes(stored), region_of(tensor.view.storage))
+        with calling(home):
+            home.upload(flat_bytes(stored), region_of(tensor.view.storage))
     return tensor
 
 
@@ -68,12 +71,13 @@ def full(
     tensor = allocate(functions.shape_of(shape), dtype, home)
     buffer, _, nbytes = region_of(tensor.view.storage)
     piece = flat_bytes(np.full(min(nbytes, _FILL_BYTES) // dtype.itemsize, one))
-    for start in range(0, nbytes, _FILL_BYTES):
-        length = min(_FILL_BYTES, nbytes - start)
-        if start:
-            home.copy(Region(buffer, 0, length), Region(buffer, start, length))
-        else:
-            home.upload(piece, Region(buffer, 0, length))
+    with calling(home):
+        for start in range(0, nbytes, _FILL_BYTES):
+            length = min(_FILL_BYTES, nbytes - start)
+            if start:
+                home.copy(Region(buffer, 0, length), Region(buffer, start, length))
+            else:
+                home.upload(piece, Region(buffer, 0, length))
     return tensor
 
 
@@ -96,6 +100,9 @@ def read(tensor: Tensor) -> NDArray[Any]:
     start, end = view.span
     memory = np.empty(end - start, np.uint8)
     if memory.size:
-        storage.home.download(Region(region_of(storage).buffer, start, memory.size), memory)
+        source = Region(region_of(storage).buffer, start, memory.size)
+        with calling(storage.home) as queue:
+            storage.home.download(source, memory)
+            queue.drained()
     values = view._replace(offset=view.offset - start).numpy(memory)
     return from_stored(values if view.contiguous else values.copy(), view.dtype)

@@ -56,6 +56,9 @@ from crosstie.core.ops.recurrent import causal_conv, gated_delta
 from crosstie.core.planning.plan import Plan
 from crosstie.core.registry import devices, find_device, find_devices
 from crosstie.core.runtime.arrays import asarray, full, ones, zeros
+from crosstie.core.runtime.dlpack import from_dlpack
+from crosstie.core.runtime.timeline import timeline
+from crosstie.core.sharing import share_layers
 from crosstie.core.tensor import Tensor, constant, gather, lazy_constant, matmul, scatter
 
 # The array API standard's spellings.
@@ -110,6 +113,7 @@ __all__ = [
     "float16",
     "float32",
     "floor",
+    "from_dlpack",
     "full",
     "gated_delta",
     "gather",
@@ -139,6 +143,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "scatter",
+    "share_layers",
     "sigmoid",
     "silu",
     "sin",
@@ -151,6 +156,7 @@ __all__ = [
     "take",
     "take_along_axis",
     "tanh",
+    "timeline",
     "top_k",
     "u8",
     "uint8",

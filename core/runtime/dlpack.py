@@ -1,0 +1,143 @@
+"""Shares arrays with other libraries through DLPack, without a copy where the device's memory has an address."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from crosstie.core.device import Buffer, Device
+from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.errors import DeviceUnavailable, TraceError
+from crosstie.core.graph import Role, Storage, View, dense_strides
+from crosstie.core.registry import devices, find_device, stand_ins
+from crosstie.core.runtime.arrays import read, region_of
+from crosstie.core.runtime.queues import calling
+from crosstie.core.tensor import Tensor, require
+
+_HOST = 1
+_NO_SYNCHRONISATION = -1
+_CODES = {i32: 0, u8: 1, f32: 2, f16: 2, bf16: 4, boolean: 6}
+_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+_VERSIONED_HEADER_BYTES = 32
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    ]
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _described_by(capsule: object) -> _DLTensor:
+    name = _capsule_name(capsule)
+    header = _VERSIONED_HEADER_BYTES if name == b"dltensor_versioned" else 0
+    return _DLTensor.from_address(_capsule_pointer(capsule, name) + header)
+
+
+class _Memory:
+    """Bytes at an address, in a form that numpy can wrap. numpy keeps this, and so `owner`, alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
+
+
+def _address(tensor: Tensor) -> tuple[int, int, int] | None:
+    """The DLPack device and the address of the array's storage, if another library can reach it."""
+    storage = tensor.view.storage
+    if storage.home is None or not storage.buffers or not tensor.size:
+        return None
+    home, buffer = storage.home, region_of(storage).buffer
+    if home.synchronous and buffer.host is not None:
+        return _HOST, 0, buffer.host.ctypes.data
+    return (*home.dlpack_device, home.address(buffer)) if home.dlpack_device else None
+
+
+def device_code(tensor: Tensor) -> tuple[int, int]:
+    return (_address(tensor) or (_HOST, 0))[:2]
+
+
+def export(
+    tensor: Tensor,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    """An array whose memory has no address goes as a copy on the host."""
+    view, place = tensor.view, _address(tensor)
+    wanted = tuple(dl_device or device_code(tensor))
+    if place is None or wanted != place[:2] or copy:
+        if wanted != (_HOST, 0) or (copy is False and tensor.size):
+            raise BufferError(f"an array on {tensor.device} goes to DLPack device {wanted} only as a copy on the host")
+        return read(tensor).__dlpack__(max_version=max_version)
+    assert tensor.device is not None
+    if stream != _NO_SYNCHRONISATION:
+        with calling(tensor.device):
+            tensor.device.synchronize()
+    # numpy builds the capsule and its deleter, and never touches the bytes.
+    memory = np.asarray(_Memory(place[2], view.storage.nbytes, view.storage))
+    capsule = view.numpy(memory).__dlpack__(max_version=max_version)
+    described = _described_by(capsule)
+    described.device_type, described.device_id, described.code = place[0], place[1], _CODES[view.dtype]
+    return capsule
+
+
+def _dtype(described: _DLTensor) -> DType:
+    for dtype, code in _CODES.items():
+        if (described.code, described.bits, described.lanes) == (code, 8 * dtype.itemsize, 1):
+            return dtype
+    name = f"{_KINDS.get(described.code, 'type')}{described.bits}"
+    raise TraceError(f"an array of {name} cannot be shared; convert it to one of {', '.join(map(str, _CODES))}")
+
+
+def _home(code: tuple[int, int], device: str | Device | None) -> Device:
+    candidates = stand_ins() if code[0] == _HOST else (listing.device for listing in devices())
+    for each in candidates if device is None else [find_device(device)]:
+        if each and (each.synchronous if code[0] == _HOST else each.dlpack_device == code):
+            return each
+    who = f"{device} cannot" if device else "no device present can"
+    raise DeviceUnavailable(f"{who} use the memory of DLPack device {code}; ct.asarray copies an array from the host")
+
+
+def from_dlpack(array: Any, *, device: str | Device | None = None) -> Tensor:
+    """An array that shares the memory of another library's, on the device that the memory belongs to."""
+    require(hasattr(array, "__dlpack__"), f"a {type(array).__name__} does not speak DLPack; use ct.asarray")
+    code = int(array.__dlpack_device__()[0]), int(array.__dlpack_device__()[1])
+    home = _home(code, device)
+    try:
+        # The producer makes our stream wait for its work. The capsule frees the memory when it is dropped.
+        capsule = array.__dlpack__() if code[0] == _HOST else array.__dlpack__(stream=home.stream)
+    except BufferError as error:
+        raise TraceError(f"this array cannot be shared, but ct.asarray would copy it: {error}") from None
+    described = _described_by(capsule)
+    dtype, shape = _dtype(described), tuple(described.shape[: described.ndim])
+    steps = described.strides[: described.ndim] if described.strides else None
+    strides = dense_strides(shape, dtype) if steps is None else tuple(step * dtype.itemsize for step in steps)
+    first = described.data + described.byte_offset
+    require(first % dtype.itemsize == 0, "this array's elements are not aligned; ct.asarray would copy it")
+    start, end = View(Storage(0), dtype, shape, strides, first).span
+    if start == end:
+        start, end, buffer = first, first, home.allocate(1)
+    elif code[0] == _HOST:
+        buffer = Buffer(end - start, np.asarray(_Memory(start, end - start, capsule)))
+    else:
+        start -= start % home.capabilities.alignment
+        buffer = home.adopt(start, end - start, capsule)
+    storage = Storage(end - start, Role.STATE, home=home, buffers={home: buffer})
+    return Tensor(View(storage, dtype, shape, strides, first - start))

@@ -1,0 +1,74 @@
+"""Shares a model's layers among devices, by memory and measured speed."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from crosstie.core import costs
+from crosstie.core.device import Device
+from crosstie.core.errors import OutOfMemory, PlanError
+from crosstie.core.planning.report import size
+
+WORKING_SHARE = 0.06
+MAX_WORKING_BYTES = 2**30
+"""A share of each device's room, up to this, is left for temporaries, streamed weights and the driver."""
+
+
+def _room(device: Device, budgets: Mapping[Device, int]) -> int:
+    free = min(device.free_memory(), budgets.get(device, device.info.memory_bytes))
+    return free - min(int(free * WORKING_SHARE), MAX_WORKING_BYTES)
+
+
+def _by_shares(layers: int, devices: Sequence[Device], shares: Sequence[float]) -> dict[Device, int]:
+    if len(shares) != len(devices):
+        raise PlanError(f"the split has {len(shares)} shares for {len(devices)} devices; give one share for each")
+    if not all(math.isfinite(share) and share >= 0 for share in shares) or not any(shares):
+        raise PlanError(f"the shares of a split are numbers from 0 up, not all 0, unlike {list(shares)}")
+    parts = [share / max(shares) for share in shares]
+    exact = [layers * part / sum(parts) for part in parts]
+    counts = [int(each) for each in exact]
+    for place in sorted(range(len(exact)), key=lambda place: counts[place] - exact[place])[: layers - sum(counts)]:
+        counts[place] += 1
+    return dict(zip(devices, counts, strict=True))
+
+
+def _by_speed(sizes: Sequence[int], rooms: Mapping[Device, int]) -> tuple[Device, ...]:
+    """The fastest device takes the last layers, and so the output head, and each slower one those before."""
+    ranked = sorted(rooms, key=costs.weight_rate, reverse=True) if len(rooms) > 1 else list(rooms)
+    placed: list[Device] = []
+    for device in ranked:
+        room = rooms[device]
+        while len(placed) < len(sizes) and sizes[-1 - len(placed)] <= room:
+            room -= sizes[-1 - len(placed)]
+            placed.append(device)
+    if len(placed) < len(sizes):
+        have = " and ".join(f"{device} has room for {size(room)}" for device, room in rooms.items())
+        raise OutOfMemory(
+            f"the model needs {size(sum(sizes))} for its weights and state, but {have}; "
+            "add a device, raise the budget, or use a smaller context or weight type"
+        )
+    return tuple(reversed(placed))
+
+
+def share_layers(
+    sizes: Sequence[int],
+    devices: Sequence[Device],
+    split: Sequence[float] | None = None,
+    budgets: Mapping[Device, int] | None = None,
+) -> tuple[Device, ...]:
+    """A device for each layer, given the bytes of its weights and state. Each device gets one run of layers.
+
+    `split` gives the devices' shares of the layers. Without it the fastest device is filled first, up to its free
+    memory or its budget.
+    """
+    rooms = {device: _room(device, budgets or {}) for device in devices}
+    if split is None:
+        return _by_speed(sizes, rooms)
+    counts = _by_shares(len(sizes), devices, split)
+    # A device that holds the host goes first, so that it works on the next chunk while the others work on this one.
+    in_order = sorted(devices, key=lambda device: not device.synchronous)
+    placed = tuple(device for device in in_order for _ in range(counts[device]))
+    for device, room in rooms.items():
+        needed = sum(nbytes for nbytes, home in zip(sizes, placed, strict=True) if home is device)
+        if needed > room:
+            raise OutOfMemory(f"the split gives {device} {size(needed)}, but it has room for {size(room)}")
+    return placed
