@@ -62,14 +62,18 @@ class _Timeline:
 
     def need(self, actor: Device | None, places: Sequence[int]) -> None:
         """Make the actor wait for these steps, unless it knows that they are done."""
-        ends = sorted((self._last_copy_from(each), each) for each in places if not self._knows(actor, each))
-        for place, needed in reversed(ends):
-            if not self._knows(actor, needed):
-                device, clock = self._queued[place]
-                waiter = actor if actor and self._links.shares_events(actor, device) else None
-                point = self._points.setdefault(place, Record(device, self._links.capabilities(device).events))
-                self.steps.append(Wait(waiter, point))
-                self._learn(waiter, clock)
+        unknown = [place for place in places if not self._knows(actor, place)]
+        ends = sorted({self._last_copy_from(place) for place in unknown})
+        for end in list(ends):
+            others = [self._queued[other][1] for other in ends if other != end]
+            if all(any(clock.get(self._queued[place][0], -1) >= place for clock in others) for place in unknown):
+                ends.remove(end)
+        for end in ends:
+            device, clock = self._queued[end]
+            waiter = actor if actor and self._links.shares_events(actor, device) else None
+            point = self._points.setdefault(end, Record(device, self._links.capabilities(device).events))
+            self.steps.append(Wait(waiter, point))
+            self._learn(waiter, clock)
 
     def _knows(self, actor: Device | None, place: int) -> bool:
         device = self._queued[place][0]

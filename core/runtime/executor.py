@@ -254,7 +254,7 @@ class _Frame:
 
 
 def _pin(stagings: Sequence[Staging]) -> dict[Staging, Bytes]:
-    memory = {}
+    memory: dict[Staging, Bytes] = {}
     for device in dict.fromkeys(each.pinned_by for each in stagings if each.pinned_by):
         own = [each for each in stagings if each.pinned_by is device]
         starts = np.cumsum([0, *(-(-each.storage.nbytes // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for each in own)])
