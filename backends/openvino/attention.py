@@ -1,0 +1,209 @@
+"""Attention over a cache. The host shows the model only the live cells, so the cost follows the context."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.backends.openvino import scalars
+from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
+from crosstie.backends.openvino.memory import ELEMENTS, Memory, Write, as_numbers
+from crosstie.core.graph import Node, View
+from crosstie.core.ops import CachedAttention
+
+CELL_STEP = 64
+"""A window grows in steps, since OpenVINO prepares its kernels again whenever a shape changes."""
+MAX_SPREAD_QUERIES = 16
+_HIDDEN = -3e38
+
+
+def _visible(cells: NDArray[Any], positions: NDArray[Any], window: int) -> NDArray[np.bool_]:
+    cells, last = cells[:, None, :], positions[:, :, None]
+    return (cells <= last) & (cells > last - window) if window else cells <= last
+
+
+@dataclass
+class Window:
+    """The cells that one step's queries can see, in every cache that is read with the same slots and positions.
+
+    Its last cell is hidden from them all, and takes the new rows that belong elsewhere.
+    """
+
+    slots: Value
+    positions: Value
+    width: int
+    slot_count: int
+    context: int
+    caches: list[tuple[Value, NDArray[Any]]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        sequences, tokens = shape_of(self.positions)
+        self.seen = op.parameter([sequences, tokens, -1], ov.Type.boolean)
+        self.bounds = op.parameter([3, sequences, 1], ov.Type.i32)
+        """The slot of each sequence, its first cell and the number of its cells."""
+        self._shown: tuple[Any, ...] = ()
+        self._arrays: list[NDArray[Any]] = []
+
+    @property
+    def parameters(self) -> list[Value]:
+        return [self.seen, self.bounds, *(parameter for parameter, _ in self.caches)]
+
+    def tensors(self, slots: NDArray[Any], positions: NDArray[Any]) -> list[Any]:
+        """The tensors for this launch: those of the first parameters only, when the others are as they were."""
+        slots, positions = slots.clip(0, self.slot_count - 1), positions.astype(np.int64)
+        starts = np.zeros(len(slots), np.int64)
+        if self.width:
+            earliest = positions.min(axis=1, where=positions >= 0, initial=self.context - 1)
+            starts = np.maximum(earliest + 1 - self.width, 0) // CELL_STEP * CELL_STEP
+        needed = max(int((np.minimum(positions.max(axis=1), self.context - 1) - starts).max()), 0) + 2
+        length = max(min(-(-needed // CELL_STEP) * CELL_STEP, self.context - int(starts[0])), needed)
+        cells = starts[:, None] + np.arange(length)
+        seen = _visible(cells, positions, self.width) & (cells < self.context)[:, None]
+        bounds = np.array([slots, starts, np.full(len(slots), length)], np.int32)[..., None]
+        in_place = len(slots) == 1 and starts[0] + length <= self.context
+        shown = (length, int(slots[0]), int(starts[0])) if in_place else (length,)
+        fresh, self._shown = shown != self._shown, shown
+        if fresh:
+            self._arrays = [
+                cache[shown[1] : shown[1] + 1, shown[2] : shown[2] + length]
+                if in_place
+                else np.zeros((len(slots), length, *cache.shape[2:]), cache.dtype)
+                for _, cache in self.caches
+            ]
+        if not in_place:
+            for array, (_, cache) in zip(self._arrays, self.caches, strict=True):
+                for row, slot, start in zip(array, slots, starts, strict=True):
+                    live = cache[slot, start : start + length]
+                    row[: len(live)] = live
+        arrays = [seen, bounds, *(self._arrays if fresh else [])]
+        self._current = arrays[:2]
+        return [shared(array, each.get_element_type()) for array, each in zip(arrays, self.parameters, strict=False)]
+
+
+def _first_row(cache: View, write: Write) -> int | None:
+    """The row of the write's target that is the cache's first cell, if the write replaces whole cells."""
+    target, cell = write.target, cache.nbytes // (cache.shape[0] * cache.shape[1])
+    if write.ids is None or not target.contiguous or target.nbytes != target.shape[0] * cell:
+        return None
+    return (
+        None
+        if (cache.offset - target.offset) % cell or cache.strides[0] % cell
+        else (cache.offset - target.offset) // cell
+    )
+
+
+def _can_be_windowed(cache: View, memory: Memory) -> bool:
+    return (
+        cache.storage in memory.partition.live_in
+        and cache._replace(shape=cache.shape[1:], strides=cache.strides[1:]).contiguous
+        and memory.partition.numpy(cache).flags.writeable
+        and all(_first_row(cache, write) is not None for write in memory.pending(cache))
+    )
+
+
+def _live_cells(cache: View, window: Window, memory: Memory) -> Value:
+    """The window's part of a cache, with the rows that this launch has written so far."""
+    sequences, cell = shape_of(window.slots)[0], cache.shape[2:]
+    parameter = op.parameter([sequences, -1, *cell], ELEMENTS[cache.dtype])
+    window.caches.append((parameter, memory.partition.numpy(cache)))
+    cells = op.convert(parameter, ov.Type.f32)
+    pitch = cache.strides[0] // (cache.nbytes // (cache.shape[0] * cache.shape[1]))
+    for write in memory.pending(cache):
+        where = (id(window), id(write.ids), write.target.shape[0], _first_row(cache, write), pitch)
+        places, inside = memory.once(where, lambda: _places(window, write.ids, *where[2:]))  # noqa: B023
+        rows = op.select(inside, reshape(as_numbers(write.value, cache.dtype), (1, -1, *cell)), floats(0))
+        if sequences == 1:
+            cells = op.scatter_update(cells, reshape(places, (-1,)), rows, integers(1))
+        else:
+            cells = op.scatter_update(reshape(cells, (-1, *cell)), places, rows, integers(0))
+            cells = reshape(cells, (sequences, -1, *cell))
+    return cells
+
+
+def _places(window: Window, ids: Value, rows: int, first: Any, pitch: int) -> tuple[Value, Value]:
+    """For each sequence and written row, its cell among all of the window's, and whether it belongs there."""
+    sequences, count = shape_of(window.slots)[0], shape_of(ids)[0]
+    slot, start, length = (op.gather(window.bounds, integers(row), integers(0)) for row in range(3))
+    cell = op.subtract(ids, op.add(op.add(op.multiply(slot, integers(pitch)), start), integers(first)))
+    spare = op.subtract(length, integers(1))
+    inside = op.logical_and(op.greater_equal(cell, integers(0)), op.less(cell, spare))
+    inside = op.logical_and(inside, scalars.within(ids, rows))
+    places = op.add(scalars.pick(inside, cell, spare), op.multiply(length, integers(np.arange(sequences)[:, None])))
+    return places, reshape(inside, (sequences, count, 1, 1))
+
+
+def _attend(q: Value, keys: Value, values: Value, seen: Value, memory: Memory) -> Value:
+    """q is [sequences, tokens, key heads, group, size], the cells [sequences, length, key heads, size]."""
+    sequences, tokens, key_heads, group, size = shape = shape_of(q)
+    is_spread = tokens * key_heads * group <= MAX_SPREAD_QUERIES
+    repeats = key_heads * group if is_spread else group
+
+    def per_query() -> Value:
+        rows = op.gather(seen, integers(np.arange(tokens).repeat(repeats)), integers(1)) if tokens > 1 else seen
+        return rows if is_spread else op.unsqueeze(rows, integers(1))
+
+    def weights(queries: Value, cells: Value) -> Value:
+        mask = memory.once((id(seen), repeats, is_spread), per_query)
+        return op.softmax(op.select(mask, op.matmul(queries, cells, False, True), floats(_HIDDEN)), -1)
+
+    if is_spread:
+        # With zeros for the other heads, a few queries can read whole cells, which saves transposing the cache.
+        own = ov.op.Constant(np.eye(key_heads, dtype=bool).reshape(1, key_heads, 1, key_heads, 1))
+        queries = op.select(own, reshape(q, (-1, key_heads, group, 1, size)), floats(0))
+        keys, values = (reshape(cells, (sequences, -1, key_heads * size)) for cells in (keys, values))
+        mixed = op.matmul(weights(reshape(queries, (sequences, -1, key_heads * size)), keys), values, False, False)
+        wanted = np.arange(tokens * repeats) * key_heads + np.arange(tokens * repeats) // group % key_heads
+        return reshape(op.gather(reshape(mixed, (sequences, -1, size)), integers(wanted), integers(1)), shape)
+    queries = reshape(op.transpose(q, integers([0, 2, 1, 3, 4])), (sequences, key_heads, tokens * group, size))
+    keys, values = (op.transpose(cells, integers([0, 2, 1, 3])) for cells in (keys, values))
+    mixed = op.matmul(weights(queries, keys), values, False, False)
+    return op.transpose(reshape(mixed, (sequences, key_heads, tokens, group, size)), integers([0, 2, 1, 3, 4]))
+
+
+def parameters_of(*values: Value) -> list[Value]:
+    """The inputs that the values depend on."""
+    found, waiting = {}, [value.get_node() if isinstance(value, ov.Output) else value for value in values]
+    while waiting:
+        node = waiting.pop()
+        if node.get_instance_id() not in found:
+            found[node.get_instance_id()] = node
+            waiting += [source.get_node() for source in node.input_values()]
+    return [node for node in found.values() if node.get_type_name() == "Parameter"]
+
+
+def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -> Value:
+    """`windows` gains the one that the node needs. It is None on a device whose shapes must be static."""
+    assert isinstance(node.op, CachedAttention)
+    q, keys, values, slots, positions = node.inputs
+    slot_count, context, key_heads, size = keys.shape
+    width, key = node.op.window, (memory.version(slots), memory.version(positions), node.op.window, keys.shape[:2])
+
+    def new_window() -> Window | None:
+        window = Window(memory.load(slots), memory.load(positions), width, slot_count, context)
+        if windows is None or not all(
+            each.partial_shape.is_static for each in parameters_of(window.slots, window.positions)
+        ):
+            return None
+        windows.append(window)
+        return window
+
+    def whole_mask() -> Value:
+        cells, last = integers(np.arange(context)), op.unsqueeze(memory.load(positions), integers(2))
+        seen = op.less_equal(cells, last)
+        return op.logical_and(seen, op.greater(cells, op.subtract(last, integers(width)))) if width else seen
+
+    windowed = _can_be_windowed(keys, memory) and _can_be_windowed(values, memory)
+    if windowed and (window := memory.once(("window", key), new_window)):
+        seen, caches = window.seen, [_live_cells(cache, window, memory) for cache in (keys, values)]
+    else:
+        chosen, seen = scalars.clamp(memory.load(slots), slot_count), memory.once(("mask", key), whole_mask)
+        caches = [op.gather(memory.load(cache), chosen, integers(0)) for cache in (keys, values)]
+    scaled = op.multiply(memory.load(q), floats(node.op.scale))
+    mixed = _attend(
+        reshape(scaled, (*q.shape[:2], key_heads, q.shape[2] // key_heads, size)), caches[0], caches[1], seen, memory
+    )
+    sees = memory.once(
+        (id(seen), "any"), lambda: reshape(op.reduce_logical_or(seen, integers(2)), (*q.shape[:2], 1, 1))
+    )
+    return op.select(sees, reshape(mixed, q.shape), floats(0))

@@ -1,0 +1,113 @@
+"""A device that OpenVINO lists. Its buffers are host memory, which the compiled models read in place."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from crosstie.backends.openvino import scalars, weights
+from crosstie.backends.openvino.executable import Model
+from crosstie.backends.openvino.library import ov
+from crosstie.backends.openvino.lowering import LOWERINGS
+from crosstie.core.capabilities import Capabilities, Refusal
+from crosstie.core.device import Buffer, DeviceInfo, Executable, GraphDevice, Partition
+from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
+from crosstie.core.graph import PLAIN, Constant, Node
+from crosstie.core.host import HostMemory, host_memory_bytes
+from crosstie.core.ops import CachedAttention, Linear, Map
+
+ACTIVATION_GROUP = 32
+"""Against quantised weights, activations are rounded to 8 bits in groups of this many."""
+
+
+class OpenVinoDevice(HostMemory, GraphDevice):
+    def __init__(self, core: Any, target: str, index: int) -> None:
+        self._core, self.target, self._lost = core, target, ""
+        description = f"{core.get_property(target, 'FULL_DEVICE_NAME').strip()} (OpenVINO {target})"
+        super().__init__(
+            "openvino", index, DeviceInfo(description, host_memory_bytes(), f"OpenVINO {ov.get_version()}")
+        )
+        # The compiler for NPUs takes only static shapes.
+        self.capabilities = Capabilities(strided_copy=True, replay=True, live_context=not target.startswith("NPU"))
+
+    def settings(self) -> dict[str, Any]:
+        """OpenVINO's own defaults depend on the processor, and may be as low as bf16."""
+        has_f32 = "FP32" in self._core.get_property(self.target, "OPTIMIZATION_CAPABILITIES")
+        wanted: dict[str, Any] = {
+            "INFERENCE_PRECISION_HINT": "f32" if has_f32 else "f16",
+            "KV_CACHE_PRECISION": "f16",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP,
+            "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_CPU_PINNING": False,
+            "CPU_DENORMALS_OPTIMIZATION": False,
+        }
+        if threads := os.environ.get("CROSSTIE_THREADS", "").strip():
+            if not threads.isdecimal() or not int(threads):
+                raise DeviceError(f"CROSSTIE_THREADS must be a positive whole number, not {threads!r}")
+            wanted["INFERENCE_NUM_THREADS"] = int(threads)
+        supported = self._core.get_property(self.target, "SUPPORTED_PROPERTIES")
+        settings = {name: value for name, value in wanted.items() if name in supported}
+        # The processor's compiler of elementwise subgraphs gets some chains of `Select` wrong: sigmoid(1) gave 0.5.
+        return settings | {"SNIPPETS_MODE": "DISABLE"} if self.target == "CPU" else settings
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        if type(node.op) not in LOWERINGS and not isinstance(node.op, CachedAttention):
+            return Refusal(f"OpenVINO has no {node.op.name} op")
+        if any(view.dtype.quantised and not view.whole_constant for view in node.inputs):
+            return Refusal("OpenVINO keeps weights compressed only when they are whole constants")
+        if node.rules and not all(view.size for view in node.inputs):
+            return Refusal("it does not fuse work on empty operands")
+        formulas = (
+            node.op.results if isinstance(node.op, Linear) else [node.op.expr] if isinstance(node.op, Map) else []
+        )
+        for name in filter(None, map(scalars.missing_function, formulas)):
+            return Refusal(f"OpenVINO has no {name} on this type")
+        return ["compressed" if any(view.dtype.quantised for view in node.inputs) else "graph"]
+
+    def layout(self, node: Node, index: int) -> str:
+        return weights.COMPRESSED if node.inputs[index].dtype.quantised else PLAIN
+
+    def prepare(self, constant: Constant, layout: str) -> Buffer:
+        if layout != weights.COMPRESSED:
+            return super().prepare(constant, layout)
+        buffer = self.allocate(max(weights.compressed_bytes(constant), 1))
+        weights.compress(constant, buffer)
+        return buffer
+
+    def compile(self, partition: Partition) -> Executable:
+        def compiler(model: Any) -> Any:
+            return self._core.compile_model(model, self.target, self.settings())
+
+        with self.reporting("compile"):
+            return _Guarded(self, Model(partition, compiler, self.capabilities.live_context))
+
+    @contextmanager
+    def reporting(self, action: str) -> Iterator[None]:
+        """Raise OpenVINO's errors as ours. It has one type for them all, so only the text tells them apart."""
+        if self._lost:
+            raise DeviceLost(self._lost)
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
+            message = f"{self.name} could not {action} a model: {cause.strip()}"
+            if isinstance(error, MemoryError) or "bad_alloc" in cause or "Failed to allocate" in cause:
+                raise OutOfMemory(message) from error
+            if "DEVICE_LOST" in cause:
+                self._lost = message
+                raise DeviceLost(message) from error
+            raise DeviceError(message) from error
+
+
+class _Guarded(Executable):
+    def __init__(self, device: OpenVinoDevice, model: Model) -> None:
+        self.device, self.model = device, model
+
+    def launch(self) -> None:
+        with self.device.reporting("run"):
+            self.model.launch()
+
+
+def find_devices() -> list[OpenVinoDevice]:
+    core = ov.Core()
+    return [OpenVinoDevice(core, target, index) for index, target in enumerate(core.available_devices)]

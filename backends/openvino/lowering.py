@@ -1,0 +1,235 @@
+"""Each op as a piece of an OpenVINO model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from crosstie.backends.openvino import scalars
+from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, spread
+from crosstie.backends.openvino.memory import Memory
+from crosstie.backends.openvino.scalars import INFINITY
+from crosstie.backends.openvino.weights import Matrix
+from crosstie.core import ops
+from crosstie.core.dtypes import i32
+from crosstie.core.graph import Node, Op, View
+
+
+def _last_axis() -> Value:
+    return integers([-1])
+
+
+def _map(node: Node, spec: ops.Map, memory: Memory) -> None:
+    operands = [memory.load(view, repeats=False) for view in node.inputs]
+    memory.store(node.outputs[0], scalars.translate(spec.expr, operands), spec.expr.dtype)
+
+
+def _copy(node: Node, spec: ops.Copy, memory: Memory) -> None:
+    memory.put(node.outputs[0], memory.fetch(node.inputs[0]))
+
+
+def _nan_in_row(x: Value) -> Value:
+    """NaN for a row that holds one, else 0."""
+    return op.reduce_sum(op.select(scalars.is_nan(x), x, floats(0)), _last_axis(), True)
+
+
+def _extreme(x: Value, reduce: Callable[..., Value], start: float) -> Value:
+    """OpenVINO starts from the largest finite number, and drops NaNs."""
+    any_other = op.reduce_logical_or(op.not_equal(x, floats(start)), _last_axis(), True)
+    return op.add(op.select(any_other, reduce(x, _last_axis(), True), floats(start)), _nan_in_row(x))
+
+
+def _integer_extreme(x: Value, reduce: Callable[..., Value], start: int) -> Value:
+    """OpenVINO reduces through f32, so take the high and the low half in turn."""
+    high, low = op.bitwise_right_shift(x, integers(16)), op.bitwise_and(x, integers(0xFFFF))
+    best = reduce(high, _last_axis(), True)
+    rest = reduce(op.select(op.equal(high, best), low, integers(start)), _last_axis(), True)
+    return op.bitwise_or(op.bitwise_left_shift(best, integers(16)), rest)
+
+
+def _reduce(node: Node, spec: ops.Reduce, memory: Memory) -> None:
+    (source,), (target,) = node.inputs, node.outputs
+    x, exact = reshape(memory.load(source), (-1, source.shape[-1])), source.dtype.compute is i32
+    if spec.kind == "sum" and exact:
+        value = op.gather(op.cum_sum(x, integers(1)), integers(source.shape[-1] - 1), integers(1))
+    elif spec.kind == "sum":
+        value = op.reduce_sum(x, _last_axis())
+    else:
+        reduce, side = (op.reduce_max, -1) if spec.kind == "max" else (op.reduce_min, 1)
+        value = _integer_extreme(x, reduce, side * 2**16) if exact else _extreme(x, reduce, side * INFINITY)
+    memory.put(target, reshape(value, target.shape))
+
+
+def _matmul(node: Node, spec: ops.Matmul, memory: Memory) -> None:
+    def operand(view: View) -> tuple[Value, bool]:
+        flipped = view._replace(
+            shape=(*view.shape[:-2], *view.shape[:-3:-1]), strides=(*view.strides[:-2], *view.strides[:-3:-1])
+        )
+        is_flipped = flipped.rows_contiguous and not view.rows_contiguous
+        view = flipped if is_flipped else view
+        value = memory.load(view, repeats=False)
+        return spread(value, (*shape_of(value)[:-2], *view.shape[-2:])), is_flipped
+
+    (a, a_flipped), (b, b_flipped) = map(operand, node.inputs)
+    memory.store(node.outputs[0], op.matmul(a, b, a_flipped, b_flipped))
+
+
+def _clamped(ids: View, length: int, memory: Memory) -> Value:
+    return memory.once((memory.version(ids), length), lambda: scalars.clamp(memory.load(ids), length))
+
+
+def _gather(node: Node, spec: ops.Gather, memory: Memory) -> None:
+    table, ids = node.inputs
+    memory.put(node.outputs[0], op.gather(memory.fetch(table), _clamped(ids, table.shape[0], memory), integers(0)))
+
+
+def _scatter(node: Node, spec: ops.Scatter, memory: Memory) -> None:
+    (values, ids), (target,) = node.inputs, node.outputs
+    rows = memory.fetch(values) if values.dtype is target.dtype else scalars.rounded(memory.load(values), target.dtype)
+    memory.put(target, rows, memory.load(ids))
+
+
+def _cumsum(node: Node, spec: ops.CumSum, memory: Memory) -> None:
+    (source,), (target,) = node.inputs, node.outputs
+    sums = op.cum_sum(reshape(memory.load(source), (-1, source.shape[-1])), integers(1))
+    memory.put(target, reshape(sums, target.shape))
+
+
+def _top_k(node: Node, spec: ops.TopK, memory: Memory) -> None:
+    x = reshape(memory.load(node.inputs[0]), (-1, node.inputs[0].shape[-1]))
+    ranked = op.select(scalars.is_nan(x), floats(-INFINITY), x)
+    indices = op.topk(ranked, integers(spec.k), 1, "max", "value", "i32", stable=True).output(1)
+    for target, value in zip(node.outputs, (op.gather_elements(x, indices, 1), indices), strict=True):
+        memory.put(target, reshape(value, target.shape))
+
+
+def _normed(x: Value, reduce: Callable[..., Value], eps: float) -> Value:
+    # Spelled as OpenVINO's own pattern for an RMS norm, which it runs as one kernel.
+    root = op.sqrt(op.add(reduce(op.power(x, floats(2)), _last_axis(), True), floats(eps)))
+    return op.multiply(x, op.power(root, floats(-1)))
+
+
+def _rms_normed(x: View, weight: View | None, eps: float, memory: Memory) -> Value:
+    normed = _normed(memory.load(x), op.reduce_mean, eps)
+    if weight is None:
+        return normed
+    return op.multiply(
+        floats(memory.partition.numpy(weight)) if weight.storage.constant else memory.load(weight), normed
+    )
+
+
+def _rms_norm(node: Node, spec: ops.RmsNorm, memory: Memory) -> None:
+    memory.put(
+        node.outputs[0], _rms_normed(node.inputs[0], node.inputs[1] if node.inputs[1:] else None, spec.eps, memory)
+    )
+
+
+def _l2_norm(node: Node, spec: ops.L2Norm, memory: Memory) -> None:
+    memory.put(node.outputs[0], _normed(memory.load(node.inputs[0]), op.reduce_sum, spec.eps))
+
+
+def _softmax_of(x: Value) -> Value:
+    sees = op.reduce_logical_or(op.not_equal(x, floats(-INFINITY)), _last_axis(), True)
+    return op.add(op.select(sees, op.softmax(x, -1), floats(0)), _nan_in_row(x))
+
+
+def _softmax(node: Node, spec: ops.Softmax, memory: Memory) -> None:
+    (source,), (target,) = node.inputs, node.outputs
+    memory.put(target, reshape(_softmax_of(reshape(memory.load(source), (-1, source.shape[-1]))), target.shape))
+
+
+def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
+    parts = spec.parts(node)
+    x = memory.load(parts.x) if spec.eps is None else _rms_normed(parts.x, parts.norm, spec.eps, memory)
+    arguments = [Matrix(weight, memory).times(x) for weight in parts.weights]
+    arguments += [memory.load(view, repeats=False) for view in parts.operands]
+    for target, result in zip(node.outputs, spec.results, strict=True):
+        memory.store(target, scalars.translate(result, arguments))
+
+
+def _expert_linear(node: Node, spec: ops.ExpertLinear, memory: Memory) -> None:
+    (x, weights, ids), (target,) = node.inputs, node.outputs
+    (experts, height, width), matrix = weights.shape, Matrix(weights, memory)
+    chosen = reshape(_clamped(ids, experts, memory), (ids.size,))
+    if ids.size <= experts:
+        products = op.matmul(reshape(memory.load(x), (ids.size, 1, width)), matrix.rows(chosen, height), False, True)
+    else:
+        # Decoding an expert for each use would take more memory than multiplying by them all.
+        shared = ids.shape[1] if x.strides[1] == 0 else 1
+        rows = memory.load(x._replace(shape=(x.shape[0], x.shape[1] // shared, width)))
+        every = reshape(matrix.times(reshape(rows, (-1, width))), (-1, height))
+        products = op.gather(every, op.add(chosen, integers(np.arange(ids.size) // shared * experts)), integers(0))
+    memory.put(target, reshape(products, target.shape))
+
+
+def _embed(node: Node, spec: ops.Embed, memory: Memory) -> None:
+    (table, ids), (target,) = node.inputs, node.outputs
+    memory.put(target, reshape(Matrix(table, memory).rows(_clamped(ids, table.shape[0], memory)), target.shape))
+
+
+def _dequantize(node: Node, spec: ops.Dequantize, memory: Memory) -> None:
+    matrix = Matrix(node.inputs[0], memory)
+    memory.put(node.outputs[0], reshape(matrix.rows(integers([0]), matrix.shape[0]), node.outputs[0].shape))
+
+
+def _rope(node: Node, spec: ops.Rope, memory: Memory) -> None:
+    source, table, positions = node.inputs
+    pairs, lanes = table.shape[1], np.arange(source.shape[2])
+    turned = lanes < 2 * pairs
+    pair, second = (lanes // 2, lanes % 2) if spec.interleaved else (lanes % pairs, lanes // pairs)
+    partner = lanes + (1 - 2 * second) * (1 if spec.interleaved else pairs)
+
+    def factors() -> tuple[Value, Value]:
+        angles = op.gather(memory.load(table), _clamped(positions, table.shape[0], memory), integers(0))
+        rows = reshape(angles, (-1, 1, 2 * pairs))
+        cos, sin = (op.gather(rows, integers((2 * pair + part) * turned), integers(2)) for part in (0, 1))
+        return cos, op.multiply(sin, floats(2 * second - 1))
+
+    cos, sin = memory.once((spec, memory.version(table), memory.version(positions), lanes.size), factors)
+    x = memory.load(source)
+    result = op.add(op.multiply(x, cos), op.multiply(op.gather(x, integers(partner * turned), integers(2)), sin))
+    memory.put(node.outputs[0], result if turned.all() else op.select(ov.op.Constant(turned), result, x))
+
+
+def _attention(node: Node, spec: ops.Attention, memory: Memory) -> None:
+    q, k, v = node.inputs[:3]
+    (batch, heads, tokens, size), (key_heads, length) = q.shape, k.shape[1:3]
+    grouped = (batch, key_heads, heads // key_heads * tokens)
+    scores = op.matmul(reshape(memory.load(q), (*grouped, size)), memory.load(k), False, True)
+    scores = op.multiply(reshape(scores, (batch, heads, tokens, length)), floats(spec.scale))
+    if node.inputs[3:]:
+        scores = op.add(scores, memory.load(node.inputs[3], repeats=False))
+    if spec.causal:
+        seen = op.less_equal(integers(np.arange(length)), integers(np.arange(length - tokens, length)[:, None]))
+        scores = op.select(seen, scores, floats(-INFINITY))
+    mixed = op.matmul(_softmax_of(reshape(scores, (*grouped, length))), memory.load(v), False, False)
+    memory.put(node.outputs[0], reshape(mixed, node.outputs[0].shape))
+
+
+LOWERINGS: dict[type[Op], Callable[[Node, Any, Memory], None]] = {
+    ops.Map: _map,
+    ops.Copy: _copy,
+    ops.Reduce: _reduce,
+    ops.Matmul: _matmul,
+    ops.Gather: _gather,
+    ops.Scatter: _scatter,
+    ops.CumSum: _cumsum,
+    ops.TopK: _top_k,
+    ops.RmsNorm: _rms_norm,
+    ops.L2Norm: _l2_norm,
+    ops.Softmax: _softmax,
+    ops.Linear: _linear,
+    ops.ExpertLinear: _expert_linear,
+    ops.Embed: _embed,
+    ops.Dequantize: _dequantize,
+    ops.Rope: _rope,
+    ops.Attention: _attention,
+}
+
+
+def lower(node: Node, memory: Memory) -> None:
+    if all(view.size for view in node.inputs):
+        LOWERINGS[type(node.op)](node, node.op, memory)
+    elif not isinstance(node.op, ops.Scatter):
+        # What is left is a sum of no terms.
+        memory.store(node.outputs[0], floats(0))

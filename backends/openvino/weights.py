@@ -1,0 +1,138 @@
+"""Weights in the compressed form that OpenVINO's matrix products decode as they go: (code - zero) * scale."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
+from crosstie.backends.openvino.memory import ELEMENTS, Memory
+from crosstie.core.device import Buffer
+from crosstie.core.dtypes import f32
+from crosstie.core.formats import FORMATS, Format
+from crosstie.core.graph import Constant, View
+
+COMPRESSED = "openvino-compressed"
+_WEIGHTS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a format's levels are held: as 4- or 8-bit codes, less `zero`."""
+
+    format: Format
+
+    @property
+    def nibbles(self) -> bool:
+        return self.format.bits <= 4 and self.format.table is None
+
+    @property
+    def shift(self) -> int:
+        """Formats with a minimum count up from 0. Centring them keeps rounded activations from gaining a bias."""
+        return 0 if self.format.minimum is None else 2 ** (self.format.bits - 1)
+
+    @property
+    def zero(self) -> int:
+        return 8 if self.nibbles else 128
+
+    def planes(self, rows: int, columns: int) -> list[tuple[tuple[int, int], type]]:
+        """The shape and type of the scales, of the offsets that are added to each group, and of the codes."""
+        groups = columns // self.format.group
+        offsets = 0 if self.format.minimum is None else groups
+        codes = columns // 2 if self.nibbles else columns
+        return [((rows, groups), np.float32), ((rows, offsets), np.float32), ((rows, codes), np.uint8)]
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    return math.prod(shape[:-1]), shape[-1]
+
+
+def compressed_bytes(constant: Constant) -> int:
+    planes = Coding(FORMATS[constant.dtype]).planes(*_matrix_shape(constant.shape))
+    return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in planes)
+
+
+def _planes(buffer: Buffer, coding: Coding, shape: tuple[int, ...]) -> list[NDArray[Any]]:
+    assert buffer.host is not None
+    planes, start = [], 0
+    for plane, kind in coding.planes(*_matrix_shape(shape)):
+        end = start + math.prod(plane) * np.dtype(kind).itemsize
+        planes.append(buffer.host[start:end].view(kind).reshape(plane))
+        start = end
+    return planes
+
+
+def compress(constant: Constant, buffer: Buffer) -> None:
+    format = FORMATS[constant.dtype]
+    coding = Coding(format)
+    scales, offsets, codes = _planes(buffer, coding, constant.shape)
+    if not codes.size:
+        return
+    raw = constant.bytes().reshape(len(codes), -1)
+    step = max(_WEIGHTS_AT_ONCE // constant.shape[-1], 1)
+    for start in range(0, len(raw), step):
+        rows = slice(start, start + step)
+        levels = (format.read(format.level, raw[rows]) + (coding.zero - coding.shift)).astype(np.uint8)
+        codes[rows] = levels[:, ::2] | levels[:, 1::2] << 4 if coding.nibbles else levels
+        scales[rows] = format.read(format.scale, raw[rows], format.group)
+        if format.minimum is not None:
+            offsets[rows] = scales[rows] * coding.shift - format.read(format.minimum, raw[rows], format.group)
+
+
+def _constant(array: NDArray[Any], element: Any, shape: tuple[int, ...] | None = None) -> Value:
+    return ov.op.Constant(shared(array, element, shape), shared_memory=True)
+
+
+class Matrix:
+    """A weight of any type, with its leading axes as one."""
+
+    def __init__(self, view: View, memory: Memory) -> None:
+        self.view, self.memory = view, memory
+        self.shape = _matrix_shape(view.shape)
+        if view.dtype.quantised:
+            self.coding = Coding(FORMATS[view.dtype])
+            buffer = memory.partition.regions[view.storage].buffer
+            self.scales, self.offsets, self.codes = _planes(buffer, self.coding, view.shape)
+
+    def _floats(self) -> Value:
+        if not self.view.whole_constant:
+            return reshape(self.memory.load(self.view), self.shape)
+        stored = _constant(self.memory.partition.numpy(self.view), ELEMENTS[self.view.dtype], self.shape)
+        return stored if self.view.dtype is f32 else op.convert(stored, ov.Type.f32)
+
+    def times(self, x: Value) -> Value:
+        """x[rows, k] @ weight.T."""
+        if not self.view.dtype.quantised:
+            return op.matmul(x, self._floats(), False, True)
+        element, groups = ov.Type.u4 if self.coding.nibbles else ov.Type.u8, self.scales.shape[1]
+        codes = _constant(self.codes, element, (*self.scales.shape, self.coding.format.group))
+        zero = op.convert(ov.op.Constant(ov.Type.u8, ov.Shape([]), [self.coding.zero]), ov.Type.f32)
+        levels = op.subtract(op.convert(codes, ov.Type.f32), zero)
+        weights = reshape(op.multiply(levels, _constant(self.scales[..., None], ov.Type.f32)), self.shape)
+        product = op.matmul(x, weights, False, True)
+        if not self.offsets.size:
+            return product
+        # A zero point cannot stand for the minimum of a group whose scale is 0, so minimums get a product of their own.
+        sums = op.reduce_sum(reshape(x, (-1, groups, self.coding.format.group)), integers(2))
+        return op.add(product, op.matmul(sums, _constant(self.offsets, ov.Type.f32), False, True))
+
+    def rows(self, ids: Value, height: int = 1) -> Value:
+        """The f32 [ids, height, k] weights of some runs of `height` rows. No others are decoded."""
+        shape = (*shape_of(ids), height, self.shape[1])
+        if not self.view.dtype.quantised:
+            rows = op.add(reshape(op.multiply(ids, integers(height)), (-1, 1)), integers(np.arange(height)))
+            return op.gather(self._floats(), rows, integers(0))
+
+        def chosen(plane: NDArray[Any], element: Any) -> Value:
+            runs = self.memory.feed(plane.reshape(self.shape[0] // height, -1), element)
+            return reshape(op.gather(runs, ids, integers(0)), (-1, 1))
+
+        codes = op.convert(chosen(self.codes, ov.Type.u8), ov.Type.f32)
+        if self.coding.nibbles:
+            high = op.floor(op.multiply(codes, floats(1 / 16)))
+            codes = op.concat([op.subtract(codes, op.multiply(high, floats(16))), high], 1)
+        levels = op.subtract(reshape(codes, (-1, self.coding.format.group)), floats(self.coding.zero))
+        weights = op.multiply(levels, chosen(self.scales, ov.Type.f32))
+        return reshape(op.add(weights, chosen(self.offsets, ov.Type.f32)) if self.offsets.size else weights, shape)

@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+
+HEADS, KEY_HEADS, SIZE = 4, 2, 8
+
+
+def step(keys, values, q, k, v, slots, positions, window=0, computed=False):
+    positions = ct.maximum(positions, -1) if computed else positions
+    cells = ct.where(positions < 0, -1, slots[:, None] * keys.shape[1] + positions)
+    for cache, rows in ((keys, k), (values, v)):
+        ct.scatter(cache.reshape(-1, KEY_HEADS, SIZE), cells, rows)
+    return ct.cached_attention(q, keys, values, slots, positions, window=window)
+
+
+def arguments(rng, slots, starts, tokens):
+    shape = (len(slots), tokens)
+    positions = np.where(np.c_[starts] < 0, -1, np.c_[starts] + np.arange(tokens))
+    return (
+        *(rng.normal(size=(*shape, n, SIZE)).astype("f4") for n in (HEADS, KEY_HEADS, KEY_HEADS)),
+        np.int32(slots),
+        positions,
+    )
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "window", "computed", "dtype", "dynamic"),
+    [
+        (1, 1, 0, False, ct.f16, True),
+        (1, 3, 5, True, ct.bf16, True),
+        (1, 9, 0, False, ct.f16, True),
+        (2, 1, 70, False, ct.f32, True),
+        (3, 6, 0, True, ct.f16, True),
+        (2, 2, 5, False, ct.f16, False),
+    ],
+)
+def test_replays_follow_slots_and_positions(device, monkeypatch, sequences, tokens, window, computed, dtype, dynamic):
+    monkeypatch.setattr(device, "capabilities", replace(device.capabilities, live_context=dynamic))
+    rng, context, names = np.random.default_rng(0), 150, ("openvino", "reference")
+    start = rng.normal(size=(2, 3, context, KEY_HEADS, SIZE))
+    caches = [[ct.asarray(each, dtype, name) for each in start] for name in names]
+    runs = [ct.jit(step, name, strict=True) for name in names]
+    for first in [0, 62, 63, 64, context - tokens, -1, 130, 3, context - tokens - 1]:
+        given = arguments(rng, rng.permutation(3)[:sequences], [first, *rng.integers(-9, 140, sequences - 1)], tokens)
+        found, expected = (run(*each, *given, window, computed) for run, each in zip(runs, caches, strict=True))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    for found, expected in zip(*caches, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_step_moves_the_same_bytes_whatever_the_capacity(compiled, monkeypatch):
+    from crosstie.backends.openvino.executable import _Request
+
+    moved, run_request = [], _Request.run
+
+    def counting(self):
+        run_request(self)
+        moved.append(sum(each.byte_size for each in (*self.request.input_tensors, *self.request.output_tensors)))
+
+    monkeypatch.setattr(_Request, "run", counting)
+    for context, position in [(256, 10), (65536, 10), (65536, 1000)]:
+        caches = [ct.zeros((2, context, KEY_HEADS, SIZE), ct.f16, "openvino") for _ in "kv"]
+        ct.jit(step, "openvino", strict=True)(*caches, *arguments(np.random.default_rng(0), [1], [position], 1))
+    assert len(compiled) == 3
+    assert moved[0] == moved[1] < 6_000
+    assert 64_000 < moved[2] < 70_000

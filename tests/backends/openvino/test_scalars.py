@@ -1,0 +1,84 @@
+"""The functions that OpenVINO lacks, or would take through f32."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+
+RNG = np.random.default_rng(1)
+EDGES = [0, 1, -1, 2, -2, 7, -7, 31, 33, 2**24, 2**24 + 1, -(2**24) - 1, 2**31 - 1, 2**31 - 2, -(2**31), 1 - 2**31]
+INTEGERS = np.array([*EDGES, *(RNG.integers(-(2**31), 2**31, 150) >> RNG.integers(0, 31, 150))], np.int32)
+FLOATS = np.array(
+    [0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-5, -1e-9, 0.099, 0.11, 88, 89, -90, 1e30, np.inf, -np.inf, np.nan], "f4"
+)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(
+            getattr(operator, name)
+            for name in ("add", "sub", "mul", "floordiv", "mod", "lshift", "rshift", "lt", "le", "eq")
+        ),
+        ct.maximum,
+        lambda a, b: ct.where(a < b, abs(a), ~b),
+        lambda a, b: (a + 1) * 1664525 + 16777217 - b,
+        lambda a, b: (a.astype(ct.u8) + b.astype(ct.u8)).astype(ct.i32),
+    ],
+)
+def test_integers_are_exact(on_both, function):
+    for found, expected in on_both(lambda a, b: [function(a, b)], INTEGERS[:, None], INTEGERS):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_integer_reductions_are_exact(on_both):
+    rows = np.stack([INTEGERS, INTEGERS % 3 + 2**30, -(INTEGERS % 3) - 2**30])
+    reductions = (ct.sum, ct.max, ct.min, ct.cumulative_sum)
+    for found, expected in on_both(lambda x: [each(x, axis=-1) for each in reductions], rows):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "function", [ct.exp, ct.log, ct.log1p, ct.tanh, ct.sqrt, ct.floor, ct.sigmoid, ct.silu, ct.softplus]
+)
+def test_functions_at_the_edges(on_both, function):
+    for found, expected in on_both(lambda x: [function(x)], FLOATS):
+        np.testing.assert_allclose(found, expected, rtol=2e-6, atol=1e-36)
+
+
+def test_infinities_and_nans_pass_through_rows(on_both):
+    rows = np.stack(np.broadcast_arrays(FLOATS[:, None], FLOATS), -1)
+
+    def function(x):
+        return ct.max(x, axis=-1), ct.min(x, axis=-1), ct.maximum(x[..., 0], x[..., 1]), *ct.top_k(x, 2)
+
+    for found, expected in on_both(function, rows):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [ct.f16, ct.bf16])
+def test_narrow_floats_round_to_nearest_even_inside_a_model(on_both, dtype):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = np.concatenate(
+        [(halves[1:] + halves[:-1]) / 2, (np.arange(0x80, 0x7F80, dtype="u4") << 16 | 0x8000).view("f4")]
+    )
+    x = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, np.inf), FLOATS, np.float32([65519.9, 65520])])
+    for found, expected in on_both(lambda x: [x.astype(dtype).astype(ct.f32)], x):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_quotients_are_correctly_rounded():
+    x = np.arange(1, 200, dtype="f4")
+    found = ct.jit(lambda a, b: (a / b, a / 47), "openvino", strict=True)(x[:, None], x)
+    np.testing.assert_array_equal(found[0], x[:, None] / x)
+    np.testing.assert_array_equal(found[1], x[:, None] / 47)
+
+
+def test_casts_to_integers_truncate(on_both):
+    x = np.float32([-2.7, -0.5, 0.5, 1.5, 2.5, 2.7, 2**30])
+    for found, expected in on_both(
+        lambda x: [x.astype(ct.i32), (x * 1.5).astype(ct.i32) + 1, x.astype(ct.i32) * 0.5], x
+    ):
+        np.testing.assert_array_equal(found, expected)
