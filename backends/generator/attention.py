@@ -1,0 +1,74 @@
+"""Attention over a cache, at a cost that follows the positions and with bits that follow nothing else."""
+
+import functools
+from collections.abc import Sequence
+
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends.generator.dialects import Target
+from crosstie.core.capabilities import Refusal
+from crosstie.core.dtypes import f32
+from crosstie.core.graph import Node
+from crosstie.core.ops import CachedAttention
+
+MAX_HEAD_SIZE = 512
+PROMPT_ROWS = 16
+"""From this many rows on, there is enough work without splitting a row's cells."""
+_THREADS, _TILE, _MAX_TOGETHER = 128, 32, 4
+
+
+def is_prompt(node: Node) -> bool:
+    sequences, tokens = node.inputs[0].shape[:2]
+    return not node.invariant and sequences * tokens >= PROMPT_ROWS
+
+
+def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
+    if not target.dialect.grouped or target.threads < _THREADS:
+        return Refusal(f"the kernel needs groups of {_THREADS} threads")
+    if node.inputs[0].shape[3] > MAX_HEAD_SIZE:
+        return Refusal(f"the kernel holds heads of at most {MAX_HEAD_SIZE} elements")
+    return Refusal("the kernel is for prompts") if prompt and not is_prompt(node) else None
+
+
+def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
+    assert isinstance(node.op, CachedAttention)
+    (q, keys, values, _, positions), (y,) = node.inputs, node.outputs
+    (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
+    splits = 1 if prompt else 2 if target.software else 32
+    sharing = heads // key_heads
+    bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
+    span = {"context": keys.shape[1], "window": min(node.op.window, 2**31 - 1), "splits": splits}
+
+    scratch, builder = Scratch(), Builder(target, _THREADS)
+    statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
+    partials = scratch.take((sequences * tokens * heads, splits, size), f32)
+    for name, view in zip(("q", "keys", "values", "slots", "positions"), node.inputs, strict=True):
+        builder.read(name, view)
+    for name, view in ({"y": y} if prompt else {"statistics": statistics, "partials": partials}).items():
+        builder.write(name, view)
+    first = builder.launch(
+        "attention",
+        sequences * tokens * key_heads * bundles * splits,
+        **span,
+        scale=node.op.scale,
+        size=size,
+        key_heads=key_heads,
+        sharing=sharing,
+        bundles=bundles,
+        together=ceil_div(sharing, bundles),
+        teams=min(_THREADS // power_of_two(ceil_div(size, 4)), _TILE),
+        whole={name: size % 8 == 0 and aligned(view) for name, view in (("q", q), ("keys", keys), ("values", values))},
+    )
+    if prompt:
+        return [first]
+    join = Builder(target, _THREADS)
+    join.read("positions", positions)
+    join.read("statistics", statistics)
+    join.read("partials", partials)
+    join.write("y", y)
+    return [first, join.launch("attention_join", ceil_div(y.size, _THREADS), **span, batch=min(splits, 8))]
+
+
+VARIANTS = tuple(
+    Variant(name, CachedAttention, functools.partial(_refuse, prompt=flag), functools.partial(_attention, prompt=flag))
+    for name, flag in (("whole_rows", True), ("split_cells", False))
+)

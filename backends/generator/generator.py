@@ -1,0 +1,142 @@
+"""What a backend calls: the kernels that a node can have, their launches, and where their arguments lie."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from crosstie.backends.generator import attention, copies, elementwise, products, ranking, recurrent, rope, rows
+from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
+from crosstie.backends.generator.dialects import Target
+from crosstie.core.capabilities import Refusal
+from crosstie.core.device import Buffer, Device, Partition
+from crosstie.core.graph import PLAIN, Constant, Node, Storage
+from crosstie.core.rules import Rule
+
+GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
+TUNED: tuple[Variant, ...] = (*attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
+TUNED_RULES: tuple[Rule, ...] = rope.RULES
+
+
+class Bound(NamedTuple):
+    """An argument in memory. Its first element is at `offset`, and it touches the bytes from `low` up to `high`."""
+
+    buffer: Buffer
+    offset: int
+    low: int
+    high: int
+    written: bool
+
+
+class Generator:
+    """Writes the kernels of one device.
+
+    `variants` are the device's own, tried first. With `planes`, quantised constants are repacked for the tuned
+    products. With `driver_copies`, the device runs a Copy whose kernel is "driver" itself (see `pitched`).
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        target: Target,
+        *,
+        planes: bool = True,
+        variants: Sequence[Variant] = (),
+        driver_copies: bool = False,
+    ) -> None:
+        self.device, self.target, self._driver_copies = device, target, driver_copies
+        tuned = TUNED if target.dialect.grouped else ()
+        self._variants = (*variants, *tuned, *GENERIC)
+        self.rules = TUNED_RULES if target.dialect.grouped else ()
+        self._built: dict[tuple[Any, ...], list[tuple[Launch, list[int | None]]]] = {}
+        self._scratch: Buffer | None = None
+
+    @cached_property
+    def prelude(self) -> str:
+        return self.target.dialect.prelude(self.target)
+
+    def unit(self, kernels: Iterable[Kernel]) -> str:
+        """One translation unit."""
+        return "\n".join([self.prelude, *dict.fromkeys(kernel.source for kernel in kernels)])
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        dialect = self.target.dialect
+        if len(node.views) > dialect.max_arguments:
+            return Refusal(f"a kernel takes at most {dialect.max_arguments} arrays")
+        if not dialect.wide_indices and max(map(reach, node.views)) >= NARROW_LIMIT:
+            return Refusal("its indices do not fit in 32 bits")
+        if any(view.span[1] - view.span[0] > self.target.max_span for view in node.views):
+            return Refusal(f"an operand covers more than {self.target.max_span:,} bytes")
+        answers = [(v.name, v.refuse(node, self.target)) for v in self._variants if isinstance(node.op, v.op)]
+        names = list(dict.fromkeys(name for name, refusal in answers if refusal is None))
+        if dialect.grouped and copies.pitched(node):
+            return ["pitched", *names, *["driver"] * self._driver_copies]
+        return names or (answers and answers[-1][1]) or Refusal(f"it has no kernel for {node.op.name}")
+
+    def settled(self, node: Node) -> Node:
+        """The node, with the kernel "pitched" replaced by the one that is fastest for it on this device."""
+        if node.kernel != "pitched":
+            return node
+        kernels = self.kernels(node)
+        assert not isinstance(kernels, Refusal)
+        return replace(node, kernel=copies.fastest(self.device, node, kernels[1:]))
+
+    def launches(self, node: Node) -> Sequence[Launch]:
+        """What to run, in order, for `node.kernel`. Nodes that differ only in their storages share the work of this."""
+        node = self.settled(node)
+        places: dict[Storage, int] = {}
+        key = (node.kernel, node.invariant) + tuple(
+            (part.op, *((places.setdefault(v.storage, len(places)), v.storage.layout, *v[1:]) for v in part.views))
+            for part in (node, *node.body)
+        )
+        if key not in self._built:
+            variant = next(
+                each
+                for each in self._variants
+                if each.name == node.kernel and isinstance(node.op, each.op) and not each.refuse(node, self.target)
+            )
+            built = variant.build(node, self.target)
+            views = (argument.view for launch in built for argument in launch.arguments)
+            scratch_bytes = max((view.span[1] for view in views if view.storage is SCRATCH), default=0)
+            # Kept without its storages, whose memory it would otherwise hold.
+            self._built[key] = [
+                (
+                    _moved(launch._replace(scratch_bytes=scratch_bytes), [SCRATCH] * len(launch.arguments)),
+                    [None if view.storage is SCRATCH else places[view.storage] for _, view, _ in launch.arguments],
+                )
+                for launch in built
+            ]
+        storages = list(places)
+        return [
+            _moved(launch, [SCRATCH if place is None else storages[place] for place in where])
+            for launch, where in self._built[key]
+        ]
+
+    def locate(self, launch: Launch, partition: Partition) -> list[Bound]:
+        """Where each argument lies. Call it for all of a node's launches before those of another node."""
+        bounds = []
+        for _, view, written in launch.arguments:
+            if view.storage is SCRATCH:
+                buffer, start = self._scratch_for(launch.scratch_bytes), 0
+            else:
+                buffer, start, _ = partition.regions[view.storage]
+            low, high = view.span
+            bounds.append(Bound(buffer, start + view.offset, start + low, start + high, written))
+        return bounds
+
+    def _scratch_for(self, nbytes: int) -> Buffer:
+        # A device is one queue, so all nodes can share it.
+        if self._scratch is None or self._scratch.nbytes < nbytes:
+            self._scratch = self.device.allocate(max(nbytes, 1 << 16))
+        return self._scratch
+
+    def layout(self, node: Node, index: int) -> str:
+        return PLAIN
+
+    def prepare(self, constant: Constant, layout: str) -> Buffer:
+        return Device.prepare(self.device, constant, layout)
+
+
+def _moved(launch: Launch, storages: Sequence[Storage]) -> Launch:
+    pairs = zip(launch.arguments, storages, strict=True)
+    return launch._replace(arguments=tuple(a._replace(view=a.view._replace(storage=storage)) for a, storage in pairs))

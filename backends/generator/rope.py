@@ -1,0 +1,142 @@
+"""Rotary positions, alone or in one launch with the norms before them and the cache writes after them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
+from crosstie.backends.generator.dialects import Target
+from crosstie.core.dtypes import f16, f32
+from crosstie.core.graph import Node, Op, View
+from crosstie.core.ops import CachedAttention, RmsNorm, Rope, Scatter
+from crosstie.core.ops.attention import cached_attention, rope
+from crosstie.core.ops.norms import rms_norm
+from crosstie.core.rules import Proposal, Replace, Surroundings, rule
+from crosstie.core.tensor import Tensor, constant, scatter
+
+
+@dataclass(frozen=True)
+class RopeIntoCache(Op):
+    """(table, positions, cells, q, k, v, *norm weights) -> rotated q, and the caches with rotated k and v at `cells`.
+
+    q and k are first RMS-normed where their `eps` is given.
+    """
+
+    name = "rope_into_cache"
+    interleaved: bool
+    eps: tuple[float | None, float | None]
+
+    @property
+    def keeps_output(self) -> bool:
+        return True
+
+
+class _Part(NamedTuple):
+    name: str
+    source: View
+    target: View
+    rotated: bool = True
+    cached: bool = False
+    eps: float | None = None
+    norm: View | None = None
+    groups: int = 0
+
+
+def _launch(target: Target, interleaved: bool, indices: Sequence[View], parts: Sequence[_Part]) -> Sequence[Launch]:
+    builder = Builder(target, 32 if target.software else 128)
+    lanes = min(target.subgroup, builder.threads) if target.software else 32
+    lanes = max(lanes, 1) if target.dialect.grouped else 1
+    for name, view in zip(("table", "positions", "cells"), indices, strict=False):
+        builder.read(name, view)
+    for part in parts:
+        builder.read(f"{part.name}_from", part.source)
+        builder.write(f"{part.name}_to", part.target)
+        if part.norm:
+            builder.read(f"{part.name}_norm", part.norm)
+    parts = [part._replace(groups=ceil_div(part.source.shape[1] * lanes, builder.threads)) for part in parts]
+    groups = parts[0].source.shape[0] * sum(part.groups for part in parts)
+    return [builder.launch("rope", groups, parts=parts, lanes=lanes, interleaved=interleaved)]
+
+
+def _alone(node: Node, target: Target) -> Sequence[Launch]:
+    assert isinstance(node.op, Rope)
+    return _launch(target, node.op.interleaved, node.inputs[1:], [_Part("x", node.inputs[0], node.outputs[0])])
+
+
+def _into_cache(node: Node, target: Target) -> Sequence[Launch]:
+    assert isinstance(node.op, RopeIntoCache)
+    (q, k, v), (rotated, keys, values), weights = node.inputs[3:6], node.outputs, iter(node.inputs[6:])
+    q_norm, k_norm = ((eps, None if eps is None else next(weights)) for eps in node.op.eps)
+    parts = [
+        _Part("q", q, rotated, True, False, *q_norm),
+        _Part("k", k, keys, True, True, *k_norm),
+        _Part("v", v, values, False, True),
+    ]
+    return _launch(target, node.op.interleaved, node.inputs[:3], parts)
+
+
+class _Chain(NamedTuple):
+    """A rope, and the norm before it if there is one."""
+
+    nodes: tuple[Node, ...]
+    source: View
+    eps: float | None = None
+    weights: tuple[View, ...] = ()
+
+
+def _chain(view: View, graph: Surroundings) -> _Chain | None:
+    turn = graph.producer(view)
+    if turn is None or not isinstance(turn.op, Rope) or not view.whole:
+        return None
+    x = turn.inputs[0]
+    norm = graph.producer(x)
+    if norm and isinstance(norm.op, RmsNorm) and norm.inputs[1:] and x.whole and norm.outputs[0].whole:
+        source = norm.inputs[0].reshaped(x.shape) if norm.inputs[0].shape[-1] == x.shape[-1] else None
+        if source and list(graph.readers(x)) == [turn] and not graph.is_output(x):
+            return _Chain((norm, turn), source, norm.op.eps, norm.inputs[1:])
+    return _Chain((turn,), x)
+
+
+def _joined(q: _Chain, key_write: Node, value_write: Node, graph: Surroundings) -> Replace | None:
+    k, turn = _chain(key_write.inputs[0], graph), q.nodes[-1]
+    if k is None or k.nodes[-1] is turn or (k.nodes[-1].op, k.nodes[-1].inputs[1:]) != (turn.op, turn.inputs[1:]):
+        return None
+    (rotated, cells), (v, value_cells) = key_write.inputs, value_write.inputs
+    if cells != value_cells or key_write is value_write or not rotated.shape == v.shape == k.source.shape:
+        return None
+    assert isinstance(turn.op, Rope)
+    inputs = (*turn.inputs[1:], cells, q.source, k.source, v, *q.weights, *k.weights)
+    outputs = (*turn.outputs, *key_write.outputs, *value_write.outputs)
+    fused = Node(RopeIntoCache(turn.op.interleaved, (q.eps, k.eps)), inputs, outputs)
+    return Replace([*q.nodes, *k.nodes, key_write, value_write], [fused])
+
+
+def _layer(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    positions, cells = constant([[3, 4, -1]]), constant([11, 12, -1])
+    q, k = (rope(rms_norm(x, weight), table, positions) for x in (q, k))
+    for cache, rows in ((keys, k), (values, v)):
+        scatter(cache.reshape(16, 2, 64), cells, rows.reshape(3, 2, 64))
+    return cached_attention(q, keys, values, constant([1]), positions)
+
+
+def _example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
+    shapes = [(1, 3, 4, 64), (1, 3, 2, 64), (1, 3, 2, 64), (64,), (8, 16, 2), (2, 8, 2, 64), (2, 8, 2, 64)]
+    types = [f32] * 5 + [f16] * 2
+    return _layer, [rng.normal(0, 0.5, shape).astype(t.stored_as) for shape, t in zip(shapes, types, strict=True)]
+
+
+@rule(CachedAttention, example=_example)
+def rope_into_cache(node: Node, graph: Surroundings) -> Proposal:
+    q = _chain(node.inputs[0], graph)
+    if q is None:
+        return None
+    key_writes, value_writes = (
+        [write for write in graph.writers(cache) if isinstance(write.op, Scatter)] for cache in node.inputs[1:3]
+    )
+    return [found for key in key_writes for value in value_writes if (found := _joined(q, key, value, graph))]
+
+
+VARIANTS: tuple[Variant, ...] = (generic(Rope, _alone), generic(RopeIntoCache, _into_cache))
+RULES = (rope_into_cache,)

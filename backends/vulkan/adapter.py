@@ -1,0 +1,238 @@
+"""Finds the physical devices, asks what each can do, and opens one with the features that the kernels use."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import vulkan as vk
+
+from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, ffi, lib, listed, text
+from crosstie.core.errors import DeviceError, DeviceUnavailable
+
+OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "cooperative_matrix")
+_VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
+_MATRIX_EXTENSION, _BUDGET_EXTENSION = "VK_KHR_cooperative_matrix", "VK_EXT_memory_budget"
+_PUSH_EXTENSION = "VK_KHR_push_descriptor"
+_VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+_SUBGROUP_OPERATIONS = (
+    vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+)
+_PREFERRED_TYPES = (
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_OTHER,
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU,
+)
+_GET_A_DRIVER = "install your GPU's Vulkan driver (on Debian or Ubuntu, for AMD and Intel: mesa-vulkan-drivers)"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A physical device."""
+
+    handle: Handle
+    name: str
+    driver: str
+    identity: str
+    """Changes whenever a stored pipeline stops being valid."""
+    kind: int
+    version: int
+    extensions: frozenset[str]
+    features: frozenset[str]
+    """Those of OPTIONAL_FEATURES that it has, less those that the user switched off."""
+    subgroup_size: int
+    """The size that pipelines are held to, where `subgroups` is among the features."""
+    matrix_tile: int
+    """The side of the square f16 tiles that it multiplies into f32, where `cooperative_matrix` is."""
+    queue_family: int
+    timestamp_bits: int
+    timestamp_seconds: float
+    max_allocation: int
+    push_bytes: int
+    max_group_size: int
+    shared_bytes: int
+    memory_types: tuple[tuple[int, int], ...]
+    """The property flags and the heap of each."""
+    heaps: tuple[int, ...]
+    storage_alignment: int
+    storage_range: int
+    validated: bool
+
+    @property
+    def software(self) -> bool:
+        return bool(self.kind == vk.VK_PHYSICAL_DEVICE_TYPE_CPU)
+
+    @property
+    def local_heap(self) -> int:
+        return next(heap for flags, heap in self.memory_types if flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+
+    def unclaimed_bytes(self) -> int | None:
+        """What this process could still allocate beside other programs, where the driver tells."""
+        if _BUDGET_EXTENSION not in self.extensions:
+            return None
+        memory, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        call("vkGetPhysicalDeviceMemoryProperties2", self.handle, chained(memory, budget))
+        return max(int(budget.heapBudget[self.local_heap] - budget.heapUsage[self.local_heap]), 0)
+
+    def open(self) -> Handle:
+        matrices = "cooperative_matrix" in self.features
+        structures = [
+            vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess="storage16" in self.features),
+            vk.VkPhysicalDeviceVulkan12Features(
+                timelineSemaphore=True,
+                bufferDeviceAddress=True,
+                storageBuffer8BitAccess="storage8" in self.features,
+                shaderFloat16=matrices,
+                vulkanMemoryModel=matrices,
+                vulkanMemoryModelDeviceScope=matrices,
+            ),
+        ]
+        if self.version >= _VULKAN_1_3:
+            structures.append(
+                vk.VkPhysicalDeviceVulkan13Features(
+                    subgroupSizeControl="subgroups" in self.features,
+                    computeFullSubgroups="subgroups" in self.features,
+                    shaderIntegerDotProduct="integer_dot" in self.features,
+                )
+            )
+        extensions = [*self.extensions & {_BUDGET_EXTENSION}, *[_PUSH_EXTENSION] * self.validated]
+        if matrices:
+            structures.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
+            extensions.append(_MATRIX_EXTENSION)
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, pQueuePriorities=[1.0])
+        info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+        return create("vkCreateDevice", "VkDevice", self.handle, chained(info, *structures), NULL)
+
+
+def find_adapters() -> list[Adapter]:
+    """Those that can run the kernels, discrete ones first and software ones last."""
+    switched_off = _switched_off()
+    try:
+        instance = _instance()
+        handles = list(listed("vkEnumeratePhysicalDevices", "VkPhysicalDevice", instance))
+    except DeviceError as error:
+        raise DeviceUnavailable(f"{error}; {_GET_A_DRIVER}") from None
+    found = [_describe(instance, handle, switched_off) for handle in handles]
+    adapters = [each for each in found if isinstance(each, Adapter)]
+    if not adapters:
+        raise DeviceUnavailable(f"{'; '.join(map(str, found)) or 'no driver has a device'}; {_GET_A_DRIVER}")
+    return sorted(adapters, key=lambda adapter: _PREFERRED_TYPES.index(adapter.kind))
+
+
+def _validating() -> bool:
+    return os.environ.get("CROSSTIE_VULKAN_VALIDATE", "0") not in ("", "0")
+
+
+def _instance() -> Handle:
+    application = vk.VkApplicationInfo(pApplicationName="crosstie", apiVersion=_VULKAN_1_3)
+    if not _validating():
+        return create("vkCreateInstance", "VkInstance", vk.VkInstanceCreateInfo(pApplicationInfo=application), NULL)
+    layers = listed("vkEnumerateInstanceLayerProperties", "VkLayerProperties")
+    if all(text(layer.layerName) != _VALIDATION_LAYER for layer in layers):
+        raise DeviceUnavailable("CROSSTIE_VULKAN_VALIDATE needs Khronos's layers: apt install vulkan-validationlayers")
+    checks = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
+    info = vk.VkInstanceCreateInfo(
+        pNext=vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=checks),
+        pApplicationInfo=application,
+        ppEnabledLayerNames=[_VALIDATION_LAYER],
+        ppEnabledExtensionNames=["VK_EXT_validation_features"],
+    )
+    return create("vkCreateInstance", "VkInstance", info, NULL)
+
+
+def _switched_off() -> set[str]:
+    names = set(os.environ.get("CROSSTIE_VULKAN_WITHOUT", "").replace(",", " ").lower().split())
+    if unknown := sorted(names - set(OPTIONAL_FEATURES)):
+        raise DeviceUnavailable(f"CROSSTIE_VULKAN_WITHOUT names {unknown[0]!r}; use {', '.join(OPTIONAL_FEATURES)}")
+    return names
+
+
+def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapter | str:
+    """The adapter, or why it cannot be used."""
+    basics = create("vkGetPhysicalDeviceProperties", "VkPhysicalDeviceProperties", handle)
+    name, limits, version = text(basics.deviceName), basics.limits, basics.apiVersion
+    if version < _VULKAN_1_2:
+        return f"{name} is older than Vulkan 1.2"
+    offered = listed("vkEnumerateDeviceExtensionProperties", "VkExtensionProperties", handle, NULL)
+    extensions = frozenset(text(each.extensionName) for each in offered)
+
+    def ask(question: str, kind: str, known: bool = True) -> Any:
+        """One structure of "Features" or "Properties". It stays zero where the driver does not know it."""
+        answer = getattr(vk, f"VkPhysicalDevice{kind}")()
+        if known:
+            head = getattr(vk, f"VkPhysicalDevice{question}2")()
+            call(f"vkGetPhysicalDevice{question}2", handle, chained(head, answer))
+        return answer
+
+    has11, has12 = ask("Features", "Vulkan11Features"), ask("Features", "Vulkan12Features")
+    is11, is12 = ask("Properties", "Vulkan11Properties"), ask("Properties", "Vulkan12Properties")
+    has13 = ask("Features", "Vulkan13Features", version >= _VULKAN_1_3)
+    is13 = ask("Properties", "Vulkan13Properties", version >= _VULKAN_1_3)
+    families = listed("vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
+    family = next((i for i, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    if family is None or not has12.bufferDeviceAddress:
+        return f"{name} lacks {'a compute queue' if family is None else 'buffer device addresses'}"
+
+    subgroups = (
+        has13.subgroupSizeControl
+        and has13.computeFullSubgroups
+        and is13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        and is11.subgroupSupportedOperations & _SUBGROUP_OPERATIONS == _SUBGROUP_OPERATIONS
+        and "subgroups" not in switched_off
+    )
+    matrices = (
+        subgroups
+        and ask("Features", "CooperativeMatrixFeaturesKHR", _MATRIX_EXTENSION in extensions).cooperativeMatrix
+        and has12.shaderFloat16
+        and has12.vulkanMemoryModelDeviceScope
+        and has11.storageBuffer16BitAccess
+        and "storage16" not in switched_off
+    )
+    tile = _matrix_tile(instance, handle) if matrices else 0
+    present = (subgroups, has12.storageBuffer8BitAccess, has11.storageBuffer16BitAccess, has13.shaderIntegerDotProduct)
+    features = {feature for feature, there in zip(OPTIONAL_FEATURES, (*present, tile), strict=True) if there}
+    memory = create("vkGetPhysicalDeviceMemoryProperties", "VkPhysicalDeviceMemoryProperties", handle)
+    types = memory.memoryTypes[0 : memory.memoryTypeCount]
+    return Adapter(
+        handle,
+        name,
+        driver=f"{text(is12.driverName)} {text(is12.driverInfo)}",
+        identity=f"{basics.vendorID}:{basics.deviceID}:{basics.driverVersion}:{bytes(basics.pipelineCacheUUID).hex()}",
+        kind=basics.deviceType,
+        version=version,
+        extensions=extensions,
+        features=frozenset(features - switched_off),
+        subgroup_size=min(max(32, is13.minSubgroupSize), is13.maxSubgroupSize) if subgroups else 0,
+        matrix_tile=tile,
+        queue_family=family,
+        timestamp_bits=families[family].timestampValidBits,
+        timestamp_seconds=limits.timestampPeriod * 1e-9,
+        max_allocation=min(is11.maxMemoryAllocationSize, is13.maxBufferSize or is11.maxMemoryAllocationSize),
+        push_bytes=min(limits.maxPushConstantsSize, 256),
+        max_group_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        memory_types=tuple((each.propertyFlags, each.heapIndex) for each in types),
+        heaps=tuple(each.size for each in memory.memoryHeaps[0 : memory.memoryHeapCount]),
+        storage_alignment=limits.minStorageBufferOffsetAlignment,
+        storage_range=limits.maxStorageBufferRange,
+        validated=_validating() and _PUSH_EXTENSION in extensions,
+    )
+
+
+def _matrix_tile(instance: Handle, handle: Handle) -> int:
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+    count = ffi.new("uint32_t*")
+    query(handle, count, NULL)
+    shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [vk.VkCooperativeMatrixPropertiesKHR()] * count[0])
+    query(handle, count, shapes)
+    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    sides = [
+        shape.MSize
+        for shape in shapes
+        if (shape.AType, shape.BType, shape.CType, shape.ResultType) == (half, half, single, single)
+        and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and shape.MSize == shape.NSize == shape.KSize in (8, 16)
+    ]
+    return int(max(sides, default=0))

@@ -1,0 +1,169 @@
+"""The device contract, on Vulkan."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from crosstie.backends.generator import Generator, Kernel, Launch, Target, pitched
+from crosstie.backends.generator.dialects import FOLDER as GENERATOR_FOLDER
+from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
+from crosstie.backends.vulkan import matrices, validation
+from crosstie.backends.vulkan.adapter import Adapter
+from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
+from crosstie.backends.vulkan.glslang import Glslang
+from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
+from crosstie.backends.vulkan.pipelines import Pipelines, Program
+from crosstie.backends.vulkan.queue import Point, Queue
+from crosstie.backends.vulkan.transfers import Transfers
+from crosstie.core.capabilities import Capabilities, Refusal
+from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.errors import OutOfMemory
+from crosstie.core.graph import PLAIN, Bytes, Constant, Node
+
+_BLOCK_BYTES = 64 << 20
+_MAX_SPAN = 2**31 - 1
+"""Drivers may compute the offset of an element in 32 bits."""
+_ASSUMED_UNITS = 128
+"""Vulkan does not tell how many multiprocessors a GPU has."""
+
+
+class VulkanDevice(Device):
+    """The driver's device is opened on first use, so that listing devices costs little."""
+
+    def __init__(self, index: int, adapter: Adapter, compiler: Glslang) -> None:
+        self.adapter, self.compiler = adapter, compiler
+        features = set(adapter.features)
+        if "cooperative_matrix" in features and not compiler.knows(matrices.EXTENSION):
+            features.remove("cooperative_matrix")
+        self.features = frozenset(features)
+        """The optional features that kernels use."""
+        info = DeviceInfo(
+            adapter.name,
+            adapter.heaps[adapter.local_heap],
+            driver=adapter.driver,
+            compiler=f"glslang {compiler.version} ({', '.join(sorted(features)) or 'no optional features'})",
+            software=adapter.software,
+            sources=(Path(__file__).parent, GENERATOR_FOLDER),
+        )
+        super().__init__("vulkan", index, info)
+        self.capabilities = Capabilities(
+            strided_copy=True,
+            async_host_copy=True,
+            events=True,
+            pinned_memory=True,
+            replay=True,
+            batch_invariance=True,
+            live_context=True,
+            alignment=ALIGNMENT,
+            max_allocation=min(adapter.max_allocation, info.memory_bytes) // ALIGNMENT * ALIGNMENT,
+        )
+        self._dialect = Glsl("storage8" in features, "storage16" in features, adapter.push_bytes)
+        target = Target(
+            self._dialect,
+            threads=256 if adapter.max_group_size >= 256 else 128,
+            subgroup=adapter.subgroup_size,
+            shared_bytes=adapter.shared_bytes,
+            units=2 if adapter.software else _ASSUMED_UNITS,
+            integer_dot="integer_dot" in features,
+            software=adapter.software,
+            max_span=_MAX_SPAN,
+        )
+        own = matrices.matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
+        self._generator = Generator(self, target, variants=own, driver_copies=True)
+        self.rules = self._generator.rules
+        self._sources: dict[Kernel, str] = {}
+
+    @cached_property
+    def _queue(self) -> Queue:
+        return Queue(self.adapter)
+
+    @cached_property
+    def _memory(self) -> Pool:
+        return Pool(self._queue, _BLOCK_BYTES, mapped=False)
+
+    @cached_property
+    def _transfers(self) -> Transfers:
+        return Transfers(self._queue)
+
+    @cached_property
+    def _pipelines(self) -> Pipelines:
+        return Pipelines(self._queue, self.compiler)
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        if any(low < view.offset and high - low > BACKWARD_REACH for view in node.views for low, high in [view.span]):
+            return Refusal(f"a reversed view covers more than {BACKWARD_REACH:,} bytes")
+        return self._generator.kernels(node)
+
+    def layout(self, node: Node, index: int) -> str:
+        return self._generator.layout(node, index)
+
+    def prepare(self, constant: Constant, layout: str) -> Buffer:
+        return super().prepare(constant, layout) if layout == PLAIN else self._generator.prepare(constant, layout)
+
+    def compile(self, partition: Partition) -> Executable:
+        self._queue.check()
+        steps = [self._steps(self._generator.settled(node), partition) for node in partition.nodes]
+        return Recording(self._queue, self._pipelines, self._memory, steps)
+
+    def _steps(self, node: Node, partition: Partition) -> Sequence[Step]:
+        if node.kernel != "driver":
+            return [self._dispatch(launch, partition) for launch in self._generator.launches(node) if launch.groups]
+        blocks = pitched(node)
+        assert blocks is not None
+        source, target = (Region(*partition.locate(view), view.span[1] - view.offset) for view in node.views)
+        return [RegionCopy(source, target, blocks.rows, blocks.width, blocks.source_pitch, blocks.target_pitch)]
+
+    def _dispatch(self, launch: Launch, partition: Partition) -> Dispatch:
+        bounds = self._generator.locate(launch, partition)
+        addresses = [Place.of(Region(bound.buffer, bound.offset, 0)).address for bound in bounds]
+        pushed, constants = self._dialect.pack(addresses, launch.groups, launch.parameters)
+        touched = tuple(Region(bound.buffer, bound.low, bound.high - bound.low) for bound in bounds)
+        written = tuple(bound.written for bound in bounds)
+        if launch.kernel not in self._sources:
+            source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
+            self._sources[launch.kernel] = validation.watched(source, written) if self.adapter.validated else source
+        program = Program(self._sources[launch.kernel], constants, launch.kernel.threads)
+        return Dispatch(program, pushed, launch.grid, touched, written)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self._allocating(nbytes):
+            return self._memory.allocate(nbytes)
+
+    def pinned(self, nbytes: int) -> Bytes:
+        with self._allocating(nbytes):
+            return self._transfers.pinned.array(nbytes)
+
+    @contextlib.contextmanager
+    def _allocating(self, nbytes: int) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemory as error:
+            raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: {error}") from None
+
+    def free_memory(self) -> int:
+        if self._queue.has_garbage:
+            self.synchronize()
+        memory, unclaimed = self._memory, self.adapter.unclaimed_bytes()
+        ours = self.info.memory_bytes - memory.used_bytes
+        return ours if unclaimed is None else min(ours, unclaimed + memory.reserved_bytes - memory.used_bytes)
+
+    def upload(self, source: Bytes, target: Region, *, blocking: bool = True) -> None:
+        self._queue.check()
+        self._transfers.upload(source, target, blocking)
+
+    def download(self, source: Region, target: Bytes, *, blocking: bool = True) -> None:
+        self._queue.check()
+        self._transfers.download(source, target, blocking)
+
+    def copy(self, source: Region, target: Region) -> None:
+        self._queue.check()
+        self._transfers.copy(Place.of(source), Place.of(target), target.nbytes)
+
+    def record(self) -> Event:
+        return Point(self._queue)
+
+    def wait(self, event: Event) -> None:
+        self._queue.check()
+        if not (isinstance(event, Point) and event.queue is self._queue):
+            event.synchronize()

@@ -1,0 +1,123 @@
+"""The templates for attention, rotary positions and recurrent state, against the reference backend."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from tests.backends.vulkan.devices import gpu_shaped_device
+from tests.support.devices import require_device
+
+pytestmark = pytest.mark.slow
+gpu_shaped_vulkan = functools.cache(gpu_shaped_device)
+
+
+@pytest.fixture(params=["opencl", "vulkan", "vulkan-gpu-shapes"])
+def device(request):
+    return gpu_shaped_vulkan() if request.param == "vulkan-gpu-shapes" else require_device(request.param)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).normal(0, 1, shape).astype(dtype)
+
+
+def run(device, function, arrays, **options):
+    """The results, and then the arguments as the function left them."""
+    arrays = [array.copy() for array in arrays]
+    step = ct.jit(function, device, strict=True, certified=False, **options)
+    if device != "reference":
+        assert not step.plan(*arrays).fallbacks
+    return [np.asarray(result) for result in step(*arrays)] + arrays
+
+
+def agree(device, function, *arrays, tolerance=2e-5, **options):
+    pairs = zip(run(device, function, arrays, **options), run("reference", function, arrays), strict=True)
+    for place, (found, expected) in enumerate(pairs):
+        np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=f"array {place}")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "key_heads", "size", "context", "window", "dtype"),
+    [
+        (1, 8, 2, 128, 1100, 0, np.float16),
+        (3, 7, 1, 20, 70, 9, np.float32),
+        (2, 2, 2, 256, 40, 0, np.float16),
+        (37, 6, 2, 64, 150, 0, np.float16),
+        (19, 4, 1, 128, 150, 40, np.float16),
+    ],
+)
+def test_attention_sees_the_right_cells(device, tokens, heads, key_heads, size, context, window, dtype):
+    keys, values = (normal(3, context, key_heads, size, seed=seed, dtype=dtype) for seed in (1, 2))
+    positions = np.int32([[context - tokens], [0], [33]]) + np.arange(tokens, dtype=np.int32)
+    positions[2, tokens // 2 :] = -1
+
+    def attend(q, keys, values, slots, positions):
+        return [ct.cached_attention(q[..., 1, :], keys, values, slots, positions, window=window)]
+
+    q = normal(3, tokens, heads, 2, size)
+    agree(device, attend, q, keys, values, np.int32([2, 0, -1]), positions, tolerance=3e-3 if tokens > 4 else 2e-5)
+
+
+def test_an_attention_row_keeps_its_bits_at_any_row_count_and_context(device):
+    q, keys, values = normal(4, 5, 4, 64), normal(4, 256, 2, 64, dtype=np.float16), normal(4, 256, 2, 64, seed=1)
+    slots, positions = np.arange(4, dtype=np.int32), np.arange(100, 120, dtype=np.int32).reshape(4, 5)
+
+    def attend(*arrays):
+        return run(device, lambda *a: [ct.cached_attention(*a)], arrays, batch_invariant=True)[0]
+
+    alone = attend(q[:1, :1], keys[:, :128], values[:, :128], slots[:1], positions[:1, :1])
+    assert np.array_equal(alone[0, 0], attend(q, keys, values, slots, positions)[0, 0])
+
+
+@pytest.mark.parametrize(("interleaved", "pairs", "normed"), [(True, 32, False), (False, 12, True)])
+def test_rope_and_the_cache_writes_are_one_launch(device, interleaved, pairs, normed):
+    def layer(qkv, weight, table, keys, values, positions, cells):
+        q, k, v = qkv[:, :, :5], qkv[:, :, 5:6], qkv[:, :, 6:]
+        q, k = (ct.rms_norm(x, weight) if normed else x for x in (q, k))
+        q, k = (ct.rope(x, table, positions, interleaved=interleaved) for x in (q, k))
+        ct.scatter(keys.reshape(16, 1, 64), cells, k.reshape(3, 1, 64))
+        ct.scatter(values.reshape(16, 1, 64), cells, v.reshape(3, 1, 64))
+        return [ct.cached_attention(q, keys, values, ct.constant([1]), positions)]
+
+    caches = [normal(2, 8, 1, 64, seed=seed, dtype=np.float16) for seed in (1, 2)]
+    arrays = (
+        normal(1, 3, 7, 64),
+        normal(64),
+        normal(8, pairs, 2) / 2,
+        *caches,
+        *np.int32([[[3, 4, -1]]]),
+        np.int32([11, 12, -1]),
+    )
+    nodes = ct.jit(layer, device, certified=False).plan(*arrays).graph.nodes
+    assert [node.op.name for node in nodes if node.op.name != "copy"] == ["rope_into_cache", "cached_attention"]
+    agree(device, layer, *arrays, tolerance=2e-3)
+    agree(device, layer, *arrays, tolerance=2e-3, rules_off=["rope_into_cache"])
+
+
+@pytest.mark.parametrize(("tokens", "key_size", "per_channel", "kept"), [(4, 32, False, 4), (35, 10, True, 2)])
+def test_recurrent_steps_leave_their_snapshots(device, tokens, key_size, per_channel, kept):
+    def layer(x, taps, gate, beta, windows, states, slots, rewind, counts):
+        mixed, recent = ct.causal_conv(x, taps, windows, slots, rewind, counts, snapshots=kept)
+        ct.scatter(windows, slots, recent)
+        heads = (ct.tanh(mixed) / 4).reshape(4, tokens, 8, key_size)
+        q, k, v = heads[:, :, :2], heads[:, :, 2:4], heads[:, :, 4:, :7]
+        y, latest = ct.gated_delta(
+            q, k, v, gate, beta, states, slots, rewind, counts, snapshots=kept, grouped=per_channel
+        )
+        ct.scatter(states, slots, latest)
+        return [mixed, y]
+
+    channels = 8 * key_size
+    arrays = (
+        normal(4, tokens, channels),
+        normal(channels, 4),
+        -abs(normal(4, tokens, 4, key_size if per_channel else 1)),
+        abs(normal(4, tokens, 4)) / 3,
+        normal(4, kept, 3, channels),
+        normal(4, kept, 4, 7, key_size),
+        *np.int32([[2, 0, 3, -1], [1, -1, 0, 0], [tokens, tokens - 1, 1, 0]]),
+    )
+    agree(device, layer, *arrays)
+    fused, unfused = (run(device, layer, arrays, rules_off=off) for off in ([], ["snapshots_into_cache"]))
+    assert all(np.array_equal(a, b) for a, b in zip(fused, unfused, strict=True))
