@@ -1,0 +1,15 @@
+"""The `cpu` backend, which is the default device: C that is compiled at run time, on a pool of threads."""
+
+from crosstie.core.device import Backend, Device
+from crosstie.core.hooks import hookimpl
+
+
+def _devices() -> list[Device]:
+    from crosstie.backends.cpu.device import CpuDevice
+
+    return [CpuDevice()]
+
+
+@hookimpl
+def crosstie_backends() -> list[Backend]:
+    return [Backend("cpu", _devices, contract=1, priority=10, stands_in=True)]

@@ -1,0 +1,87 @@
+"""Steps for kernels/attention.c."""
+
+from typing import NamedTuple
+
+from crosstie.backends.cpu.compiler import tuned
+from crosstie.backends.cpu.steps import Binding, Field, Shared, Step, permuted, pieces, round_up
+from crosstie.backends.cpu.variant import Variant
+from crosstie.core.graph import Node, View
+from crosstie.core.ops import Attention, CachedAttention
+
+CHUNK, PARTS, FEW, MANY = 32, 4, 32, 64
+MANY_FROM = 16
+"""Queries for each key head, from which they fill the lanes well enough."""
+
+
+class _Operands(NamedTuple):
+    """As the kernel's `Arguments`, with tokens before heads."""
+
+    q: View
+    output: View
+    keys: View
+    values: View
+    mask: View | None = None
+    slots: View | None = None
+    positions: View | None = None
+
+    @staticmethod
+    def of(node: Node) -> "_Operands":
+        if isinstance(node.op, CachedAttention):
+            q, keys, values, slots, positions, output = node.views
+            return _Operands(q, output, keys, values, None, slots, positions)
+        q, keys, values, *mask, output = (permuted(view, 0, 2, 1, 3) for view in node.views)
+        return _Operands(q, output, keys, values, *mask)
+
+    @property
+    def queries(self) -> int:
+        return self.q.shape[1] * self.q.shape[2] // self.keys.shape[2]
+
+    @property
+    def cost(self) -> int:
+        return self.q.size * self.keys.shape[1]
+
+    def blocks(self, limit: int) -> int:
+        return self.q.shape[0] * self.keys.shape[2] * pieces(self.queries, limit)
+
+    def padded_sizes(self, lanes: int) -> tuple[int, int]:
+        return round_up(self.q.shape[3], 4 * lanes), round_up(self.values.shape[3], 4 * lanes)
+
+
+def _parameters(node: Node) -> list[Field]:
+    if isinstance(node.op, CachedAttention):
+        return [float(node.op.scale), min(node.op.window, 2**31), True]
+    assert isinstance(node.op, Attention)
+    return [float(node.op.scale), 0, node.op.causal]
+
+
+def _few(node: Node, binding: Binding) -> list[Step]:
+    operands, parameters = _Operands.of(node), _parameters(node)
+    blocks, sizes = operands.blocks(FEW), operands.padded_sizes(binding.lanes)
+    floats = blocks * PARTS * min(operands.queries, FEW) * (sizes[1] + 2 * binding.lanes)
+    arguments: list[Field] = [*map(binding.array, operands), Shared(4 * floats)]
+    scratch = 4 * (CHUNK + FEW) * sum(sizes)
+    return [
+        Step(tuned("attention.c", "attend_few"), arguments, parameters, blocks * PARTS, operands.cost, scratch),
+        Step(tuned("attention.c", "join_parts"), arguments, parameters, blocks, floats, scratch),
+    ]
+
+
+def _many(node: Node, binding: Binding) -> list[Step]:
+    operands = _Operands.of(node)
+    arguments: list[Field] = [*map(binding.array, operands), 0]
+    kernel, scratch = (
+        tuned("attention.c", "attend_many"),
+        4 * (CHUNK + MANY) * sum(operands.padded_sizes(binding.lanes)),
+    )
+    return [Step(kernel, arguments, _parameters(node), operands.blocks(MANY), operands.cost, scratch)]
+
+
+def _has_many(node: Node) -> bool:
+    # The two kernels round differently, so rows that must keep their bits always take the other.
+    return not node.invariant and _Operands.of(node).queries >= MANY_FROM
+
+
+VARIANTS = (
+    Variant("many_queries", (Attention, CachedAttention), _many, _has_many),
+    Variant("few_queries", (Attention, CachedAttention), _few),
+)

@@ -1,0 +1,146 @@
+"""Turns C into addresses in this process, through the cache on disk."""
+
+import ctypes
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from crosstie.backends.cpu.processor import Instructions
+from crosstie.core import cache
+from crosstie.core.errors import DeviceError, DeviceUnavailable
+from crosstie.core.progress import progress
+
+KERNELS = Path(__file__).parent / "kernels"
+FLAGS = (
+    *("-O2", "-g0", "-std=gnu11", "-shared", "-fPIC", "-nostdlib", "-Wl,-Bsymbolic", "-fno-stack-protector"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+)
+_LIBRARIES, _INDEX = "cpu-1", "cpu-index-1"
+_BODIES_PER_PROCESS = 8
+
+
+class Symbol(NamedTuple):
+    """A name that `prelude` and `body` define between them. Bodies with one prelude are compiled together."""
+
+    name: str
+    prelude: str
+    body: str = ""
+
+
+def tuned(file: str, name: str) -> Symbol:
+    return Symbol(name, f'#include "{file}"')
+
+
+def _find_command() -> tuple[list[str], str]:
+    """The compiler, and its version."""
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            command = shlex.split(chosen)
+            version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            raise DeviceUnavailable(
+                f"CC is {chosen!r}, which does not run ({error}); unset it to use ziglang"
+            ) from None
+        # gcc leaves most loops scalar at -O2.
+        vectorise = [] if "clang" in version else ["-ftree-vectorize", "-fvect-cost-model=dynamic"]
+        return [*command, *vectorise], version.partition("\n")[0]
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise DeviceUnavailable("it needs a C compiler: `pip install ziglang`, or set CC")
+    # By default zig builds for the very processor that it runs on, but other machines may share the cache.
+    command = [str(Path(package.origin).with_name("zig")), "cc", "-mcpu=baseline"]
+    return command, f"ziglang {importlib.metadata.version('ziglang')}"
+
+
+class Compiler:
+    def __init__(self, instructions: Instructions, processes: int) -> None:
+        self._command, self.version = _find_command()
+        self._flags = [*FLAGS, f"-DLANES={instructions.lanes}", *instructions.flags]
+        self._processes = processes
+        sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]")))).hexdigest()
+        self._identity = repr((platform.machine(), self.version, self._command[1:], self._flags, sources))
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        self._addresses: dict[Symbol, int] = {}
+
+    def addresses(self, symbols: Iterable[Symbol]) -> dict[Symbol, int]:
+        """Load them, and compile those that the cache lacks."""
+        wanted = dict.fromkeys(symbols)
+        missing: dict[str, list[Symbol]] = defaultdict(list)
+        for symbol in wanted:
+            if symbol not in self._addresses and not self._load(symbol):
+                missing[symbol.prelude].append(symbol)
+        if missing:
+            self._build([unit for group in missing.values() for unit in self._units(group)])
+        return {symbol: self._addresses[symbol] for symbol in wanted}
+
+    def build(self, source: str) -> bytes:
+        """One translation unit as a shared library."""
+        with tempfile.TemporaryDirectory(prefix="crosstie-") as folder:
+            Path(folder, "unit.c").write_text(source, encoding="utf-8")
+            command = [*self._command, *self._flags, "-I", str(KERNELS), "unit.c", "-o", "unit.so"]
+            # zig would keep its own copy of every build for ever.
+            environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+            )
+            if done.returncode:
+                raise DeviceError(f"{self.version} failed on a cpu kernel:\n{done.stderr[:4000].strip()}")
+            return Path(folder, "unit.so").read_bytes()
+
+    def _key(self, *texts: str) -> str:
+        return hashlib.sha256("\n".join((self._identity, *texts)).encode()).hexdigest()
+
+    def _units(self, group: list[Symbol]) -> list[list[Symbol]]:
+        count = max(min(self._processes, sum(bool(each.body) for each in group) // _BODIES_PER_PROCESS), 1)
+        return [group[first::count] for first in range(count)]
+
+    def _load(self, symbol: Symbol) -> bool:
+        """An index entry names the library that holds a body, whatever else was compiled with it."""
+        key = (cache.lookup(_INDEX, self._key(symbol.prelude, symbol.body)) or b"").decode()
+        if key not in self._libraries:
+            binary = cache.lookup(_LIBRARIES, key)
+            if binary is None:
+                return False
+            self._libraries[key] = _open(binary)
+        self._remember(symbol, self._libraries[key])
+        return True
+
+    def _remember(self, symbol: Symbol, library: ctypes.CDLL) -> None:
+        self._addresses[symbol] = ctypes.addressof(ctypes.c_char.in_dll(library, symbol.name))
+
+    def _build(self, units: Sequence[Sequence[Symbol]]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        sources = ["\n".join([unit[0].prelude, *dict.fromkeys(each.body for each in unit), ""]) for unit in units]
+        try:
+            with progress("Compiling cpu kernels", len(units)) as advance, ThreadPoolExecutor(self._processes) as pool:
+                for unit, source, binary in zip(units, sources, pool.map(self.build, sources), strict=True):
+                    key = self._key(source)
+                    cache.store(_LIBRARIES, key, binary)
+                    library = self._libraries[key] = _open(binary)
+                    for symbol in unit:
+                        cache.store(_INDEX, self._key(symbol.prelude, symbol.body), key.encode())
+                        self._remember(symbol, library)
+                    advance(1)
+        except OSError as error:
+            raise DeviceError(f"cannot compile cpu kernels in {tempfile.gettempdir()}: {error}") from None
+
+
+def _open(binary: bytes) -> ctypes.CDLL:
+    """Load a private copy, which no other process can change or remove."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="crosstie-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise DeviceError(f"cannot load cpu kernels ({error}); set TMPDIR to a folder that allows programs") from None

@@ -1,0 +1,72 @@
+"""The device: tuned kernels where there are some, and the generator's for the rest."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from crosstie.backends import generator
+from crosstie.backends.cpu import attention, linear, recurrent, rows, tiles
+from crosstie.backends.cpu.compiler import Compiler, Symbol
+from crosstie.backends.cpu.pool import Pool, Steps
+from crosstie.backends.cpu.processor import Processor, thread_count
+from crosstie.backends.cpu.steps import Binding, Step, address_of
+from crosstie.core.capabilities import Capabilities, Refusal
+from crosstie.core.device import Buffer, Device, DeviceInfo, Executable, Partition
+from crosstie.core.errors import DeviceUnavailable
+from crosstie.core.graph import PLAIN, Constant, Node
+from crosstie.core.host import HostMemory, host_memory_bytes
+
+VARIANTS = (*linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
+
+
+class CpuDevice(HostMemory, Device):
+    """`threads` and `instructions` default to CROSSTIE_THREADS and CROSSTIE_INSTRUCTIONS, then to all that there is."""
+
+    capabilities = Capabilities(strided_copy=True, replay=True, batch_invariance=True, live_context=True, alignment=64)
+
+    def __init__(self, index: int = 0, *, threads: int | None = None, instructions: str | None = None) -> None:
+        if sys.platform != "linux":
+            raise DeviceUnavailable(f"it runs on Linux, not on {sys.platform}")
+        processor = Processor.detect()
+        self.instructions = processor.instructions(instructions or os.environ.get("CROSSTIE_INSTRUCTIONS", ""))
+        self.threads = threads or thread_count()
+        compiler = Compiler(self.instructions, self.threads)
+        sources = (Path(__file__).parent, Path(generator.__file__).parent)
+        info = DeviceInfo(processor.name, host_memory_bytes(), self.instructions.name, compiler.version, False, sources)
+        super().__init__("cpu", index, info)
+        self._pool = Pool(self.threads, compiler, self.allocate)
+        self._packer = tiles.Packer(self._pool, self.instructions.lanes, info.memory_bytes)
+        self._generator = generator.Generator(self, generator.Target(generator.C()), planes=False)
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        own = [each.name for each in VARIANTS if isinstance(node.op, each.op) and each.accepts(node)]
+        generated = self._generator.kernels(node)
+        return (own or generated) if isinstance(generated, Refusal) else [*own, *generated]
+
+    def layout(self, node: Node, index: int) -> str:
+        return tiles.layout_name(self.instructions.lanes) if linear.reads_tiles(node, index) else PLAIN
+
+    def prepare(self, constant: Constant, layout: str) -> Buffer:
+        if layout == tiles.layout_name(self.instructions.lanes):
+            return self._packer.pack(constant)
+        return super().prepare(constant, layout)
+
+    def compile(self, partition: Partition) -> Executable:
+        binding = Binding(partition, self.instructions.lanes, self._generator.prelude)
+        memory: list[object] = [partition]
+        return Steps(self._pool, [self._steps(node, binding, memory) for node in partition.nodes], memory)
+
+    def _steps(self, node: Node, binding: Binding, memory: list[object]) -> Sequence[Step]:
+        for variant in VARIANTS:
+            if variant.name == node.kernel and isinstance(node.op, variant.op):
+                return variant.steps(node, binding)
+        steps = []
+        for launch in self._generator.launches(node):
+            bounds = self._generator.locate(launch, binding.partition)
+            memory.append(bounds)
+            kernel = Symbol(launch.kernel.name, binding.prelude, launch.kernel.source)
+            arguments = [address_of(bound.buffer) + bound.offset for bound in bounds]
+            cost = sum(view.size for view in node.views)
+            steps.append(Step(kernel, arguments, launch.parameters, launch.groups, cost))
+        return steps

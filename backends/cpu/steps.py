@@ -1,0 +1,132 @@
+"""Describes native calls in Python, and lays them out as the structures of kernels/step.h."""
+
+import array
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crosstie.backends.cpu.compiler import Symbol
+from crosstie.core.device import Buffer, Partition
+from crosstie.core.dtypes import DType, bf16, f16
+from crosstie.core.graph import Shape, View, merge_axes
+
+MAX_RANK = 5
+PARALLEL_COST = 20_000
+"""Cheaper steps stay on the calling thread. The unit is about one pass over one float."""
+
+_ARRAY = struct.Struct(f"{2 + 2 * MAX_RANK}q")
+_TYPES = {f16: 1, bf16: 2}
+NO_ARRAY = bytes(_ARRAY.size)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A pointer to memory that one step of a node leaves for the next."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class PointerTo:
+    fields: "Sequence[Field]"
+
+
+Field = int | float | bytes | Symbol | Shared | PointerTo
+"""An i64, a double, a ready structure, or one of three kinds of pointer."""
+
+
+class Step(NamedTuple):
+    kernel: Symbol
+    arguments: Sequence[Field]
+    parameters: Sequence[Field]
+    items: int
+    cost: int
+    scratch: int = 0
+    """The bytes that each thread needs."""
+
+
+def round_up(count: int, size: int) -> int:
+    return pieces(count, size) * size
+
+
+def pieces(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def address_of(buffer: Buffer) -> int:
+    assert buffer.host is not None
+    return int(buffer.host.ctypes.data)
+
+
+def raw_array(address: int, dtype: DType, shape: Shape, strides: Shape) -> bytes:
+    spare = MAX_RANK - len(shape)
+    return _ARRAY.pack(address, _TYPES.get(dtype, 0), *shape, *[1] * spare, *strides, *[0] * spare)
+
+
+def with_leading_axes(count: int, kept: int, *views: View) -> list[View] | None:
+    """Views that agree on all but their last `kept` axes, with just `count` axes before those. None if too strided."""
+    lengths, strides = merge_axes(views[0].shape[:-kept], *(view.strides[:-kept] for view in views))
+    spare = count - len(lengths)
+    if spare < 0:
+        return None
+    return [
+        view._replace(
+            shape=(1,) * spare + lengths + view.shape[-kept:], strides=(0,) * spare + own + view.strides[-kept:]
+        )
+        for view, own in zip(views, strides, strict=True)
+    ]
+
+
+def permuted(view: View, *axes: int) -> View:
+    return view._replace(shape=tuple(view.shape[a] for a in axes), strides=tuple(view.strides[a] for a in axes))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a kernel's steps depend on, besides the node."""
+
+    partition: Partition
+    lanes: int
+    prelude: str
+    """The generator's, for epilogues."""
+
+    def address(self, view: View) -> int:
+        buffer, offset = self.partition.locate(view)
+        return address_of(buffer) + offset
+
+    def array(self, view: View | None) -> bytes:
+        return NO_ARRAY if view is None else raw_array(self.address(view), view.dtype, view.shape, view.strides)
+
+
+def pointers(fields: Sequence[Field]) -> Iterator[Symbol | Shared]:
+    for field in fields:
+        if isinstance(field, PointerTo):
+            yield from pointers(field.fields)
+        elif isinstance(field, Symbol | Shared):
+            yield field
+
+
+class Image:
+    """Native structures, and the memory that holds them."""
+
+    def __init__(self, addresses: Mapping[Symbol, int], shared: int) -> None:
+        self._addresses, self._shared = addresses, shared
+        self._held: list[array.array[int]] = []
+
+    def place(self, fields: Sequence[Field]) -> int:
+        self._held.append(array.array("q", b"".join(map(self._encode, fields))))
+        return self._held[-1].buffer_info()[0]
+
+    def _encode(self, field: Field) -> bytes:
+        if isinstance(field, bytes):
+            return field
+        if isinstance(field, float):
+            return struct.pack("d", field)
+        if isinstance(field, Symbol):
+            field = self._addresses[field]
+        elif isinstance(field, PointerTo):
+            field = self.place(field.fields)
+        elif isinstance(field, Shared):
+            field = self._shared
+        return struct.pack("q", field)
