@@ -2,9 +2,14 @@
 
 from crosstie.core.hooks import Command, hookimpl
 
+_SUMMARIES = {
+    "devices": "List the devices present, and how to get the others.",
+    "run": "Stream a model's reply to a prompt, or chat with it.",
+    "bench": "Measure a model's tokens per second.",
+    "plan": "Explain one decode step: what runs where, and what fell back.",
+}
+
 
 @hookimpl
 def crosstie_commands() -> list[Command]:
-    return [
-        Command("devices", f"{__name__}.devices:devices", "List the devices present, and how to get the others."),
-    ]
+    return [Command(name, f"{__name__}.{name}:{name}", summary) for name, summary in _SUMMARIES.items()]

@@ -1,0 +1,122 @@
+"""The options that every command with a MODEL shares."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import crosstie as ct
+from crosstie.core.device import Device
+from crosstie.plugins.cli import values
+from crosstie.plugins.files import ModelFile, ModelFileError, Tokenizer, open_model
+from crosstie.plugins.generation import Engine, load
+from crosstie.plugins.generation.loading import DEFAULT_CONTEXT
+
+
+class Sync(StrEnum):
+    ASYNC = "async"
+    BLOCKING = "blocking"
+
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Trace = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Write a timeline for Perfetto.")]
+
+
+def _option(metavar: str, description: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, metavar=metavar, help=description, **settings)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face model folder or a hub id.")]
+    device: Annotated[str | None, _option("A,B", "The devices to use. By default, the best one present.")] = None
+    split: Annotated[str | None, _option("1,1", "Each device's share of the layers. By default, by memory.")] = None
+    budget: Annotated[list[str] | None, _option("[DEVICE=]SIZE", "The most memory to use, as in cuda=6GB.")] = None
+    sync: Annotated[Sync, Option(help="Whether copies between devices are queued or waited for.")] = Sync.ASYNC
+    quant: Annotated[str | None, _option("Q8_0|Q4_0", "Quantise the weights as they load.")] = None
+    ctx: Annotated[int | None, _option("N", "Tokens of context for each sequence. By default 4096.", min=1)] = None
+    chunk: Annotated[int | None, _option("N", "Tokens of a prompt that run in one step.", min=1)] = None
+    parallel: Annotated[int, _option("N", "Sequences that run at once.", min=1)] = 1
+    draft: Annotated[str | None, _option("N|auto", "Tokens to draft ahead, by MTP heads or --draft-model.")] = None
+    draft_model: Annotated[str | None, _option("MODEL", "A smaller model with the same vocabulary.")] = None
+    threads: Annotated[int | None, _option("N", "Threads of the cpu device.", "-t", "--threads", min=1, max=1024)] = (
+        None
+    )
+    strict: Annotated[bool, Option("--strict", help="Fail when an op would have to leave its device.")] = False
+    no_check: Annotated[bool, Option("--no-check", help="Skip the tests on a device's first use.")] = False
+    disable: Annotated[
+        list[str] | None, _option("FEATURE", "Route round a feature (events) or a class of work (op:linear,dtype:f16).")
+    ] = None
+    no_rule: Annotated[list[str] | None, _option("NAME", "Switch off a rewrite rule.")] = None
+
+    def devices(self) -> tuple[Device, ...]:
+        if self.threads:
+            os.environ["CROSSTIE_THREADS"] = str(self.threads)
+        return ct.find_devices(self.device)
+
+    def load(self, *, least_ctx: int = 0, needs_text: bool = True, must_fit: bool = True) -> Engine:
+        """The options are read before the model is opened, which may mean a download."""
+        devices = self.devices()
+        settings: dict[str, Any] = {
+            "split": None if self.split is None else values.shares(self.split, devices),
+            "budgets": values.budgets(self.budget or (), devices),
+            "sync": self.sync.value,
+            "draft": values.draft_length(self.draft or ("auto" if self.draft_model else "0")),
+            "check": not self.no_check,
+            "disable": [values.disabled(text) for text in self.disable or ()],
+            "rules_off": values.items(*self.no_rule or ()),
+        }
+        file = open_model(self.model, self.quant)
+        usual_ctx = min(DEFAULT_CONTEXT, file.metadata.integer("context_length", DEFAULT_CONTEXT))
+        return load(
+            file if needs_text else replace(file, load_tokenizer=functools.partial(_tokenizer_if_readable, file)),
+            devices,
+            quant=self.quant,
+            ctx=self.ctx or (least_ctx if least_ctx > usual_ctx else None),
+            chunk=self.chunk,
+            parallel=self.parallel,
+            draft_model=self.draft_model if settings["draft"] else None,
+            strict=self.strict,
+            must_fit=must_fit,
+            **settings,
+        )
+
+
+def _tokenizer_if_readable(file: ModelFile) -> Tokenizer | None:
+    try:
+        return file.tokenizer
+    except ModelFileError as error:
+        note(f"Going on with token ids alone. {error}")
+        return None
+
+
+def takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of `ModelOptions` in place of the command's first parameter."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        command(ModelOptions(**{field.name: given.pop(field.name) for field in fields(ModelOptions)}), **given)
+
+    model, *shared = inspect.signature(ModelOptions).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [model, *own, *shared]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def timeline(path: Path | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if path is None else ct.timeline(path)
+
+
+def note(message: str) -> None:
+    """Say something that is not a result."""
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,80 @@
+"""`crosstie run`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from crosstie.plugins.cli import values
+from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, note, takes_a_model, timeline
+from crosstie.plugins.cli.replies import Replier
+from crosstie.plugins.files import Tokenizer
+from crosstie.plugins.generation import Engine, Sampling
+
+_MAX_INPUT_BYTES = 2**24
+
+
+@takes_a_model
+def run(
+    options: ModelOptions,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="- reads it from standard input. Without one, a chat begins.")
+    ] = None,
+    tokens: Annotated[int | None, Option("-n", "--tokens", metavar="N", min=1, help="The longest reply.")] = None,
+    temp: Annotated[float, Option(metavar="T", help="The temperature. 0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(metavar="K", help="Sample among the K likeliest tokens. 0 is all.")] = 0,
+    top_p: Annotated[float, Option(metavar="P", help="Sample among the likeliest tokens that add up to P.")] = 1.0,
+    min_p: Annotated[float, Option(metavar="P", help="Drop tokens less than P times as likely as the best.")] = 0.0,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
+    ids: Annotated[str | None, Option(metavar="1,2,3", help="The prompt as token ids.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this text.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the turn.")] = False,
+    trace: Trace = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream a model's reply to a prompt, or chat with it."""
+    if ids is not None and prompt is not None:
+        raise values.UsageError("give a prompt or --ids, not both")
+    if system is not None and (raw or ids is not None):
+        raise values.UsageError("--system needs the chat template, which --raw and --ids leave out")
+    if raw and prompt is None and ids is None:
+        raise values.UsageError("--raw needs a prompt to continue")
+    prompt_ids = None if ids is None else values.token_ids(ids)
+    sampling = Sampling(temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    engine = options.load(needs_text=prompt_ids is None)
+    replier = Replier(engine, sampling, tokens, tuple(stop or ()), ignore_eos, as_json)
+    if prompt is not None:
+        prompt_ids = _encode(_tokenizer(engine), _standard_input() if prompt == "-" else prompt, opening, raw)
+    with timeline(trace):
+        if prompt_ids is not None:
+            replier.reply(prompt_ids)
+        else:
+            from crosstie.plugins.cli.chat import chat
+
+            chat(replier, _tokenizer(engine), opening)
+
+
+def _tokenizer(engine: Engine) -> Tokenizer:
+    if engine.tokenizer is None:
+        raise values.UsageError(
+            f"{engine.file.source} has no tokenizer; give the prompt as token ids, with --ids 1,2,3"
+        )
+    return engine.tokenizer
+
+
+def _encode(tokenizer: Tokenizer, prompt: str, opening: list[dict[str, str]], raw: bool) -> list[int]:
+    if not raw and (opening or tokenizer.has_chat_template):
+        return tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
+    if not raw:
+        note("The model has no chat template, so it continues the prompt as raw text.")
+    return tokenizer.encode(prompt)
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise values.UsageError(f"the prompt on standard input is longer than {_MAX_INPUT_BYTES >> 20} MiB")
+    return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").removesuffix("\n")
