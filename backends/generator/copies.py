@@ -1,0 +1,92 @@
+"""Strided copies: an element a thread, 16 bytes a thread, or the driver's own 2D copy, whichever is fastest."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from crosstie.backends.generator.builder import Builder, Launch, Variant, generic
+from crosstie.backends.generator.dialects import Target
+from crosstie.backends.generator.elementwise import each, in_vectors, move
+from crosstie.core import cache
+from crosstie.core.capabilities import Refusal
+from crosstie.core.device import Device, Partition, Region
+from crosstie.core.errors import OutOfMemory
+from crosstie.core.graph import Node, Storage, View, merge_axes
+from crosstie.core.ops import Copy
+
+MEASURED_BYTES = range(1 << 18, 1 << 28)
+"""A smaller copy costs one launch whichever way it goes, and a larger one would take too much memory to try."""
+_REPEATS, _TRIALS = 16, 3
+
+
+class Pitched(NamedTuple):
+    """`rows` blocks of `width` bytes, a pitch apart. Neither pitch is less than the width."""
+
+    rows: int
+    width: int
+    source_pitch: int
+    target_pitch: int
+
+
+def pitched(node: Node) -> Pitched | None:
+    """The node as a driver's 2D copy, if it is one."""
+    if not isinstance(node.op, Copy):
+        return None
+    source, target = (view.raw for view in node.views)
+    shape, (source_steps, target_steps) = merge_axes(source.shape, source.strides, target.strides)
+    axes, width = list(zip(shape, source_steps, target_steps, strict=True)), source.dtype.itemsize
+    if axes and axes[-1][1:] == (width, width):
+        width *= axes.pop()[0]
+    rows, source_pitch, target_pitch = axes.pop() if axes else (1, width, width)
+    return None if axes or min(source_pitch, target_pitch) < width else Pitched(rows, width, source_pitch, target_pitch)
+
+
+def _copy(node: Node, target: Target) -> list[Launch]:
+    k = Builder(target)
+    views = k.read("source", node.inputs[0].raw), k.write("target", node.outputs[0].raw)
+    vectors = in_vectors(views) if node.kernel == "vector" else None
+    shape, (source_steps, target_steps) = vectors or (views[0].shape, [view.element_strides for view in views])
+    body = move(16 if vectors else views[0].dtype.itemsize)
+    return [each(k, body, shape, source_at=source_steps, target_at=target_steps)]
+
+
+def _refuse_vector(node: Node, target: Target) -> Refusal | None:
+    return None if in_vectors(tuple(view.raw for view in node.views)) else Refusal("its rows are not whole vectors")
+
+
+def _seconds(device: Device, node: Node, regions: dict[Storage, Region]) -> float:
+    nodes = tuple(replace(node) for _ in range(_REPEATS))
+    source, target = (frozenset({view.storage}) for view in node.views)
+    executable, times = device.compile(Partition(nodes, regions, source, target)), []
+    for _ in range(_TRIALS + 1):
+        start = time.perf_counter()
+        executable.launch()
+        device.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def fastest(device: Device, node: Node, kernels: Sequence[str]) -> str:
+    """Which of the device's kernels runs a pitched copy soonest. It is timed once, on memory of its own."""
+    sizes = [view.span[1] - view.span[0] for view in node.views]
+    if len(kernels) == 1 or node.inputs[0].nbytes not in MEASURED_BYTES or max(sizes) not in MEASURED_BYTES:
+        return kernels[0]
+    views = [
+        View(Storage(view.offset % 256 + size), view.dtype, view.shape, view.strides, view.offset % 256)
+        for view, size in zip(node.views, sizes, strict=True)
+    ]
+
+    def measure() -> bytes:
+        regions = {v.storage: Region(device.allocate(v.storage.nbytes), 0, v.storage.nbytes) for v in views}
+        trial = Node(node.op, (views[0],), (views[1],), device=device)
+        return min(kernels, key=lambda kernel: _seconds(device, replace(trial, kernel=kernel), regions)).encode()
+
+    key = (1, device.backend, device.info.description, device.info.driver, tuple(kernels), [v[1:] for v in views])
+    try:
+        return cache.cached("copies", repr(key), measure).decode()
+    except OutOfMemory:
+        return kernels[0]
+
+
+VARIANTS = [Variant("vector", Copy, _refuse_vector, _copy), generic(Copy, _copy)]

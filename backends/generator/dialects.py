@@ -1,0 +1,154 @@
+"""The languages that kernels are written in, and what a device offers them."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+FOLDER = Path(__file__).parent
+
+
+@functools.cache
+def prelude_file(name: str) -> str:
+    return (FOLDER / "preludes" / f"{name}.h").read_text(encoding="utf-8")
+
+
+class Pointer(NamedTuple):
+    """A kernel's argument: the address of a view's first element."""
+
+    name: str
+    written: bool
+    backward: bool
+    """Whether an index into it may be negative."""
+
+
+class Signature(NamedTuple):
+    """All that a dialect needs to wrap a body into a kernel."""
+
+    arguments: Sequence[Pointer]
+    parameters: Sequence[str]
+    """The names of its integer parameters, of type `index_t`."""
+    threads: int
+    shared: Sequence[str]
+    """Declarations of shared arrays, such as `float tile[64];`. Collectives add `uint exchange[threads];`."""
+    wide: bool
+    """Whether `index_t` has 64 bits."""
+
+
+@dataclass(frozen=True)
+class Dialect(ABC):
+    name: ClassVar[str]
+    grouped: ClassVar[bool] = True
+    """Whether a group has several threads."""
+    wide_indices: ClassVar[bool] = True
+    max_arguments: ClassVar[int] = 64
+
+    @abstractmethod
+    def prelude(self, target: Target) -> str:
+        """What every kernel may use. `preludes/common.h` lists it."""
+
+    @abstractmethod
+    def wrap(self, name: str, signature: Signature, body: str) -> str:
+        """A whole kernel, in which GROUP and THREAD are defined."""
+
+    def grid(self, groups: int) -> tuple[int, int, int]:
+        return groups, 1, 1
+
+
+@dataclass(frozen=True)
+class Target:
+    dialect: Dialect
+    threads: int = 256
+    """The most threads that a group should have: a power of two, of at least 32."""
+    subgroup: int = 0
+    """How many adjacent threads can exchange values without a barrier. 0: none can."""
+    shared_bytes: int = 16 << 10
+    units: int = 1
+    """How many multiprocessors or cores run groups."""
+    integer_dot: bool = False
+    software: bool = False
+    """It runs on the processor, where barriers are dear and a thread should read adjacent bytes."""
+    max_span: int = 2**62
+    """The most bytes that one argument may cover."""
+
+
+def _join(*names: str) -> str:
+    return "\n".join(map(prelude_file, names))
+
+
+def _wrapped(head: str, opening: Sequence[str], signature: Signature, body: str) -> str:
+    index = "wide_t" if signature.wide else "int"
+    defines = f"#define THREADS {signature.threads}\n#define index_t {index}\n"
+    return "\n".join([f"{defines}{head} {{", *opening, body, "}\n#undef THREADS\n#undef index_t\n"])
+
+
+@dataclass(frozen=True)
+class C(Dialect):
+    """void NAME(char *const *arguments, const int64_t *parameters, int64_t begin, int64_t end) runs those groups."""
+
+    name = "c"
+    grouped = False
+
+    def prelude(self, target: Target) -> str:
+        return _join("c", "pointers", "common", "math")
+
+    def wrap(self, name: str, signature: Signature, body: str) -> str:
+        head = f"void {name}(char *const *arguments, const wide_t *parameters, wide_t begin, wide_t end)"
+        opening = [
+            *(f"char *const {each.name} = arguments[{i}];" for i, each in enumerate(signature.arguments)),
+            *(f"const wide_t {each} = parameters[{i}];" for i, each in enumerate(signature.parameters)),
+            *signature.shared,
+        ]
+        loop = f"for (wide_t GROUP = begin; GROUP < end; GROUP++) {{\n{body}\n}}"
+        return _wrapped(head, opening, signature._replace(wide=True), loop)
+
+
+@dataclass(frozen=True)
+class Cuda(Dialect):
+    name = "cuda"
+    entry: str = ""
+    """A statement that every kernel starts with."""
+
+    def prelude(self, target: Target) -> str:
+        return _join("cuda", "pointers", "ptx", "common", "lanes")
+
+    def wrap(self, name: str, signature: Signature, body: str) -> str:
+        inputs = [
+            *(f"char *{each.name}" for each in signature.arguments),
+            *(f"index_t {p}" for p in signature.parameters),
+        ]
+        head = f'extern "C" __global__ void __launch_bounds__(THREADS) {name}({", ".join(inputs)})'
+        opening = [
+            *(f"__shared__ __align__(16) {line}" for line in signature.shared),
+            "const index_t GROUP = blockIdx.x;\nconst int THREAD = threadIdx.x;",
+            self.entry,
+        ]
+        return _wrapped(head, opening, signature, body)
+
+
+@dataclass(frozen=True)
+class OpenCL(Dialect):
+    """Each argument is a buffer and a `long` byte offset; the parameters follow them all."""
+
+    name = "opencl"
+    ptx: bool = False
+    """The compiler takes NVIDIA's inline assembly, for compute capability 8.0 or later."""
+
+    def prelude(self, target: Target) -> str:
+        shuffles = ["ptx"] if self.ptx else ["subgroups"] if target.subgroup else []
+        return _join("opencl", "pointers", *shuffles, "common", "lanes")
+
+    def wrap(self, name: str, signature: Signature, body: str) -> str:
+        inputs = [f"__global char *{each.name}_buffer, long {each.name}_offset" for each in signature.arguments]
+        inputs += [f"index_t {each}" for each in signature.parameters]
+        head = f"__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void {name}({', '.join(inputs)})"
+        opening = [
+            *(f"__local {line[:-1]} __attribute__((aligned(16)));" for line in signature.shared),
+            *(f"__global char *const {a.name} = {a.name}_buffer + {a.name}_offset;" for a in signature.arguments),
+            "const index_t GROUP = get_group_id(0);\nconst int THREAD = get_local_id(0);",
+        ]
+        return _wrapped(head, opening, signature, body)

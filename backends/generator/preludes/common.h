@@ -1,0 +1,90 @@
+// What every dialect builds on its own prelude, which defines:
+//   uint, float4, uint2, uint4, FLOAT4(), UINT2(), UINT4(), F32(), I32(), U32(), FUNCTION, UNROLL, BARRIER()
+//   EXACT (qualifies a float declaration) and MUL(a, b): between them, a product is never fused into a sum
+//   as_float(uint), as_uint(float), half_to_float(uint: low 16 bits), float_to_half(float) -> uint, to nearest even
+//   fma, fabs, floor, rint, sqrt, rsqrt, fmax, fmin, and min, max and clamp of integers
+//   LOAD_k(argument, i) and STORE_k(argument, i, value) for k in u8, u16, u32 (all as uint), u32x2 and u32x4,
+//   where i counts in units of k; LOAD_ONCE_u32x4, for bytes that the kernel will not read again
+//   ct_exp, ct_log, ct_log1p, ct_sin, ct_cos, ct_tanh and ct_pow, which math.h can supply; fast_exp
+// and, where the hardware has them, dot4(uint, uint, int) and, with SUBGROUP, subgroup_xor(uint value, int mask).
+
+#define INF as_float(0x7f800000u)
+#define NOT_A_NUMBER as_float(0x7fc00000u)
+
+FUNCTION bool is_nan(float x) { return (as_uint(x) & 0x7fffffffu) > 0x7f800000u; }
+FUNCTION float half_low(uint pair) { return half_to_float(pair & 0xffffu); }
+FUNCTION float half_high(uint pair) { return half_to_float(pair >> 16); }
+FUNCTION uint half_pair(float low, float high) { return float_to_half(low) | (float_to_half(high) << 16); }
+FUNCTION float bfloat_low(uint pair) { return as_float(pair << 16); }
+FUNCTION float bfloat_high(uint pair) { return as_float(pair & 0xffff0000u); }
+FUNCTION uint float_to_bfloat(float x) {
+    uint bits = as_uint(x);
+    return is_nan(x) ? 0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+}
+FUNCTION float4 as_floats(uint4 v) { return FLOAT4(as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)); }
+FUNCTION uint4 as_uints(float4 v) { return UINT4(as_uint(v.x), as_uint(v.y), as_uint(v.z), as_uint(v.w)); }
+FUNCTION int signed_byte(uint word, int place) { return I32(word << (24 - 8 * place)) >> 24; }
+
+#define LOAD_f32(p, i) as_float(LOAD_u32(p, i))
+#define LOAD_f16(p, i) half_to_float(LOAD_u16(p, i))
+#define LOAD_bf16(p, i) bfloat_low(LOAD_u16(p, i))
+#define LOAD_i32(p, i) I32(LOAD_u32(p, i))
+#define LOAD_byte(p, i) I32(LOAD_u8(p, i))
+#define LOAD_bool(p, i) (LOAD_u8(p, i) != 0u)
+#define LOAD_f32x4(p, i) as_floats(LOAD_u32x4(p, i))
+#define STORE_f32(p, i, v) STORE_u32(p, i, as_uint(v))
+#define STORE_f16(p, i, v) STORE_u16(p, i, float_to_half(v))
+#define STORE_bf16(p, i, v) STORE_u16(p, i, float_to_bfloat(v))
+#define STORE_i32(p, i, v) STORE_u32(p, i, U32(v))
+#define STORE_byte(p, i, v) STORE_u8(p, i, (U32(v) & 255u))
+#define STORE_bool(p, i, v) STORE_u8(p, i, ((v) ? 1u : 0u))
+#define STORE_f32x4(p, i, v) STORE_u32x4(p, i, as_uints(v))
+
+FUNCTION float ct_max(float a, float b) { return a > b || is_nan(a) ? a : b; }
+FUNCTION float ct_min(float a, float b) { return a < b || is_nan(a) ? a : b; }
+FUNCTION uint ct_magnitude(int a) { return a < 0 ? 0u - U32(a) : U32(a); }
+
+// On magnitudes, since the languages disagree about negative operands and trap on overflow.
+FUNCTION int ct_floordiv(int a, int b) {
+    uint top = ct_magnitude(a), bottom = b == 0 ? 1u : ct_magnitude(b);
+    uint quotient = (a < 0) != (b < 0) ? 0u - (top + bottom - 1u) / bottom : top / bottom;
+    return b == 0 ? 0 : I32(quotient);
+}
+FUNCTION int ct_mod(int a, int b) { return b == 0 ? 0 : I32(U32(a) - U32(ct_floordiv(a, b)) * U32(b)); }
+
+// Unsigned numbers that are in the order of the floats, with a NaN as minus infinity and both zeros alike.
+FUNCTION uint float_rank(float x) {
+    uint bits = is_nan(x) ? 0xff800000u : as_uint(x);
+    return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
+}
+
+#ifndef dot4
+FUNCTION int dot4(uint a, uint b, int sum) {
+    return sum + signed_byte(a, 0) * signed_byte(b, 0) + signed_byte(a, 1) * signed_byte(b, 1)
+        + signed_byte(a, 2) * signed_byte(b, 2) + signed_byte(a, 3) * signed_byte(b, 3);
+}
+#endif
+
+// Ways to join two values, given as their bits.
+#define FOLD_SUM 0
+#define FOLD_MAX 1
+#define FOLD_MAX_OR_NAN 2
+#define FOLD_MIN_OR_NAN 3
+#define FOLD_INT_SUM 4
+#define FOLD_INT_MAX 5
+#define FOLD_INT_MIN 6
+#define FOLD_UINT_MAX 7
+
+FUNCTION uint fold_pair(int kind, uint a, uint b) {
+    if (kind == FOLD_SUM) {
+        EXACT float sum = as_float(a) + as_float(b);
+        return as_uint(sum);
+    }
+    if (kind == FOLD_MAX) return as_uint(fmax(as_float(a), as_float(b)));
+    if (kind == FOLD_MAX_OR_NAN) return as_uint(ct_max(as_float(a), as_float(b)));
+    if (kind == FOLD_MIN_OR_NAN) return as_uint(ct_min(as_float(a), as_float(b)));
+    if (kind == FOLD_INT_SUM) return a + b;
+    if (kind == FOLD_INT_MAX) return I32(a) > I32(b) ? a : b;
+    if (kind == FOLD_INT_MIN) return I32(a) < I32(b) ? a : b;
+    return a > b ? a : b;
+}

@@ -1,0 +1,41 @@
+#pragma OPENCL FP_CONTRACT OFF
+typedef long wide_t;
+#define GLOBAL __global
+#define FUNCTION static inline
+#define UNROLL _Pragma("unroll")
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define FLOAT4(a, b, c, d) ((float4)(a, b, c, d))
+#define UINT2(a, b) ((uint2)(a, b))
+#define UINT4(a, b, c, d) ((uint4)(a, b, c, d))
+#define MUL(a, b) ((a) * (b))
+#define EXCHANGE_PARAMETER __local uint *exchange, int THREAD,
+#define EXCHANGE exchange, THREAD,
+
+#define ct_exp exp
+#define ct_log log
+#define ct_log1p log1p
+#define ct_sin sin
+#define ct_cos cos
+#define ct_tanh tanh
+#define ct_pow pow
+#define fast_exp exp
+
+// The built-in ones refuse an int beside a long.
+#undef min
+#undef max
+#undef clamp
+#define min(a, b) ((a) < (b) ? (a) : (b))
+#define max(a, b) ((a) > (b) ? (a) : (b))
+#define clamp(x, low, high) min(max(x, low), high)
+
+FUNCTION float stored_half_to_float(uint bits) {
+    ushort stored = (ushort)bits;
+    return vload_half(0, (const __private half *)&stored);
+}
+FUNCTION uint float_to_stored_half(float x) {
+    ushort stored;
+    vstore_half_rte(x, 0, (__private half *)&stored);
+    return stored;
+}
+#define half_to_float stored_half_to_float
+#define float_to_half float_to_stored_half

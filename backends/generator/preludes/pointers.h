@@ -1,0 +1,16 @@
+#define F32(x) ((float)(x))
+#define I32(x) ((int)(x))
+#define U32(x) ((uint)(x))
+#define EXACT
+
+#define LOAD_u8(p, i) U32(((GLOBAL const unsigned char *)(p))[i])
+#define LOAD_u16(p, i) U32(((GLOBAL const unsigned short *)(p))[i])
+#define LOAD_u32(p, i) (((GLOBAL const uint *)(p))[i])
+#define LOAD_u32x2(p, i) (((GLOBAL const uint2 *)(p))[i])
+#define LOAD_u32x4(p, i) (((GLOBAL const uint4 *)(p))[i])
+#define LOAD_ONCE_u32x4(p, i) LOAD_u32x4(p, i)
+#define STORE_u8(p, i, v) ((GLOBAL unsigned char *)(p))[i] = (unsigned char)(v)
+#define STORE_u16(p, i, v) ((GLOBAL unsigned short *)(p))[i] = (unsigned short)(v)
+#define STORE_u32(p, i, v) ((GLOBAL uint *)(p))[i] = (v)
+#define STORE_u32x2(p, i, v) ((GLOBAL uint2 *)(p))[i] = (v)
+#define STORE_u32x4(p, i, v) ((GLOBAL uint4 *)(p))[i] = (v)

@@ -1,0 +1,18 @@
+"""The `opencl` backend: the generator's kernels in OpenCL C 1.2, through pyopencl."""
+
+from crosstie.core.device import Backend, Device
+from crosstie.core.errors import DeviceUnavailable
+from crosstie.core.hooks import hookimpl
+
+
+def _devices() -> list[Device]:
+    try:
+        from crosstie.backends.opencl.device import open_devices
+    except ImportError as error:
+        raise DeviceUnavailable(f"{error}; install it with `pip install 'crosstie[opencl]'`") from None
+    return [*open_devices()]
+
+
+@hookimpl
+def crosstie_backends() -> list[Backend]:
+    return [Backend("opencl", _devices, contract=1, priority=50)]

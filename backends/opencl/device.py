@@ -1,0 +1,157 @@
+"""OpenCL devices: finding them, and what each declares."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import pyopencl as cl
+
+from crosstie.backends.generator import FOLDER, Generator, OpenCL, Target
+from crosstie.backends.opencl.executable import Commands
+from crosstie.backends.opencl.programs import Programs
+from crosstie.backends.opencl.queue import Queue
+from crosstie.core.capabilities import Capabilities, Refusal
+from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.errors import DeviceUnavailable
+from crosstie.core.graph import Bytes, Constant, Node
+
+_FEWEST_THREADS = 32
+_HOW_TO_GET = "install your GPU's OpenCL driver, or PoCL for the processor (Debian: pocl-opencl-icd)"
+
+
+def _version(text: str) -> tuple[int, ...]:
+    """Of "OpenCL 3.0 ..." or "OpenCL C 1.2 ..."."""
+    return tuple(map(int, text.removeprefix("OpenCL ").removeprefix("C ").split()[0].split(".")[:2]))
+
+
+def _usable(device: cl.Device) -> bool:
+    return bool(
+        device.available
+        and device.compiler_available
+        and device.endian_little
+        and device.max_work_group_size >= _FEWEST_THREADS
+        and _version(device.opencl_c_version) >= (1, 2)
+    )
+
+
+def _target(device: cl.Device) -> Target:
+    extensions, software = device.extensions.split(), bool(device.type & cl.device_type.CPU)
+    ptx = "cl_nv_device_attribute_query" in extensions and device.compute_capability_major_nv >= 8
+    shuffles = "cl_intel_subgroups" in extensions or "cl_khr_subgroup_shuffle" in extensions
+    threads = _FEWEST_THREADS if software else min(1 << device.max_work_group_size.bit_length() - 1, 256)
+    return Target(
+        OpenCL(ptx=ptx),
+        threads=threads,
+        # The size of a subgroup is settled when a kernel is compiled, and the collectives ask for it there.
+        subgroup=32 if ptx else 1 if shuffles else 0,
+        shared_bytes=min(device.local_mem_size - 64, 48 << 10),
+        units=device.max_compute_units,
+        integer_dot=ptx,
+        software=software,
+    )
+
+
+def _options(device: cl.Device, target: Target) -> list[str]:
+    options = ["-w"]
+    if target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split():
+        options.append("-cl-std=CL{}.{}".format(*_version(device.version)))
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return options
+
+
+class OpenCLDevice(Device):
+    """Its context is made on first use, so that listing devices stays quick."""
+
+    def __init__(self, index: int, handle: cl.Device, target: Target | None = None) -> None:
+        target = target or _target(handle)
+        info = DeviceInfo(
+            handle.name.strip(),
+            handle.global_mem_size,
+            driver=f"{handle.platform.name.strip()} {handle.driver_version.strip()}",
+            compiler=handle.opencl_c_version.strip(),
+            software=bool(handle.type & cl.device_type.CPU),
+            sources=(Path(__file__).parent, FOLDER),
+        )
+        super().__init__("opencl", index, info)
+        self.handle, self.generator = handle, Generator(self, target, driver_copies=True)
+        self.rules = self.generator.rules
+        self.capabilities = Capabilities(
+            strided_copy=True,
+            async_host_copy=True,
+            events=True,
+            pinned_memory=True,
+            batch_invariance=True,
+            live_context=True,
+            max_allocation=handle.max_mem_alloc_size,
+        )
+
+    @cached_property
+    def queue(self) -> Queue:
+        try:
+            return Queue(self.name, self.handle)
+        except cl.Error as error:
+            raise DeviceUnavailable(f"{self.name} could not be opened: {error}") from None
+
+    @cached_property
+    def _programs(self) -> Programs:
+        return Programs(self.queue.context, self.generator, _options(self.handle, self.generator.target))
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        return self.generator.kernels(node)
+
+    def layout(self, node: Node, index: int) -> str:
+        return self.generator.layout(node, index)
+
+    def prepare(self, constant: Constant, layout: str) -> Buffer:
+        return self.generator.prepare(constant, layout)
+
+    def compile(self, partition: Partition) -> Executable:
+        with self.queue.guard():
+            return Commands(self.queue, self.generator, self._programs, partition)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self.queue.allocate(nbytes)
+
+    def pinned(self, nbytes: int) -> Bytes:
+        return self.queue.pinned(nbytes)
+
+    def free_memory(self) -> int:
+        return self.queue.free_bytes()
+
+    def upload(self, source: Bytes, target: Region, *, blocking: bool = True) -> None:
+        self.queue.upload(source, target, blocking)
+
+    def download(self, source: Region, target: Bytes, *, blocking: bool = True) -> None:
+        self.queue.download(source, target, blocking)
+
+    def copy(self, source: Region, target: Region) -> None:
+        self.queue.copy(source, target)
+
+    def record(self) -> Event:
+        return self.queue.record()
+
+    def wait(self, event: Event) -> None:
+        """Its only peer is itself, and its queue is in order."""
+
+    def synchronize(self) -> None:
+        self.queue.finish()
+
+
+def open_devices() -> list[OpenCLDevice]:
+    """Every usable device of every platform, hardware first."""
+    handles: list[cl.Device] = []
+    faults: list[str] = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        raise DeviceUnavailable(f"no OpenCL driver is registered; {_HOW_TO_GET}") from None
+    for platform in platforms:
+        try:
+            handles += filter(_usable, platform.get_devices())
+        except cl.Error as error:
+            faults.append(f" ({platform.name}: {error})")
+    if not handles:
+        raise DeviceUnavailable(f"no device has OpenCL C 1.2 and a compiler{''.join(faults)}; {_HOW_TO_GET}")
+    handles.sort(key=lambda handle: bool(handle.type & cl.device_type.CPU))
+    return [OpenCLDevice(index, handle) for index, handle in enumerate(handles)]

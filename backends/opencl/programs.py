@@ -1,0 +1,74 @@
+"""Compiles kernels, several to a program, and keeps the programs' binaries on disk."""
+
+import contextlib
+import hashlib
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pyopencl as cl
+
+from crosstie.backends.generator import Generator, Kernel
+from crosstie.core import cache
+from crosstie.core.errors import DeviceError
+
+_MOST_COMPILERS = 8
+
+
+class Programs:
+    """The cache holds each binary under its digest, and under each kernel the digest of a binary that has it."""
+
+    def __init__(self, context: cl.Context, generator: Generator, options: Sequence[str]) -> None:
+        self._context, self._generator, self._options = context, generator, " ".join(options).encode()
+        info = generator.device.info
+        self._identity = "\n".join(["1", info.description, info.driver, info.compiler, *options, generator.prelude])
+        self._of_kernel: dict[str, cl._Program] = {}
+        self._of_digest: dict[bytes, cl._Program] = {}
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        missing = [kernel for kernel in dict.fromkeys(kernels) if not self._found(kernel)]
+        # Drivers that run on the processor compile one program at a time, and are slow to start on each.
+        most = 1 if self._generator.target.software else min(os.cpu_count() or 1, _MOST_COMPILERS)
+        batches = [missing[first::most] for first in range(min(most, len(missing)))]
+        if batches:
+            with (
+                warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+                ThreadPoolExecutor(most) as pool,
+            ):
+                list(pool.map(self._compile, batches))
+
+    def instance(self, kernel: Kernel) -> cl.Kernel:
+        """A new kernel object, so that its arguments can be set once."""
+        return cl.Kernel(self._of_kernel[kernel.name], kernel.name)
+
+    def _found(self, kernel: Kernel) -> bool:
+        if kernel.name not in self._of_kernel:
+            digest = cache.lookup("opencl", self._identity + kernel.name)
+            if digest and digest not in self._of_digest and (binary := cache.lookup("opencl", digest.hex())):
+                # A binary that the driver no longer takes is compiled again.
+                with (
+                    contextlib.suppress(cl.Error),
+                    warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+                ):
+                    program = cl._Program(self._context, self._context.devices, [binary])
+                    program._build(self._options)
+                    self._of_digest[digest] = program
+            if digest in self._of_digest:
+                self._of_kernel[kernel.name] = self._of_digest[digest]
+        return kernel.name in self._of_kernel
+
+    def _compile(self, kernels: Sequence[Kernel]) -> None:
+        # The bare program class: pyopencl's wrapper would keep a second cache, outside ours.
+        program = cl._Program(self._context, self._generator.unit(kernels))
+        try:
+            program._build(self._options)
+        except cl.Error as error:
+            log = program.get_build_info(self._context.devices[0], cl.program_build_info.LOG)
+            raise DeviceError(f"{self._generator.device} could not compile a kernel: {error}\n{log[:4000]}") from None
+        (binary,) = program.get_info(cl.program_info.BINARIES)
+        digest = hashlib.sha256(binary).digest()
+        cache.store("opencl", digest.hex(), binary)
+        for kernel in kernels:
+            self._of_kernel[kernel.name] = program
+            cache.store("opencl", self._identity + kernel.name, digest)
