@@ -81,6 +81,11 @@ class Jitted:
             pending.result()
         return pending
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Do all that a first call with these arguments would, short of running."""
+        with self._lock:
+            self._bind(args, kwargs)
+
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do."""
         with self._lock:

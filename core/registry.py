@@ -97,6 +97,11 @@ def registry() -> Registry:
     return found
 
 
+def offered(hook: str) -> list[Any]:
+    """All that the plugins offer through a hook without arguments, which may be one that a plugin made up."""
+    return registry().collect(hook)
+
+
 def devices() -> list[Listing]:
     """Every device present, and every backend or plugin that has none."""
     listings = []

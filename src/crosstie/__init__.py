@@ -1,6 +1,7 @@
 """Array programs that run on any device, and only in ways that the device was seen to get right."""
 
 from crosstie.core.capabilities import Disabled
+from crosstie.core.device import Device
 from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.errors import DeviceError, DeviceLost, DeviceUnavailable, Error, OutOfMemory, PlanError, TraceError
 from crosstie.core.functions import (
@@ -54,7 +55,7 @@ from crosstie.core.ops.linear import dequantize, embed, expert_linear, linear
 from crosstie.core.ops.norms import l2_norm, rms_norm, softmax
 from crosstie.core.ops.recurrent import causal_conv, gated_delta
 from crosstie.core.planning.plan import Plan
-from crosstie.core.registry import devices, find_device, find_devices
+from crosstie.core.registry import devices, find_device, find_devices, offered
 from crosstie.core.runtime.arrays import asarray, full, ones, zeros
 from crosstie.core.runtime.dlpack import from_dlpack
 from crosstie.core.runtime.timeline import timeline
@@ -66,6 +67,7 @@ float32, float16, bfloat16, int32, uint8, bool = f32, f16, bf16, i32, u8, boolea
 
 __all__ = [
     "DType",
+    "Device",
     "DeviceError",
     "DeviceLost",
     "DeviceUnavailable",
@@ -135,6 +137,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "offered",
     "on",
     "ones",
     "permute_dims",
