@@ -1,0 +1,76 @@
+"""The tokens of one step, and how layers keep state from one step to the next."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import crosstie as ct
+from crosstie import Tensor
+
+State = Sequence[Tensor]
+"""The arrays that a layer asked for, in order."""
+
+
+class Memory(NamedTuple):
+    """State that a layer needs for each sequence.
+
+    It is f16 [slots, context, *shape], a cell for each token, or, when `recurrent`, f32 [slots, snapshots, *shape].
+    """
+
+    shape: tuple[int, ...]
+    recurrent: bool = False
+
+    @property
+    def dtype(self) -> ct.DType:
+        return ct.f32 if self.recurrent else ct.f16
+
+    def layout(self, slots: int, context: int, snapshots: int) -> tuple[int, ...]:
+        return slots, snapshots if self.recurrent else context, *self.shape
+
+    def nbytes(self, slots: int, context: int, snapshots: int) -> int:
+        return math.prod(self.layout(slots, context, snapshots)) * self.dtype.itemsize
+
+
+class Batch(NamedTuple):
+    """Tokens of several sequences. Padding has the position and cell -1, and a padded sequence has the slot -1."""
+
+    tokens: Tensor
+    """[sequences, tokens], as are `positions` and `cells`."""
+    positions: Tensor
+    cells: Tensor
+    """slot * context + position."""
+    slots: Tensor
+    """[sequences], as are `rewind` and `counts`."""
+    rewind: Tensor
+    """The snapshot that recurrent state starts from, or -1 for none."""
+    counts: Tensor
+    context: int
+    span: int
+    """No position reaches this, so attention is shown no more of the cache."""
+    snapshots: int = 1
+    first_snapshot: int = 0
+    """Where in a slot the newest of the snapshots goes."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, window: int = 0) -> Tensor:
+        """Add keys and values to their caches, and attend to all that each sequence has there."""
+        for cache, new in zip(state, (k, v), strict=True):
+            ct.scatter(cache.reshape(-1, *cache.shape[2:]), self.cells, new)
+        keys, values = (cache[:, : self.span] for cache in state)
+        return ct.cached_attention(q, keys, values, self.slots, self.positions, window=window)
+
+    def convolve(self, x: Tensor, taps: Tensor, windows: Tensor) -> Tensor:
+        y, latest = ct.causal_conv(x, taps, windows, self.slots, self.rewind, self.counts, snapshots=self.snapshots)
+        self.keep(windows, latest)
+        return y
+
+    def delta(
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor, cache: Tensor, grouped: bool
+    ) -> Tensor:
+        indices = self.slots, self.rewind, self.counts
+        y, latest = ct.gated_delta(q, k, v, gate, beta, cache, *indices, snapshots=self.snapshots, grouped=grouped)
+        self.keep(cache, latest)
+        return y
+
+    def keep(self, cache: Tensor, latest: Tensor) -> None:
+        """Store recurrent state [sequences, snapshots, ...], newest first."""
+        ct.scatter(cache[:, self.first_snapshot : self.first_snapshot + self.snapshots], self.slots, latest)

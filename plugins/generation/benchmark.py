@@ -1,0 +1,66 @@
+"""Speed by llama-bench's method, through the same requests and steps that serve a user."""
+
+import statistics
+import time
+
+import numpy as np
+
+from crosstie.plugins.generation.engine import GREEDY, Engine
+from crosstie.plugins.generation.errors import ContextExceeded, GenerationError, whole_number
+from crosstie.plugins.generation.sampling import Sampling
+
+_WARM_UP_TOKENS = 8
+
+
+def bench(
+    engine: Engine, prompt: int = 512, tokens: int = 128, depth: int = 0, repeats: int = 5, sampling: Sampling = GREEDY
+) -> dict[str, float]:
+    """Tokens per second on random ids, after `depth` others: the mean and deviation of `repeats` runs after a warm-up.
+
+    `pp` is for one prompt, up to its first token. `tg` is the total of all the engine's slots decoding together.
+    A length of 0 leaves that part out.
+    """
+    for name, value in (("prompt", prompt), ("tokens", tokens), ("depth", depth)):
+        whole_number(name, value, 0)
+    whole_number("repeats", repeats, 1)
+    needed = depth + max(prompt + 1, tokens + 2)
+    if needed > engine.context:
+        raise ContextExceeded(f"this benchmark needs a context (--ctx) of {needed:,}, not {engine.context:,}")
+    if engine.busy:
+        raise GenerationError("the engine has requests to finish before it can be timed")
+    rng, results, reuse = np.random.default_rng(0), {}, engine.reuse
+
+    def random_ids(count: int) -> list[int]:
+        return list(map(int, rng.integers(0, engine.vocabulary, count)))
+
+    def time_prompt(count: int) -> float:
+        ids, slot = random_ids(depth + count), engine.session.slots[0]
+        slot.restart(0)
+        while slot.length < depth:
+            engine.session.read(slot, ids[:depth]).result()
+        start = time.perf_counter()
+        while slot.length < len(ids):
+            engine.session.read(slot, ids)
+        engine.decoder.first_token(slot.length - 1, sampling, 0)
+        return count / (time.perf_counter() - start)
+
+    def time_decoding(count: int) -> float:
+        requests = [engine.submit(random_ids(depth + 1), count + 1, sampling, (), True) for _ in range(engine.parallel)]
+        while not all(request.ids for request in requests):
+            engine.step()
+        before, compiling, start = engine.stats.tokens, engine.session.executables.seconds, time.perf_counter()
+        while engine.busy:
+            engine.step()
+        seconds = time.perf_counter() - start - (engine.session.executables.seconds - compiling)
+        return (engine.stats.tokens - before) / seconds
+
+    engine.reuse = False
+    try:
+        for name, run, count in (("pp", time_prompt, prompt), ("tg", time_decoding, tokens)):
+            if count:
+                run(count if name == "pp" else min(count, _WARM_UP_TOKENS))
+                rates = [run(count) for _ in range(repeats)]
+                results |= {name: statistics.fmean(rates), f"{name}_stddev": statistics.pstdev(rates)}
+    finally:
+        engine.reuse = reuse
+    return results

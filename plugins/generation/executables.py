@@ -1,0 +1,34 @@
+"""The compiled steps of a model, each made when it is first needed."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import crosstie as ct
+
+
+class Executables:
+    """`options` are those of `ct.jit`."""
+
+    def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any]) -> None:
+        self.devices, self._options = tuple(devices), options
+        self.seconds = 0.0
+        """The time spent on compiling and on loading weights."""
+        self._compiled: dict[Hashable, ct.Jitted] = {}
+
+    def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
+        """Only prompts may trade batch invariance for speed, since they always run alone and in the same chunks."""
+        streams = {"stream_weights": True} if prompt and len(self.devices) > 1 else {}
+        return ct.jit(function, self.devices, batch_invariant=not prompt, **self._options, **streams)
+
+    def get(self, key: Hashable, function: Callable[..., Any], *args: Any, prompt: bool = False) -> ct.Jitted:
+        """`key` must tell apart all that makes a different graph."""
+        if key not in self._compiled:
+            start, jitted = time.perf_counter(), self.jit(function, prompt=prompt)
+            jitted.compile(*args)
+            self._compiled[key] = jitted
+            self.seconds += time.perf_counter() - start
+        return self._compiled[key]
+
+    def submit(self, key: Hashable, function: Callable[..., Any], *args: Any, prompt: bool = False) -> ct.Pending:
+        return self.get(key, function, *args, prompt=prompt).submit(*args)

@@ -1,0 +1,117 @@
+"""Turns a model's files and a user's settings into an engine."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import crosstie as ct
+from crosstie.plugins.architectures import build_model
+from crosstie.plugins.architectures.model import Model, weight_bytes
+from crosstie.plugins.files import ModelFile, open_model
+from crosstie.plugins.generation.drafting import MAX_DEPTH, Drafter
+from crosstie.plugins.generation.engine import Draft, Engine
+from crosstie.plugins.generation.errors import GenerationError, whole_number
+from crosstie.plugins.generation.executables import Executables
+from crosstie.plugins.generation.session import Session
+from crosstie.plugins.generation.slots import Limits
+
+Source = str | os.PathLike[str] | ModelFile
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_CHUNK = 512
+AUTO_DEPTH = 4
+MAX_PARALLEL = 256
+MAX_CELLS = 2**31 - 1
+
+
+def load(
+    source: Source,
+    device: str | ct.Device | Sequence[str | ct.Device] | None = None,
+    *,
+    quant: str | None = None,
+    split: Sequence[float] | None = None,
+    budgets: Mapping[str, int] | Mapping[ct.Device, int] | None = None,
+    ctx: int | None = None,
+    parallel: int = 1,
+    chunk: int | None = None,
+    draft: Draft = 0,
+    draft_model: Source | None = None,
+    drafter: str | None = None,
+    must_fit: bool = True,
+    sync: Literal["async", "blocking"] = "async",
+    strict: bool = False,
+    check: bool = True,
+    rules_off: Iterable[str] = (),
+    disable: Iterable[ct.Disabled] = (),
+) -> Engine:
+    """Place a model on devices and allocate its state. Weights are read when the first step needs them.
+
+    quant: quantise the matrices of a Hugging Face model as they load.
+    split, budgets: the devices' shares of the layers, or the bytes that each may use.
+    ctx: the tokens that one sequence can hold. By default 4,096, or what the model was trained for if that is less.
+    parallel: the sequences that can run at once.
+    chunk: the tokens of a prompt that run together, which is also the unit in which a prefix is reused.
+    draft: the tokens to guess in each step, or "auto". With a `draft_model`, 0 means "auto".
+    drafter: the name of the drafter. By default `draft_model` drafts, or else the model's own heads.
+    must_fit: without it, a model that is too large is placed all the same, to be planned; see `Engine.shortfall`.
+    The rest are as for `ct.jit`.
+    """
+    devices, file = ct.find_devices(device), _open(source, quant)
+    model = build_model(file)
+    parallel = whole_number("parallel", parallel, 1, MAX_PARALLEL)
+    context = whole_number("ctx", min(DEFAULT_CONTEXT, model.context) if ctx is None else ctx, 2, MAX_CELLS // parallel)
+    draft = "auto" if draft == 0 and (draft_model is not None or drafter) else draft
+    depth = AUTO_DEPTH if draft == "auto" else whole_number('draft, unless it is "auto",', draft, 0, MAX_DEPTH)
+    guesser = None
+    if depth:
+        draft_file = None if draft_model is None else _open(draft_model, quant)
+        guesser = _drafter(drafter, model, file, draft_file, required=draft != "auto")
+        depth = min(depth, guesser.max_depth) if guesser else 0
+    chunk = min(whole_number("chunk", DEFAULT_CHUNK if chunk is None else chunk, 1), context)
+    limits, shortfall = Limits(parallel, context, chunk, depth + 1), ""
+    sizes = _layer_sizes(model, limits, guesser, one_device=len(devices) == 1)
+    by_device = {ct.find_device(name): nbytes for name, nbytes in (budgets or {}).items()}
+    try:
+        placement = ct.share_layers(sizes, devices, split, by_device or None)
+    except ct.OutOfMemory as error:
+        if must_fit:
+            raise
+        placement, shortfall = (devices[-1],) * len(sizes), str(error)
+    options = dict(sync=sync, strict=strict, check=check, rules_off=tuple(rules_off), disable=tuple(disable))
+    session = Session(model, placement, limits, Executables(devices, options))
+    if guesser:
+        guesser.attach(session)
+    engine = Engine(file, session, guesser, "auto" if draft == "auto" else depth)
+    engine.shortfall = shortfall
+    return engine
+
+
+def _open(source: Source, quant: str | None) -> ModelFile:
+    return source if isinstance(source, ModelFile) else open_model(source, quant)
+
+
+def _drafter(
+    name: str | None, model: Model, file: ModelFile, draft_file: ModelFile | None, required: bool
+) -> Drafter | None:
+    offered: list[type[Drafter]] = ct.offered("crosstie_drafters")
+    for kind in offered:
+        if kind.name == name or (name is None and kind.suits(model, draft_file)):
+            return kind(model, file, draft_file)
+    if name is not None:
+        raise GenerationError(f"there is no drafter {name!r}; use one of {', '.join(kind.name for kind in offered)}")
+    if required:
+        raise GenerationError(f"{file.source} has no heads to draft with; give a smaller model as --draft-model")
+    return None
+
+
+def _layer_sizes(model: Model, limits: Limits, drafter: Drafter | None, one_device: bool) -> list[int]:
+    """The bytes that each block brings to its device. An output that is tied to the embedding may be held twice."""
+    sizes = [weight_bytes(block) + limits.nbytes(block.mixer.memory) for block in model.blocks]
+    sizes[0] += model.embedding.nbytes
+    sizes[-1] += (
+        weight_bytes(model.embedding, model.norm, model.output) - model.embedding.nbytes
+        if one_device
+        else weight_bytes(model.norm, model.output)
+    )
+    sizes[-1] += drafter.weight_bytes + drafter.state_bytes(limits) if drafter else 0
+    return sizes
