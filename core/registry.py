@@ -49,7 +49,9 @@ class Registry:
         try:
             self.manager.register(plugin, name)
         except pluggy.PluginValidationError:
-            self.manager.unregister(plugin)
+            # Some releases of pluggy leave the plugin half registered.
+            if self.manager.is_registered(plugin):
+                self.manager.unregister(plugin)
             raise
 
     def unregister(self, plugin: object) -> None:
