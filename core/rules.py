@@ -30,6 +30,9 @@ class Surroundings(Protocol):
     def writers(self, view: View) -> Sequence[Node]:
         """The nodes that write the view's storage, in order."""
 
+    def precedes(self, first: Node, second: Node) -> bool:
+        """Whether one node runs before another."""
+
     def is_output(self, view: View) -> bool:
         """Whether the caller receives the view's storage."""
 

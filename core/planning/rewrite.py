@@ -52,6 +52,9 @@ class _Draft:
     def writers(self, view: View) -> list[Node]:
         return sorted(self._writers[view.storage], key=self.rank.__getitem__)
 
+    def precedes(self, first: Node, second: Node) -> bool:
+        return self.rank[first] < self.rank[second]
+
     def is_output(self, view: View) -> bool:
         return view.storage in self._outputs
 
