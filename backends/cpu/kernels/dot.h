@@ -7,10 +7,13 @@ VECTOR(vshort, int16_t, LANES * 2);
 VECTOR(vushort, uint16_t, LANES * 2);
 VECTOR(vbytes, uint8_t, LANES * 4);
 
+// Volatile, so that the compiler keeps the order that `dot` chose.
 #define X86_OP(name, a, b) \
-    ({ vuint result_; __asm__(name " %2, %1, %0" : "=" REGISTER(result_) : REGISTER(a), REGISTER(b)); result_; })
+    ({ vuint result_; __asm__ volatile(name " %2, %1, %0" : "=" REGISTER(result_) : REGISTER(a), REGISTER(b)); result_; })
 
-INLINE vuint four_levels(const int8_t *levels) { return LOAD(uint32_t, levels) + (vuint){0}; }
+enum { TOGETHER = 4 };  // The most tokens that `dot` takes.
+
+INLINE vshort low_bytes(vuint bytes) { return (vshort)((vushort)bytes << 8) >> 8; }
 
 // Weights of 8 bits are signed. VNNI takes only unsigned ones, so there `lift` adds SIGNED_ZERO to each.
 #ifdef VNNI
@@ -20,42 +23,37 @@ enum { SIGNED_ZERO = 0 };
 #endif
 INLINE vuint lift(vuint weights) { return weights ^ SIGNED_ZERO * 0x01010101u; }
 
-// The sum over `count` vectors of weights, each of `bits` bits. No activation is -128.
-INLINE vint dot(const vuint *weights, const int8_t *levels, int count, int bits) {
-    vint total = {0};
-#if defined(VNNI)
-    vint chains[2] = {{0}, {0}};
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__(VNNI "vpdpbusd %2, %1, %0"
-                : "+" REGISTER(chains[i & 1]) : REGISTER(weights[i]), REGISTER(four_levels(levels + 4 * i)));
-    total = chains[0] + chains[1];
-#elif defined(X86)
+// The totals of `tokens` tokens, whose levels are `pitch` bytes apart, over `count` vectors of weights of `bits` bits.
+// The tokens take turns, so that no instruction waits for the one before it. No level is -128.
+INLINE void dot(const vuint *weights, int count, int bits, const int8_t *levels, int pitch, int tokens, vint *totals) {
     // Sums stay in 16 bits for as long as they cannot overflow.
     const int narrow = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
-    UNROLL for (int first = 0; first < count; first += narrow) {
-        vushort pairs = {0};
-        UNROLL for (int i = first; i < first + narrow; i++) {
-            vuint w = weights[i], x = four_levels(levels + 4 * i);
-            if (bits == 8) x = X86_OP("vpsignb", x, w), w = X86_OP("vpsignb", w, w);
-            pairs += (vushort)X86_OP("vpmaddubsw", w, x);
-        }
-        total += (vint)X86_OP("vpmaddwd", pairs, (vshort){0} + 1);
-    }
-#elif defined(NEON)
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(weights[i]), "w"(four_levels(levels + 4 * i)));
-#else
-    const int narrow = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
-    UNROLL for (int first = 0; first < count; first += narrow) {
-        vshort pairs = {0};
-        UNROLL for (int i = first; i < first + narrow; i++) {
-            vshort w = (vshort)weights[i], x = (vshort)four_levels(levels + 4 * i);
-            pairs += (w >> 8) * (x >> 8) + ((vshort)((vushort)w << 8) >> 8) * ((vshort)((vushort)x << 8) >> 8);
-        }
-        total += ((vint)pairs >> 16) + ((vint)((vuint)pairs << 16) >> 16);
-    }
+    vshort pairs[TOGETHER];
+    UNROLL for (int i = 0; i < count; i++) {
+        vuint w = weights[i];
+#if defined(X86) && !defined(VNNI)
+        vuint magnitudes = bits == 8 ? X86_OP("vpsignb", w, w) : w;
 #endif
-    return total;
+        UNROLL for (int t = 0; t < tokens; t++) {
+            vuint x = LOAD(uint32_t, levels + t * pitch + 4 * i) + (vuint){0};
+            if (i == 0) totals[t] = (vint){0};
+#if defined(VNNI)
+            __asm__(VNNI "vpdpbusd %2, %1, %0" : "+" REGISTER(totals[t]) : REGISTER(w), REGISTER(x));
+#elif defined(NEON)
+            __asm__(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(totals[t]) : "w"(w), "w"(x));
+#elif defined(X86)
+            vshort products = (vshort)X86_OP("vpmaddubsw", magnitudes, bits == 8 ? X86_OP("vpsignb", x, w) : x);
+            pairs[t] = i % narrow ? (vshort)X86_OP("vpaddw", pairs[t], products) : products;
+            if ((i + 1) % narrow) continue;
+            vint wide = (vint)X86_OP("vpmaddwd", pairs[t], (vshort){0} + 1);
+            totals[t] = i < narrow ? wide : (vint)X86_OP("vpaddd", totals[t], wide);
+#else
+            vshort products = ((vshort)w >> 8) * ((vshort)x >> 8) + low_bytes(w) * low_bytes(x);
+            pairs[t] = i % narrow ? pairs[t] + products : products;
+            if ((i + 1) % narrow == 0) totals[t] += ((vint)pairs[t] >> 16) + ((vint)((vuint)pairs[t] << 16) >> 16);
+#endif
+        }
+    }
 }
 
 // Replaces each byte, from 0 to 15, by an entry of the table.

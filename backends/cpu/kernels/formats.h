@@ -1,14 +1,14 @@
 // Decodes a run of 32 weights of the type that FORMAT_* names, for all the rows of a tile at once.
 //
-// Offsets are those of the type's own block. Bytes [HALVES_FROM, HALVES_TO) are 16-bit fields, or one single byte,
-// and the rest are 32-bit words. weight = scale * (code - ZERO) - minimum, for each of GROUPS parts of the run.
+// Byte positions are those of the type's own block. Bytes [HALVES_FROM, HALVES_TO) are 16-bit fields, or one single byte,
+// and the rest are 32-bit words. weight = scale * (code - ZERO) + offset, for each of GROUPS parts of the run.
 #pragma once
 
 #include "dot.h"
 
 typedef struct {
     vuint codes[8];
-    vfloat scale[2], minimum[2];
+    vfloat scale[2], offset[2];
 } Run;
 
 #define WORD(offset) LOAD(vuint, block + (offset) * LANES)
@@ -40,9 +40,9 @@ INLINE vfloat six_bits(const char *block, int run, int which) {
 static const int8_t NONLINEAR[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 static const int8_t DOUBLED_E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
-#define TRAITS(block, bytes, halves_from, halves_to, bits, zero, groups, minimum) \
+#define TRAITS(block, bytes, halves_from, halves_to, bits, zero, groups, offset) \
     enum { BLOCK = block, BYTES = bytes, HALVES_FROM = halves_from, HALVES_TO = halves_to, \
-           BITS = bits, ZERO = zero, GROUPS = groups, HAS_MINIMUM = minimum };
+           BITS = bits, ZERO = zero, GROUPS = groups, HAS_OFFSET = offset };
 
 #if defined(FORMAT_Q4_0)
 TRAITS(32, 18, 0, 2, 4, 8, 1, 0)
@@ -55,7 +55,7 @@ DECODE {
 TRAITS(32, 20, 0, 4, 4, 0, 1, 1)
 DECODE {
     EACH_WORD out->codes[i] = nibbles(block, 4, i);
-    out->scale[0] = HALF(0), out->minimum[0] = -HALF(2);
+    out->scale[0] = HALF(0), out->offset[0] = HALF(2);
 }
 
 #elif defined(FORMAT_Q5_0)
@@ -71,7 +71,7 @@ TRAITS(32, 24, 0, 4, 5, 0, 1, 1)
 #define FIFTH_BITS 4
 DECODE {
     EACH_WORD out->codes[i] = nibbles(block, 8, i) | field(WORD(FIFTH_BITS), i, 1, 4);
-    out->scale[0] = HALF(0), out->minimum[0] = -HALF(2);
+    out->scale[0] = HALF(0), out->offset[0] = HALF(2);
 }
 
 #elif defined(FORMAT_Q8_0)
@@ -87,7 +87,7 @@ DECODE {
     EACH_WORD out->codes[i] = field(WORD(16 + run / 4 * 32 + 4 * i), run % 4 * 2, 2, 0);
     EACH_GROUP {
         out->scale[g] = HALF(80) * real(bits_of(block, 0, 2 * run + g, 0, 4));
-        out->minimum[g] = HALF(82) * real(bits_of(block, 0, 2 * run + g, 4, 4));
+        out->offset[g] = -HALF(82) * real(bits_of(block, 0, 2 * run + g, 4, 4));
     }
 }
 
@@ -106,14 +106,14 @@ DECODE {
 TRAITS(256, 144, 0, 4, 4, 0, 1, 1)
 DECODE {
     EACH_WORD out->codes[i] = field(WORD(16 + run / 2 * 32 + 4 * i), run % 2 * 4, 4, 0);
-    out->scale[0] = HALF(0) * six_bits(block, run, 0), out->minimum[0] = HALF(2) * six_bits(block, run, 1);
+    out->scale[0] = HALF(0) * six_bits(block, run, 0), out->offset[0] = -HALF(2) * six_bits(block, run, 1);
 }
 
 #elif defined(FORMAT_Q5_K)
 TRAITS(256, 176, 0, 4, 5, 0, 1, 1)
 DECODE {
     EACH_WORD out->codes[i] = field(WORD(48 + run / 2 * 32 + 4 * i), run % 2 * 4, 4, 0) | field(WORD(16 + 4 * i), run, 1, 4);
-    out->scale[0] = HALF(0) * six_bits(block, run, 0), out->minimum[0] = HALF(2) * six_bits(block, run, 1);
+    out->scale[0] = HALF(0) * six_bits(block, run, 0), out->offset[0] = -HALF(2) * six_bits(block, run, 1);
 }
 
 #elif defined(FORMAT_Q6_K)

@@ -26,22 +26,24 @@ static void pack(char *tile, const char *source, i64 stride, i64 step, i64 rows,
     }
 }
 
-INLINE vfloat accumulate(const Run *run, const Quantised *x, vfloat sum) {
-    vfloat total;
+INLINE void accumulate(const Run *run, const Quantised *x, int tokens, vfloat *sums) {
     UNROLL for (int g = 0; g < GROUPS; g++) {
-        vfloat product = real(dot(run->codes + g * GROUP / 4, x->levels + g * GROUP, GROUP / 4, BITS));
-        vfloat levels = splat(GROUPS == 1 ? x->sum : x->half_sums[g]);
-        if (ZERO != 0) product = multiply_add(levels, splat(-ZERO), product);
-        total = g ? multiply_add(product, run->scale[g], total) : product * run->scale[g];
-        if (HAS_MINIMUM) total = multiply_add(levels, -run->minimum[g], total);
+        vint totals[TOGETHER];
+        dot(run->codes + g * GROUP / 4, GROUP / 4, BITS, x->levels + g * GROUP, sizeof *x, tokens, totals);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            vfloat *sum = sums + t * STRIP / LANES;
+            vfloat level_sum = splat(GROUPS == 1 ? x[t].sum : x[t].half_sums[g]);
+            vfloat before = HAS_OFFSET || ZERO ? multiply_add(run->offset[g], level_sum, *sum) : *sum;
+            *sum = multiply_add(real(totals[t]), run->scale[g] * x[t].scale, before);
+        }
     }
-    return multiply_add(total, splat(x->scale), sum);
 }
 
 INLINE void start_run(const char *block, int index, Run *run) {
     UNROLL for (int line = 0; line < TILE_BLOCK / RUNS; line += 64)
         __builtin_prefetch(block + index * (TILE_BLOCK / RUNS) + line + READ_AHEAD);
     decode_run(block, index, run);
+    UNROLL for (int g = 0; g < GROUPS; g++) if (ZERO) run->offset[g] = run->scale[g] * (float)-ZERO;
 }
 
 static void multiply(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums) {
@@ -53,16 +55,20 @@ static void multiply(const char *tile, i64 blocks, const void *activations, i64 
         for (const char *block = tile; block < end; block += TILE_BLOCK)
             UNROLL for (int index = 0; index < RUNS; index++) {
                 start_run(block, index, &run);
-                sum = accumulate(&run, x++, sum);
+                accumulate(&run, x++, 1, &sum);
             }
         STORE(sums, sum);
         return;
     }
     // A decoded run stays in registers while the tokens go by.
     for (const char *block = tile; block < end; block += TILE_BLOCK)
-        UNROLL for (int index = 0; index < RUNS; index++) {
-            start_run(block, index, &run);
-            for (float *sum = sums; sum < sums + tokens * STRIP; sum += STRIP) STORE(sum, accumulate(&run, x++, load(sum)));
+        for (int index = 0; index < RUNS; index++, x += tokens) {
+#define CASE(known) case known: start_run(block, known % RUNS, &run); break;
+            switch (index) { CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) default: start_run(block, RUNS - 1, &run); }
+            i64 t = 0;
+            for (; t + TOGETHER <= tokens; t += TOGETHER) accumulate(&run, x + t, TOGETHER, (vfloat *)(sums + t * STRIP));
+            if (tokens & 2) accumulate(&run, x + t, 2, (vfloat *)(sums + t * STRIP)), t += 2;
+            if (tokens & 1) accumulate(&run, x + t, 1, (vfloat *)(sums + t * STRIP));
         }
 }
 
@@ -73,7 +79,7 @@ static void decode(const char *tile, i64 blocks, i64 lane, float *row) {
         for (int i = 0; i < RUN; i++) {
             uint8_t code = run.codes[i / 4][lane] >> i % 4 * 8;
             float weight = run.scale[i / GROUP][lane] * (int8_t)(code - ZERO);
-            row[index * RUN + i] = HAS_MINIMUM ? weight - run.minimum[i / GROUP][lane] : weight;
+            row[index * RUN + i] = HAS_OFFSET ? weight + run.offset[i / GROUP][lane] : weight;
         }
     }
 }

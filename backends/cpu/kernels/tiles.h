@@ -17,7 +17,8 @@ enum {
 // A run of one token. Activations are laid out [run][token], in one of these two forms.
 typedef struct {
     int8_t levels[RUN];
-    float scale, sum, half_sums[2];
+    float scale;
+    float sum, half_sums[2];  // Of the scaled levels.
 } Quantised;
 
 typedef struct {
