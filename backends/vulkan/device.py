@@ -142,6 +142,7 @@ class VulkanDevice(Device):
             raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: {error}") from None
 
     def free_memory(self) -> int:
+        self._queue.check()
         if self._queue.has_garbage:
             self.synchronize()
         memory, unclaimed = self._memory, self.adapter.unclaimed_bytes()

@@ -1,6 +1,5 @@
 """Buffers carved out of large blocks, since drivers allocate slowly and allow few allocations."""
 
-import bisect
 import functools
 import weakref
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import vulkan as vk
 
 from crosstie.backends.vulkan.api import NULL, create, ffi, lib
 from crosstie.backends.vulkan.queue import Queue
+from crosstie.backends.vulkan.ranges import Gaps
 from crosstie.core.device import Buffer, Region
 from crosstie.core.errors import DeviceError, OutOfMemory
 from crosstie.core.graph import Bytes
@@ -23,32 +23,6 @@ _USAGE = (
 )
 _LOCAL, _CACHED = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-
-
-class Gaps:
-    """The free ranges of a block, in order and never adjacent."""
-
-    def __init__(self, size: int) -> None:
-        self.ranges = [(0, size)]
-
-    def take(self, size: int) -> int | None:
-        """The start of the tightest gap that holds `size`."""
-        fitting = [(end - start, index) for index, (start, end) in enumerate(self.ranges) if end - start >= size]
-        if not fitting:
-            return None
-        _, index = min(fitting)
-        start, end = self.ranges[index]
-        self.ranges[index : index + 1] = [(start + size, end)] if start + size < end else []
-        return start
-
-    def give(self, start: int, size: int) -> None:
-        end, index = start + size, bisect.bisect(self.ranges, (start, start))
-        if index < len(self.ranges) and self.ranges[index][0] == end:
-            end = self.ranges.pop(index)[1]
-        if index and self.ranges[index - 1][1] == start:
-            index -= 1
-            start = self.ranges.pop(index)[0]
-        self.ranges.insert(index, (start, end))
 
 
 class Block:

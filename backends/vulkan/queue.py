@@ -10,7 +10,7 @@ import vulkan as vk
 
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.api import NULL, Handle, call, create, ffi, lib
-from crosstie.backends.vulkan.hazards import Hazards, Span
+from crosstie.backends.vulkan.ranges import Hazards, Span
 from crosstie.core.device import Event
 from crosstie.core.errors import DeviceError, DeviceLost
 
