@@ -12,6 +12,8 @@ import crosstie as ct
 from crosstie.core.graph import Constant, dense_nbytes
 from crosstie.plugins.files.errors import ModelFileError
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class MappedFile:
     """It stays open, so a model survives its file being moved or replaced."""
@@ -26,6 +28,8 @@ class MappedFile:
             raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self._descriptor)
         self.size = os.fstat(self._descriptor).st_size
+        if os.pread(self._descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
+            raise ModelFileError(f"{path} is only a Git LFS pointer; fetch the file itself with `git lfs pull`")
 
     def map(self, offset: int, nbytes: int) -> memoryview:
         if not nbytes:

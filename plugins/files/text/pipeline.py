@@ -16,10 +16,9 @@ _SPACE = "Ġ"
 class Pipeline:
     def __init__(self, description: str, source: str) -> None:
         try:
-            self._tokenizer = _load(description)
+            self._tokenizer, self._added = _load(description)
         except Exception as error:  # The library has no error type of its own.
             raise ModelFileError(f"the tokenizer of {source} is damaged: {error}") from None
-        self._added = self._tokenizer.get_added_tokens_decoder()
         self.size: int = max(self._tokenizer.get_vocab_size(), max(self._added, default=-1) + 1)
         self.controls = {token.content: number for number, token in self._added.items() if token.special}
         space = self._tokenizer.token_to_id(_SPACE)
@@ -48,7 +47,8 @@ class Pipeline:
         return list(self._tokenizer.encode("", add_special_tokens=True).ids)
 
 
-def _load(description: str) -> Any:
+def _load(description: str) -> tuple[Any, dict[int, Any]]:
+    """What encodes, and the tokens that it finds whole."""
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_str(description)
@@ -56,6 +56,7 @@ def _load(description: str) -> Any:
     if tokenizers.__version__.startswith("0."):
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        return tokenizer
+        return tokenizer, tokenizer.get_added_tokens_decoder()
     tokenizer.truncation = tokenizer.padding = None
-    return tokenizer.compile()
+    compiled = tokenizer.compile()
+    return compiled, compiled.added_tokens
