@@ -1,0 +1,129 @@
+import ast
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import crosstie as ct
+from crosstie import backends
+from crosstie.conformance.kit.command import write_package
+
+ROOT = Path(__file__).parents[3]
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == status, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout + done.stderr * bool(status)
+
+
+def as_if_installed(package):
+    """An environment in which the package's entry points are found."""
+    ((name, module),) = tomllib.loads((package / "pyproject.toml").read_text())["project"]["entry-points"][
+        "crosstie"
+    ].items()
+    metadata = package / "src" / f"{module}-0.1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 0.1.0\n")
+    (metadata / "entry_points.txt").write_text(f"[crosstie]\n{name} = {module}\n")
+    return os.environ | {"PYTHONPATH": str(package / "src"), "CROSSTIE_CACHE": str(package / "cache")}
+
+
+def tutorial_edits():
+    """The file, language and text of each block of code in the tutorial that follows a file's name."""
+    return re.findall(
+        r"`(src/\S+)`:\n\n```(python|diff)\n(.*?)```", (ROOT / "docs/writing-a-backend.md").read_text(), re.S
+    )
+
+
+def apply(package, file, language, text):
+    path = package / file
+    for hunk in text.split("@@\n") if language == "diff" else ():
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
+        assert path.read_text().count(old) == 1, old
+        path.write_text(path.read_text().replace(old, new))
+    if language == "python":
+        path.write_text(text)
+
+
+def test_the_package_is_short_public_and_passes_its_own_test(tmp_path):
+    assert "--device my-chip" in run(sys.executable, "-m", "crosstie", "new-backend", "My-Chip", cwd=tmp_path)
+    (package,) = tmp_path.iterdir()
+    sources = [path.read_text() for path in package.glob("src/crosstie_my_chip/*.py")]
+    assert 100 < sum(len(text.splitlines()) for text in sources) < 165
+    for node in (node for text in sources for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("crosstie."):
+            assert node.module == "crosstie.backends"
+            assert {alias.name for alias in node.names} <= set(backends.__all__)
+    assert "1 passed" in run(
+        sys.executable, "-m", "pytest", "tests/test_device.py", cwd=package, env=as_if_installed(package)
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["", "9lives", "../up", "a b", "a--b", "a\n", "x" * 33, "naïve", "cpu", "Reference", "cli"]
+)
+def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, name):
+    with pytest.raises(ct.Error, match="cannot name a backend|already called"):
+        write_package(name, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_fills_an_empty_folder_but_replaces_nothing(tmp_path):
+    (tmp_path / "abacus").mkdir()
+    readme = write_package("abacus", tmp_path) / "README.md"
+    readme.write_text("mine")
+    with pytest.raises(ct.Error, match="already exists"):
+        write_package("abacus", tmp_path)
+    assert readme.read_text() == "mine"
+
+
+def test_the_reference_names_every_part_of_the_contract():
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/contract.md").read_text()))))
+    records = (backends.Backend, backends.DeviceInfo, backends.Capabilities, backends.Partition)
+    names = {field.name for record in records for field in dataclasses.fields(record)}
+    names |= {name for base in (backends.Device, backends.Executable) for name in vars(base) if name[0] != "_"}
+    names |= {*backends.__all__, *backends.ops.__all__} - {"PRIMITIVES", "LinearParts"}
+    assert not names - words
+
+
+@pytest.mark.slow
+def test_the_tutorial_works_as_written(tmp_path):
+    package = write_package("abacus", tmp_path)
+    environment = as_if_installed(package)
+
+    def conform(status):
+        command = (sys.executable, "-m", "crosstie")
+        run(
+            *command,
+            "conform",
+            "--device",
+            "abacus",
+            "--match",
+            "linear",
+            "--match",
+            "cached_attention",
+            "--quick",
+            status=status,
+            env=environment,
+        )
+        report = json.loads(run(*command, "matrix", "--json", env=environment))
+        return {feature["name"]: feature["cells"][0] for feature in report["features"]}
+
+    *lessons, fault = tutorial_edits()
+    assert len(lessons) == 4
+    for edit in lessons:
+        apply(package, *edit)
+    cells = conform(0)
+    assert cells["linear Q4_K"]["status"] == cells["cached_attention"]["status"] == "native"
+    apply(package, *fault)
+    cells = conform(1)
+    assert cells["linear Q4_K"]["status"] == "native"
+    assert cells["cached_attention"]["failures"]
+    assert all("window" in failure["case"] for failure in cells["cached_attention"]["failures"])
