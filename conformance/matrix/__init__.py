@@ -1,0 +1,1 @@
+"""The report of what each device was seen to do."""

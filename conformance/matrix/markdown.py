@@ -1,0 +1,76 @@
+"""The report as Markdown."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from crosstie.conformance.matrix.report import STATUSES, Record, failed, rate_of
+
+
+def _text(words: str) -> str:
+    """Words from a driver, which must stay words. An underscore inside a word is no markup."""
+    return re.sub(
+        r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(words.split())
+    )
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:
+    header = list(header)
+    for row in (header, ["---"] * len(header), *rows):
+        yield f"| {' | '.join(row)} |"
+    yield ""
+
+
+def _device(device: Record) -> list[str]:
+    notes = " **(software driver)**" * device["software"] + " **(disqualified)**" * bool(device["disqualified"])
+    return [
+        _text(device["label"]),
+        _text(device["description"]) + notes,
+        _text(", ".join(filter(None, (device["driver"], device["compiler"])))),
+        _text(device["date"][:10]),
+        f"{device['counts']['pass']:,}",
+        f"{failed(device['counts']):,}",
+    ]
+
+
+def _cell(cell: Record) -> str:
+    return _text(f"{STATUSES[cell['status']].symbol} {cell['status']}" + (f", {rate_of(cell)}" if cell["rate"] else ""))
+
+
+def _limits(report: Record, column: int) -> Iterator[str]:
+    limits: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    failures = {}
+    for feature in report["features"]:
+        cell = feature["cells"][column]
+        failures |= {each["case"]: each for each in cell["failures"]}
+        for limit in cell["limits"]:
+            limits[" ".join(limit["tags"]) or "any", limit["status"], limit["reason"]].append(feature["name"])
+    if limits or failures:
+        yield from (f"### {_text(report['devices'][column]['label'])}", "")
+    if limits:
+        rows = (map(_text, (", ".join(dict.fromkeys(names)), *limit)) for limit, names in limits.items())
+        yield from _table(("Features", "Work with these tags", "Is", "Because"), rows)
+    if failures:
+        rows = (map(_text, (f["case"], f["outcome"], f["message"], f["repeat"])) for f in failures.values())
+        yield from _table(("Failing case", "Outcome", "What happened", "To repeat it"), rows)
+
+
+def _lines(report: Record) -> Iterator[str]:
+    yield from ("# Capability matrix", "")
+    yield from ("What each device did in the conformance suite. `crosstie matrix` writes this from certificates.", "")
+    header = ("Column", "Device", "Driver and compiler", "Tested", "Cases passed", "Failed")
+    yield from _table(header, map(_device, report["devices"]))
+    yield from _table(("Mark", "Meaning"), ((f"{mark} {name}", meaning) for name, (mark, meaning) in STATUSES.items()))
+    labels = [_text(device["label"]) + " (software)" * device["software"] for device in report["devices"]]
+    for group, features in itertools.groupby(report["features"], lambda feature: feature["group"]):
+        yield from (f"## {_text(group)}", "")
+        yield from _table(
+            ("Feature", *labels), ((_text(each["name"]), *map(_cell, each["cells"])) for each in features)
+        )
+    if limits := [line for column in range(len(labels)) for line in _limits(report, column)]:
+        yield from ("## Limits and failures", "", *limits)
+
+
+def render(report: Record) -> str:
+    return "\n".join(_lines(report))

@@ -1,0 +1,88 @@
+"""Finds certificates, merges those of one device, and keeps compact copies."""
+
+import gzip
+import hashlib
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from crosstie.core import certificates
+from crosstie.core.cache import write_atomically
+from crosstie.core.certificates import FAILURES, Certificate, CertificateError, Feature, Result
+
+MAX_BYTES = 2**26
+_SUFFIXES = (".json", ".json.gz")
+
+
+def read(path: Path) -> Certificate:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise CertificateError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if len(text) > MAX_BYTES:
+        raise CertificateError(f"{path} is not a certificate: it holds more than {MAX_BYTES >> 20} MiB")
+    return certificates.loads(text, f"the certificate {path}")
+
+
+def files(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif found := sorted(each for each in path.rglob("*") if each.name.endswith(_SUFFIXES)):
+            yield from found
+        else:
+            raise CertificateError(f"{path} holds no certificate (*.json or *.json.gz)")
+
+
+def _telling_result(result: Result) -> tuple[bool, bool]:
+    return result.outcome in FAILURES, result.outcome != "not run"
+
+
+def _telling_feature(feature: Feature) -> tuple[int, bool, int]:
+    failures = sum(limit.status == "disabled" for limit in feature.limits) + (feature.status == "disabled")
+    return failures, feature.status != "untested", len(feature.limits)
+
+
+def _merged(runs: Sequence[Certificate]) -> Certificate:
+    """Runs of the latest code count. Among those, a failure anywhere beats a pass, and a test beats none."""
+    runs = sorted(runs, key=lambda run: (run.date, run.identity), reverse=True)
+    runs = [run for run in runs if run.identity == runs[0].identity]
+    results: dict[str, list[Result]] = defaultdict(list)
+    features: dict[str, list[Feature]] = defaultdict(list)
+    for run in runs:
+        for result in run.results.values():
+            results[result.case].append(result)
+    for run in sorted(runs, key=lambda run: run.counts["not run"] - len(run.results)):
+        for feature in run.features:
+            features[feature.name].append(feature)
+    return replace(
+        runs[0],
+        results={case: max(found, key=_telling_result) for case, found in results.items()},
+        features=tuple(max(found, key=_telling_feature) for found in features.values()),
+        disabled=tuple(dict.fromkeys(finding for run in runs for finding in run.disabled)),
+    )
+
+
+def _column(certificate: Certificate) -> tuple[str, ...]:
+    return certificate.identity[:4]
+
+
+def merge(found: Iterable[Certificate]) -> list[Certificate]:
+    """One certificate for each backend, hardware, driver and compiler, with software drivers last."""
+    columns: dict[tuple[str, ...], list[Certificate]] = defaultdict(list)
+    for certificate in found:
+        columns[_column(certificate)].append(certificate)
+    return sorted(map(_merged, columns.values()), key=lambda each: (each.software, _column(each)))
+
+
+def keep(certificate: Certificate, folder: Path) -> None:
+    """Store what the report needs: the same certificate, compressed, without the tags of each case."""
+    results = {case: result._replace(tags="", checks=()) for case, result in certificate.results.items()}
+    words = re.findall("[a-z0-9]+", " ".join(_column(certificate)[:2]).lower())
+    name = f"{'-'.join(words)[:40]}-{hashlib.sha256(repr(_column(certificate)).encode()).hexdigest()[:6]}.json.gz"
+    text = certificates.dumps(replace(certificate, results=results))
+    write_atomically(folder / name, gzip.compress(text.encode(), mtime=0))

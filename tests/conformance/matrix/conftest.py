@@ -1,0 +1,41 @@
+import pytest
+
+from crosstie.core import certificates
+from crosstie.core.certificates import Certificate, Feature, Finding, Identity, Result
+
+MARKUP = "Card </script><img src=x onerror=alert(1)> | **9** [a](b) {{ 7 * 7 }}"
+
+
+@pytest.fixture
+def two_machines(tmp_path):
+    """A folder with the certificates of a sound device and of a faulty one."""
+    rows = {"copy": "Primitives", "softmax": "Ops", "rope": "Ops", "linear Q4_0": "Weights"}
+    passes = {name: Result(name, name, "pass", "native") for name in rows}
+    sound = Certificate(
+        Identity("cpu", "Plain processor", "kernel 1", "cc 2"),
+        "cpu:0",
+        date="2026-01-02T03:04:05",
+        results=passes,
+        features=tuple(Feature(name, group, "native", (), 12.345, "GB/s") for name, group in rows.items()),
+    )
+    failure = Result(
+        "copy/layout=transposed", "copy", "wrong", "native", message=MARKUP, repeat="crosstie conform --case x"
+    )
+    limit = Finding("disabled", "layout:transposed op:copy", "it ignores a stride", (failure.case,))
+    faulty = Certificate(
+        Identity("vulkan", MARKUP, MARKUP),
+        "vulkan:0",
+        software=True,
+        date="2026-01-03T03:04:05",
+        results={failure.case: failure, "copy": passes["copy"]},
+        disabled=(limit,),
+        features=(
+            Feature("copy", "Primitives", "partial", (limit,)),
+            Feature("softmax", "Ops", "decomposed"),
+            Feature("linear Q4_0", "Weights", "unsupported", (Finding("unsupported", "", "it has no 8-bit loads"),)),
+        ),
+    )
+    folder = tmp_path / "certificates"
+    certificates.write(sound, folder / "b" / "sound.json")
+    certificates.write(faulty, folder / "a" / "faulty.json")
+    return folder

@@ -1,0 +1,122 @@
+import gzip
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from crosstie.conformance.matrix import report, sources
+from crosstie.core import certificates
+from crosstie.core.certificates import Feature, Finding
+from crosstie.plugins.cli.main import main
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+@pytest.fixture
+def matrix(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(["matrix", *map(str, arguments)])
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def statuses(record):
+    return {feature["name"]: [cell["status"] for cell in feature["cells"]] for feature in record["features"]}
+
+
+def test_machines_become_columns(matrix, two_machines):
+    record = json.loads(matrix(two_machines, two_machines / "b/sound.json", "--json").out)
+    assert [(device["label"], device["software"]) for device in record["devices"]] == [("cpu", False), ("vulkan", True)]
+    assert statuses(record) == {
+        "copy": ["native", "partial"],
+        "softmax": ["native", "decomposed"],
+        "rope": ["native", "untested"],
+        "linear Q4_0": ["native", "unsupported"],
+    }
+    cell = record["features"][0]["cells"][1]
+    assert cell["limits"][0]["tags"] == ["layout:transposed", "op:copy"]
+    assert cell["failures"][0]["repeat"] == "crosstie conform --case x"
+
+
+def test_markup_stays_text_in_markdown(matrix, two_machines):
+    name = certificates.read(two_machines / "a/faulty.json").identity.description
+    tokens = MarkdownIt().enable("table").parse(matrix(two_machines).out)
+    texts = [child.content for token in tokens for child in token.children or () if child.type == "text"]
+    assert {name, f"{name} ", "● native, 12.3 GB/s", "layout:transposed op:copy", "vulkan (software)"} <= set(texts)
+
+
+def test_a_failure_on_one_of_two_like_machines_shows_until_the_code_changes(two_machines):
+    faulty = certificates.read(two_machines / "a/faulty.json")
+    features = (Feature("copy", "Primitives", "native"), Feature("softmax", "Ops", "untested"))
+    later = replace(faulty, date="2027", results={}, disabled=(), features=features)
+    for runs in ([faulty, later], [later, faulty]):
+        assert statuses(report.build(sources.merge(runs))) == statuses(report.build([faulty]))
+    mended = replace(later, identity=later.identity._replace(sources="new"))
+    assert statuses(report.build(sources.merge([mended, faulty]))) == {"copy": ["native"], "softmax": ["untested"]}
+    other_driver = replace(later, identity=later.identity._replace(driver="new"))
+    assert [each["label"] for each in report.build(sources.merge([other_driver, faulty]))["devices"]] == [
+        "vulkan 1",
+        "vulkan 2",
+    ]
+
+
+def test_nothing_looks_usable_on_a_disqualified_device(two_machines):
+    sound = certificates.read(two_machines / "b/sound.json")
+    broken = replace(sound, disabled=(Finding("disabled", certificates.WHOLE_DEVICE, "uploads lose bytes"),))
+    cells = [feature["cells"][0] for feature in report.build([broken])["features"]]
+    assert {(cell["status"], cell["rate"], cell["limits"][0]["reason"]) for cell in cells} == {
+        ("disabled", None, "uploads lose bytes")
+    }
+
+
+def test_kept_copies_give_the_same_files(matrix, two_machines, tmp_path):
+    def written(source, *more):
+        paths = [tmp_path / "new folder" / f"report{suffix}" for suffix in (".md", ".json", ".HTML")]
+        assert not matrix(source, *more, *(f"--out={path}" for path in paths)).out
+        return [path.read_bytes() for path in paths]
+
+    assert written(two_machines, "--keep", tmp_path / "kept") == written(tmp_path / "kept", "--keep", tmp_path / "kept")
+    assert len(list((tmp_path / "kept").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("bad.json", lambda text: text[:-40], "is damaged"),
+        ("bad.json", lambda text: text.replace(b'"wrong"', b'"pass"'), "checksum"),
+        ("bad.json", lambda text: text.replace(b'"version": ', b'"version": 9'), "upgrade"),
+        ("bad.json.gz", lambda text: gzip.compress(text)[:-20], "cannot read"),
+        ("bad.json.gz", lambda text: gzip.compress(bytes(2**20)) * 65, "more than 64 MiB"),
+    ],
+)
+def test_a_bad_certificate_is_named_and_the_old_report_is_kept(matrix, two_machines, tmp_path, name, damage, cause):
+    (two_machines / name).write_bytes(damage((two_machines / "a/faulty.json").read_bytes()))
+    (tmp_path / "report.md").write_text("old")
+    message = matrix(two_machines, "--out", tmp_path / "report.md", status=1).err
+    assert name in message and cause in message
+    assert (tmp_path / "report.md").read_text() == "old"
+
+
+def test_by_default_it_reads_the_cache_and_leaves_out_what_is_damaged(matrix, two_machines):
+    (two_machines / "a/faulty.json").write_text("{")
+    printed = matrix("--json")
+    assert "faulty.json is damaged" in printed.err
+    assert [device["backend"] for device in json.loads(printed.out)["devices"]] == ["cpu"]
+
+
+def test_mistakes_are_explained(matrix, two_machines, tmp_path, monkeypatch):
+    assert ".html, .md, .json" in matrix("--out", tmp_path / "report.pdf", status=1).err
+    assert "one of the certificates" in matrix(two_machines, "--out", two_machines / "b/sound.json", status=1).err
+    assert "No such file" in matrix(tmp_path / "absent.json", status=1).err
+    (tmp_path / "empty").mkdir()
+    assert "holds no certificate" in matrix(tmp_path / "empty", status=1).err
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path / "empty"))
+    assert "crosstie conform" in matrix(status=1).err

@@ -1,0 +1,104 @@
+"""The page in a real browser: playwright, with the system's chromium."""
+
+import os
+import shutil
+
+import pytest
+
+from crosstie.conformance.matrix import page as html
+from crosstie.conformance.matrix import report, sources
+
+pytestmark = pytest.mark.slow
+
+CONTRAST = """(element) => {
+  const context = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+  const luminance = (...colours) => {
+    for (const colour of colours) { context.fillStyle = colour; context.fillRect(0, 0, 1, 1); }
+    const [r, g, b] = [...context.getImageData(0, 0, 1, 1).data].map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const [own, table] = [element, element.closest("table")].map((each) => getComputedStyle(each));
+  return luminance(own.color) / luminance(table.backgroundColor, own.backgroundColor);
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        chromium = None
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs playwright, and chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser, two_machines, tmp_path):
+    file, opened, problems = tmp_path / "matrix.html", browser.new_page(offline=True), []
+    file.write_text(html.render(report.build(sources.merge(map(sources.read, sources.files([two_machines]))))), "utf-8")
+    for event in ("pageerror", "console", "dialog"):
+        opened.on(event, lambda problem: problems.append(problem))
+    opened.on("request", lambda request: request.url == file.as_uri() or problems.append(request))
+    opened.goto(file.as_uri())
+    yield opened
+    opened.close()
+    assert not problems
+
+
+def shown(page):
+    return page.locator("tr.feature:visible th").all_inner_texts()
+
+
+def test_search_and_filters(page):
+    assert shown(page) == ["copy", "softmax", "rope", "linear Q4_0"]
+    for words, expected in [
+        ("q4_0 LIN", ["linear Q4_0"]),
+        ("transposed", ["copy"]),
+        ("ops", ["softmax", "rope"]),
+        ("(", ["copy"]),
+        ("zz", []),
+    ]:
+        page.get_by_role("searchbox").fill(words)
+        assert shown(page) == expected
+    assert page.get_by_text("No feature matches").is_visible()
+    page.get_by_role("searchbox").fill("")
+    page.get_by_role("checkbox", name="disabled").check()
+    page.get_by_role("checkbox", name="untested").check()
+    assert shown(page) == ["copy", "rope"]
+    assert page.locator("output").inner_text() == "2 of 4 features"
+    page.get_by_role("combobox").select_option(label="cpu")
+    assert shown(page) == []
+    assert page.locator("thead .name:visible").all_inner_texts() == ["cpu"]
+
+
+def test_the_keyboard_reaches_a_failing_case_and_comes_back(page):
+    for key in ["/", *["Tab"] * 8, "End", "ArrowRight", "ArrowRight", "Home", "Enter"]:
+        page.keyboard.press(key)
+    assert page.get_by_role("dialog").get_by_role("heading", level=2).inner_text() == "copy on vulkan"
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert "crosstie conform --case x" in page.locator("article:focus").inner_text()
+    page.keyboard.press("Escape")
+    page.keyboard.press("ArrowDown")
+    assert page.locator(":focus").inner_text().split() == ["◇", "decomposed"]
+
+
+def test_markup_stays_text(page, two_machines):
+    name = sources.read(two_machines / "a/faulty.json").identity.description
+    assert page.locator(".hardware").last.inner_text() == name
+    assert page.locator(".badge").inner_text() == "software"
+    page.get_by_role("button", name="partial").click()
+    assert page.get_by_role("dialog").inner_text().count(name) == 3
+    assert not page.locator("img").count()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_status_is_a_legible_word(page, scheme):
+    page.emulate_media(color_scheme=scheme)
+    for button in page.locator("td button").all():
+        assert button.get_attribute("class") in button.inner_text()
+        ratio = button.evaluate(CONTRAST)
+        assert (ratio if scheme == "dark" else 1 / ratio) > 4.5
