@@ -11,6 +11,9 @@ from crosstie.core.ops import Attention, CachedAttention
 CHUNK, PARTS, FEW, MANY = 32, 4, 32, 64
 MANY_FROM = 16
 """Queries for each key head, from which they fill the lanes well enough."""
+_TEAM_BYTES = 2048
+"""How much of each cell an item of `attend_few` reads."""
+_BLOCK_BYTES = 64 + 40 * MANY
 
 
 class _Operands(NamedTuple):
@@ -55,13 +58,16 @@ def _parameters(node: Node) -> list[Field]:
 
 
 def _few(node: Node, binding: Binding) -> list[Step]:
-    operands, parameters = _Operands.of(node), _parameters(node)
+    operands = _Operands.of(node)
     blocks, sizes = operands.blocks(FEW), operands.padded_sizes(binding.lanes)
     floats = blocks * PARTS * min(operands.queries, FEW) * (sizes[1] + 2 * binding.lanes)
     arguments: list[Field] = [*map(binding.array, operands), Shared(4 * floats)]
-    scratch = 4 * (CHUNK + FEW) * sum(sizes)
+    key_heads = operands.keys.shape[2]
+    heads = min(key_heads, pieces(_TEAM_BYTES, 2 * sizes[0]), max(blocks * PARTS // (2 * binding.threads), 1))
+    parameters, items = [*_parameters(node), heads], blocks // key_heads * pieces(key_heads, heads) * PARTS
+    scratch = heads * (_BLOCK_BYTES + 4 * FEW * sizes[0]) + 4 * CHUNK * sum(sizes)
     return [
-        Step(tuned("attention.c", "attend_few"), arguments, parameters, blocks * PARTS, operands.cost, scratch),
+        Step(tuned("attention.c", "attend_few"), arguments, parameters, items, operands.cost, scratch),
         Step(tuned("attention.c", "join_parts"), arguments, parameters, blocks, floats, scratch),
     ]
 

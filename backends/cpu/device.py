@@ -53,7 +53,7 @@ class CpuDevice(HostMemory, Device):
         return super().prepare(constant, layout)
 
     def compile(self, partition: Partition) -> Executable:
-        binding = Binding(partition, self.instructions.lanes, self._generator.prelude)
+        binding = Binding(partition, self.instructions.lanes, self.threads, self._generator.prelude)
         memory: list[object] = [partition]
         return Steps(self._pool, [self._steps(node, binding, memory) for node in partition.nodes], memory)
 

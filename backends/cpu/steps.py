@@ -88,6 +88,7 @@ class Binding:
 
     partition: Partition
     lanes: int
+    threads: int
     prelude: str
     """The generator's, for epilogues."""
 

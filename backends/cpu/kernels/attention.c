@@ -7,6 +7,7 @@ enum {
     PARTS = 4,   // `attend_few` deals chunks out to this many parts, whatever the threads, rows and context.
     FEW = 32,    // The most queries in an item of `attend_few`.
     MANY = 64,   // The same for `attend_many`.
+    TOGETHER = 3,  // The most queries that share each load in `attend_few`.
     WIDE = 2 * LANES,
 };
 
@@ -21,6 +22,7 @@ typedef struct {
 typedef struct {
     double scale;
     i64 window, causal;
+    i64 heads;  // Key heads in an item of `attend_few`.
 } Parameters;
 
 typedef struct {
@@ -61,18 +63,38 @@ static void find_block(const Arguments *a, const Parameters *p, i64 number, i64 
     }
 }
 
-INLINE void fetch_cell(const Array *cache, const char *head, i64 cell) {
-    for (i64 byte = 0; byte < cache->shape[3] * (cache->type == TYPE_F32 ? 4 : 2); byte += 64)
-        __builtin_prefetch(head + cell * cache->stride[1] + byte);
+// Some cells of one key head. While cell c is read, the row at next + ahead[c] is asked of memory.
+typedef struct {
+    const char *cells;
+    i64 pitch;
+    const char *next;
+    const i64 *ahead;
+} Chunk;
+
+static const i64 NOWHERE[CHUNK];
+
+// Whether the kernels can read it where it lies, in whole groups of vectors.
+INLINE int is_regular(const Array *cache) {
+    return cache->type == TYPE_F16 && cache->stride[3] == 2 && cache->shape[3] == padded(cache->shape[3]);
 }
 
-// Converts the cells of a chunk that the block sees, and asks memory for those `ahead` cells further on.
-static void read_chunk(const Array *cache, const char *head, const Block *block, i64 start, i64 ahead, float *rows) {
-    i64 size = padded(cache->shape[3]);
-    for (i64 cell = most(start, block->first); cell < least(start + CHUNK, block->end); cell++) {
-        if (cell + ahead < block->end) fetch_cell(cache, head, cell + ahead);
-        read_row(rows + (cell - start) * size, head + cell * cache->stride[1], cache->type, cache->stride[3], cache->shape[3], size);
+INLINE void fetch(const char *start, i64 bytes) {
+    for (i64 byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 1);
+}
+
+// Cells [first, end) of the chunk at `start`, as padded rows of f32.
+static Chunk widen(const Array *cache, const char *head, i64 start, i64 first, i64 end, float *rows) {
+    const Array from = *cache;
+    i64 size = padded(from.shape[3]);
+    for (i64 c = first; c < end; c++) {
+        const char *cell = head + (start + c) * from.stride[1];
+        if (!is_regular(&from)) read_row(rows + c * size, cell, from.type, from.stride[3], from.shape[3], size);
+        else for (i64 d = 0; d < size; d += 4 * LANES) {
+            fetch(cell + CHUNK * from.stride[1] + 2 * d, 8 * LANES);
+            UNROLL for (int i = 0; i < 4; i++) STORE(rows + c * size + d + i * LANES, load_as(cell + 2 * (d + i * LANES), TYPE_F16));
+        }
     }
+    return (Chunk){(const char *)rows, size * sizeof(float), (const char *)rows, NOWHERE};
 }
 
 // What to subtract from scores. A query that has seen nothing so far must not get infinity minus infinity.
@@ -86,43 +108,78 @@ typedef struct {
 
 INLINE i64 partial_floats(const Block *block) { return block->value_size + 2 * LANES; }
 
-INLINE void attend_chunk(const Arguments *a, const Parameters *p, const Block *block, const Query *query, i64 start,
-                         const float *q, const float *keys, const float *values, float *sums) {
-    i64 first = most(query->first - start, 0), end = least(query->end - start, CHUNK), size = block->size;
-    if (first >= end) return;
-    Progress *progress = (Progress *)(sums + block->value_size);
-    vfloat scores[CHUNK / LANES], top = progress->top;
+// The products of `count` queries with cells [first, end), each still spread over a vector.
+INLINE void score(Chunk keys, int type, i64 first, i64 end, const float *q, i64 size, int count, vfloat (*dots)[CHUNK]) {
+    const int bytes = type == TYPE_F16 ? 2 : 4;
+    for (i64 c = first / 4 * 4; c < end; c += 4) {
+        const char *cells[4];
+        vfloat tile[TOGETHER][4] = {{{0}}};
+        UNROLL for (int i = 0; i < 4; i++) cells[i] = keys.cells + least(c + i, end - 1) * keys.pitch;
+        for (i64 group = 0; group < size; group += 4 * LANES) {
+            UNROLL for (int i = 0; i < 4; i++) fetch(keys.next + keys.ahead[c + i] + group * bytes, 8 * LANES);
+            UNROLL for (int v = 0; v < 4; v++)
+                UNROLL for (int i = 0; i < 4; i++) {
+                    i64 d = group + v * LANES;
+                    vfloat key = load_as(cells[i] + d * bytes, type);
+                    UNROLL for (int n = 0; n < count; n++) tile[n][i] = multiply_add(load(q + n * size + d), key, tile[n][i]);
+                }
+        }
+        UNROLL for (int i = 0; i < 4 * count; i++) dots[i / 4][c + i % 4] = tile[i / 4][i % 4];
+    }
+}
+
+// Turns a query's products into weights, which are 0 for the cells that it does not see. Gives its earlier sums' factor.
+static vfloat weigh(const Arguments *a, float scale, const Query *query, i64 start, i64 end, const vfloat *dots,
+                    Progress *progress, vfloat *weights) {
+    vfloat top = progress->top;
     i64 vectors = pieces(end, LANES);
     for (i64 v = 0; v < vectors; v++) {
-        vfloat dots[LANES] = {{0}};
-        for (i64 d = 0; d < size; d += LANES)
-            UNROLL for (int c = 0; c < LANES; c++) dots[c] = multiply_add(load(q + d), load(keys + (v * LANES + c) * size + d), dots[c]);
-        vfloat score = sum_each(dots) * (float)p->scale;
+        vfloat spread[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) spread[i] = dots[v * LANES + i];
+        vfloat scores = sum_each(spread) * scale;
         i64 cell = start + v * LANES;
-        if (query->mask) score += load_some(query->mask + cell * a->mask.stride[3], TYPE_F32, a->mask.stride[3], query->end - cell);
-        vint cells = LANE_NUMBERS + (int32_t)(v * LANES);
-        scores[v] = choose((cells >= (int32_t)first) & (cells < (int32_t)end), score, splat(-INFINITE));
-        top = larger(scores[v], top);
+        if (query->mask) scores += load_some(query->mask + cell * a->mask.stride[3], TYPE_F32, a->mask.stride[3], query->end - cell);
+        vint cells = LANE_NUMBERS + (int32_t)cell;
+        weights[v] = choose((cells >= (int32_t)query->first) & (cells < (int32_t)query->end), scores, splat(-INFINITE));
+        top = larger(weights[v], top);
     }
     top = splat(largest_lane(top));
     vfloat fade = exponential(progress->top - baseline(top)), total = progress->total * fade;
-    for (i64 v = 0; v < vectors; v++) total += scores[v] = exponential(scores[v] - baseline(top));
+    for (i64 v = 0; v < vectors; v++) total += weights[v] = exponential(weights[v] - baseline(top));
     *progress = (Progress){top, total};
-    const float *weights = (const float *)scores;
-    for (i64 d = 0; d < block->value_size; d += 4 * LANES) {
-        vfloat even[4], odd[4] = {{0}};
-        UNROLL for (int i = 0; i < 4; i++) even[i] = load(sums + d + i * LANES) * fade;
-#define ADD_CELL(chain, c) \
-    UNROLL for (int i = 0; i < 4; i++) \
-        chain[i] = multiply_add(splat(weights[c]), load(values + (c) * block->value_size + d + i * LANES), chain[i]);
-        i64 c = first;
-        for (; c + 1 < end; c += 2) {
-            ADD_CELL(even, c)
-            ADD_CELL(odd, c + 1)
+    return fade;
+}
+
+INLINE void mix(Chunk values, int type, i64 first, i64 end, const float (*weights)[CHUNK], const vfloat *fades, int count,
+                float *sums, i64 size, i64 pitch) {
+    const int bytes = type == TYPE_F16 ? 2 : 4;
+    for (i64 d = 0; d < size; d += 4 * LANES) {
+        vfloat tile[TOGETHER][4];
+        UNROLL for (int i = 0; i < 4 * count; i++) tile[i / 4][i % 4] = load(sums + i / 4 * pitch + d + i % 4 * LANES) * fades[i / 4];
+        for (i64 c = first; c < end; c++) {
+            const char *cell = values.cells + c * values.pitch + d * bytes;
+            fetch(values.next + values.ahead[c] + d * bytes, 8 * LANES);
+            UNROLL for (int i = 0; i < 4; i++) {
+                vfloat value = load_as(cell + i * LANES * bytes, type);
+                UNROLL for (int n = 0; n < count; n++) tile[n][i] = multiply_add(splat(weights[n][c]), value, tile[n][i]);
+            }
         }
-        if (c < end) ADD_CELL(even, c)
-        UNROLL for (int i = 0; i < 4; i++) STORE(sums + d + i * LANES, even[i] + odd[i]);
+        UNROLL for (int i = 0; i < 4 * count; i++) STORE(sums + i / 4 * pitch + d + i % 4 * LANES, tile[i / 4][i % 4]);
     }
+}
+
+// Takes `count` queries, from number `index` on, through one chunk. How queries are grouped changes no bits.
+INLINE void attend_chunk(const Arguments *a, const Parameters *p, const Block *block, i64 index, int count, i64 start,
+                         Chunk keys, Chunk values, int type, const float *q, float *sums) {
+    i64 first = most(block->first - start, 0), end = least(block->end - start, CHUNK), pitch = partial_floats(block);
+    vfloat dots[TOGETHER][CHUNK], weights[TOGETHER][CHUNK / LANES], fades[TOGETHER];
+    sums += index * pitch;
+    score(keys, type, first, end, q + index * block->size, block->size, count, dots);
+    for (int n = 0; n < count; n++) {
+        Progress *progress = (Progress *)(sums + n * pitch + block->value_size);
+        fades[n] = weigh(a, p->scale, &block->queries[index + n], start, end, dots[n], progress, weights[n]);
+    }
+    mix(values, type, first, end, (const float(*)[CHUNK])weights, fades, count, sums, block->value_size, pitch);
 }
 
 INLINE float *partials_of(const Arguments *a, const Block *block, i64 item) {
@@ -134,27 +191,67 @@ INLINE i64 first_chunk(const Block *block, i64 part) {
     return (chunk + (part - chunk % PARTS + PARTS) % PARTS) * CHUNK;
 }
 
-// An item is one part of one block. Cells go across the lanes.
+static void attend_head(const Arguments *a, const Parameters *p, const Block *block, i64 start, Chunk keys, Chunk values,
+                        const float *q, float *sums) {
+    for (i64 i = 0, left; (left = block->count - i); keys.ahead = values.ahead = NOWHERE) {
+        if (left == 1) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F16, q, sums), i += 1;
+        else if (left == 2 || left == 4) attend_chunk(a, p, block, i, 2, start, keys, values, TYPE_F16, q, sums), i += 2;
+        else attend_chunk(a, p, block, i, 3, start, keys, values, TYPE_F16, q, sums), i += 3;
+    }
+}
+
+static void attend_irregular_head(const Arguments *a, const Parameters *p, const Block *block, i64 start, const float *q,
+                                  float *sums, float *rows) {
+    i64 first = most(block->first - start, 0), end = least(block->end - start, CHUNK);
+    Chunk keys = widen(&a->keys, block->keys, start, first, end, rows);
+    Chunk values = widen(&a->values, block->values, start, first, end, rows + CHUNK * block->size);
+    for (i64 i = 0; i < block->count; i++) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F32, q, sums);
+}
+
+// An item is one part of the blocks of several adjacent key heads. Cells go across the lanes.
+//
+// A head's rows lie far apart, and memory gives such pieces slowly. So the heads take turns on each chunk, and
+// between them they fetch the next chunk in the order in which it is stored.
 KERNEL(attend_few, Arguments, Parameters) {
-    Block block;
+    i64 key_heads = a->keys.shape[2], runs = pieces(queries_per_head(a), FEW), teams = pieces(key_heads, p->heads);
+    char *rest = worker->scratch;
+    Block *blocks = carve(&rest, p->heads * sizeof(Block));
+    i64 q_floats = FEW * padded(a->q.shape[3]);
+    float *q = carve(&rest, p->heads * q_floats * sizeof(float)), *rows = (float *)rest;
     for (i64 item = begin; item < end; item++) {
-        if (item == begin || item % PARTS == 0) find_block(a, p, item / PARTS, FEW, &block);
-        i64 start = first_chunk(&block, item % PARTS), pitch = partial_floats(&block);
-        if (start >= block.end) continue;
-        for (i64 cell = start; cell < least(start + CHUNK, block.end); cell++) fetch_cell(&a->keys, block.keys, cell);
-        for (i64 cell = start; cell < least(start + CHUNK, block.end); cell++) fetch_cell(&a->values, block.values, cell);
-        float *keys = (float *)worker->scratch, *values = keys + CHUNK * block.size, *q = values + CHUNK * block.value_size;
-        float *sums = partials_of(a, &block, item);
-        __builtin_memset(sums, 0, block.count * pitch * sizeof(float));
-        for (i64 i = 0; i < block.count; i++) {
-            read_row(q + i * block.size, block.queries[i].q, a->q.type, a->q.stride[3], a->q.shape[3], block.size);
-            ((Progress *)(sums + i * pitch + block.value_size))->top = splat(-INFINITE);
-        }
-        for (; start < block.end; start += PARTS * CHUNK) {
-            read_chunk(&a->keys, block.keys, &block, start, PARTS * CHUNK, keys);
-            read_chunk(&a->values, block.values, &block, start, PARTS * CHUNK, values);
-            for (i64 i = 0; i < block.count; i++)
-                attend_chunk(a, p, &block, &block.queries[i], start, q + i * block.size, keys, values, sums + i * pitch);
+        i64 part = item % PARTS, run = item / PARTS % runs, team = item / PARTS / runs, head = team % teams * p->heads;
+        i64 heads = least(p->heads, key_heads - head), number = (team / teams * key_heads + head) * runs + run;
+        if (item == begin || part == 0)
+            for (i64 h = 0; h < heads; h++) find_block(a, p, number + h * runs, FEW, &blocks[h]);
+        i64 start = first_chunk(blocks, part), pitch = partial_floats(blocks);
+        if (start >= blocks->end) continue;
+        float *partials = partials_of(a, blocks, number * PARTS + part);
+        i64 partials_step = partials_of(a, blocks, runs * PARTS) - a->partials;
+        for (i64 h = 0; h < heads; h++)
+            for (i64 i = 0; i < blocks->count; i++) {
+                float *sums = partials + h * partials_step + i * pitch;
+                for (i64 d = 0; d < blocks->value_size; d += LANES) STORE(sums + d, splat(0));
+                *(Progress *)(sums + blocks->value_size) = (Progress){splat(-INFINITE), splat(0)};
+                read_row(q + h * q_floats + i * blocks->size, blocks[h].queries[i].q, a->q.type, a->q.stride[3], a->q.shape[3], blocks->size);
+            }
+        int regular = is_regular(&a->keys) && is_regular(&a->values);
+        for (; start < blocks->end; start += PARTS * CHUNK) {
+            i64 next = start + PARTS * CHUNK < blocks->end ? start + PARTS * CHUNK : first_chunk(blocks, (part + 1) % PARTS);
+            i64 ahead[CHUNK], cell = 0, column = 0, cells = part + 1 < PARTS || next > start ? blocks->end - next : 0;
+            for (i64 h = 0; h < heads; h++) {
+                float *sums = partials + h * partials_step;
+                if (!regular) {
+                    attend_irregular_head(a, p, &blocks[h], start, q + h * q_floats, sums, rows);
+                    continue;
+                }
+                for (int c = 0; c < CHUNK; c++) {
+                    ahead[c] = (cell < cells ? next + cell : start) * a->keys.stride[1] + column * a->keys.stride[2];
+                    if (++column == heads) column = 0, cell++;
+                }
+                Chunk keys = {blocks[h].keys + start * a->keys.stride[1], a->keys.stride[1], blocks->keys, ahead};
+                Chunk values = {blocks[h].values + start * a->values.stride[1], a->values.stride[1], blocks->values, ahead};
+                attend_head(a, p, &blocks[h], start, keys, values, q + h * q_floats, sums);
+            }
         }
     }
 }
@@ -259,8 +356,9 @@ KERNEL(attend_many, Arguments, Parameters) {
             if (query->end) band->first = least(band->first, query->first), band->end = most(band->end, query->end);
         }
         for (i64 start = block.first / CHUNK * CHUNK; start < block.end; start += CHUNK) {
-            read_chunk(&a->keys, block.keys, &block, start, CHUNK, keys);
-            read_chunk(&a->values, block.values, &block, start, CHUNK, values);
+            i64 first = most(block.first - start, 0), last = least(block.end - start, CHUNK);
+            widen(&a->keys, block.keys, start, first, last, keys);
+            widen(&a->values, block.values, start, first, last, values);
             for (i64 b = 0; b < count; b++) attend_band(a, p, &block, b, &bands[b], start, keys, values);
         }
         for (i64 b = 0; b < count; b++)
