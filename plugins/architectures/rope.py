@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch
-from crosstie.plugins.files import ModelFile
+from crosstie.plugins.files import ModelFile, ModelFileError
 
 _YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
 
@@ -56,9 +56,11 @@ def read_rope(
         return Rope(frequencies, interleaved)
     if "rope_freqs.weight" in file.tensors:
         # Llama 3's scaling, which the converter stores as a divisor for each frequency.
-        divisors = file.tensor("rope_freqs.weight")
-        divisors = file.tensor("rope_freqs.weight", (max(divisors.size, pairs),))
-        frequencies = frequencies / np.asarray(divisors)[:pairs]
+        length = max(file.tensor("rope_freqs.weight").size, pairs)
+        divisors = np.asarray(file.tensor("rope_freqs.weight", (length,)))[:pairs]
+        if not (divisors > 0).all():
+            raise ModelFileError(f"{file.source}: tensor rope_freqs.weight must hold positive numbers")
+        frequencies = frequencies / divisors
     kind, factor = settings.text("rope.scaling.type", "linear"), settings.number("rope.scaling.factor", 1.0) or 1.0
     if kind not in ("none", "linear", "yarn"):
         raise settings.error("rope.scaling.type", f"must be none, linear or yarn, not {kind!r}")

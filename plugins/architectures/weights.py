@@ -39,9 +39,10 @@ class Weights:
         return Linear(self.tensor(name, outputs, inputs or self.width), self.bias(name, outputs))
 
     def norm(self, name: str, size: int | None = None) -> Norm:
-        return Norm(
-            self.tensor(name, size or self.width), self.file.metadata.number("attention.layer_norm_rms_epsilon")
-        )
+        eps = self.file.metadata.number("attention.layer_norm_rms_epsilon")
+        if eps < 0:
+            raise self.file.metadata.error("attention.layer_norm_rms_epsilon", f"cannot be {eps}")
+        return Norm(self.tensor(name, size or self.width), eps)
 
     def count(self, key: str, default: int | None = None) -> int:
         """A positive setting that a file may give once, or for each block."""

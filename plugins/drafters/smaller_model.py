@@ -72,6 +72,9 @@ class SmallerModel(Drafter):
     def settle(self, verified: Batch, accepted: Tensor) -> None:
         self._note(verified.slots, column_of(verified.tokens, accepted), verified.tokens.shape[1] - 1 - accepted[:, 0])
 
+    def warm_up(self) -> None:
+        self._session.warm_up()
+
     def catch_up(self, slot: int, ids: Sequence[int], known: int) -> None:
         session, record, wanted = self._session, self._session.slots[slot], ids[:-2]
         if known:

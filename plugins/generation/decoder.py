@@ -53,16 +53,16 @@ class Decoder:
 
     def first_token(self, position: int, sampling: Sampling, key: int) -> int:
         """The token after the prompt that the session read last, which ends at `position`."""
-        sampler = Sampler.serving([sampling], self._session.model.vocabulary)
-        settings = np.array([[position]], np.int32), dials_of([sampling], [key])
-        pending = self._executables.submit((self, sampler), partial(self._first_token, sampler), *settings)
-        return int(pending.result()[0, 0])
+        return int(self._executables.submit(*self._first_token_call(position, sampling, key)).result()[0, 0])
 
     def seat(self, lanes: Sequence[Lane]) -> None:
         """Make these the sequences that steps advance."""
-        count = self.lanes_for(len(lanes))
-        values = self._on_host(lanes, count)
-        self._executables.submit((self, count), partial(_overwrite, self._seat(count)), values)
+        self._executables.submit(*self._seating_call(lanes, self.lanes_for(len(lanes))))
+
+    def warm_up(self, count: int, sampling: Sampling) -> None:
+        """Compile what comes before the steps of `count` lanes."""
+        self._executables.get(*self._first_token_call(0, sampling, 0))
+        self._executables.get(*self._seating_call([], count))
 
     def compiled(self, step: Step) -> ct.Jitted:
         """It gives, for each lane, the target's token after each of the depth + 1 that it ran, then how many stand."""
@@ -72,6 +72,14 @@ class Decoder:
 
     def plan(self, step: Step) -> ct.Plan:
         return self._executables.jit(self._function(step)).plan()
+
+    def _first_token_call(self, position: int, sampling: Sampling, key: int) -> tuple[Any, ...]:
+        sampler = Sampler.serving([sampling], self._session.model.vocabulary)
+        arguments = np.array([[position]], np.int32), dials_of([sampling], [key])
+        return (self, sampler), partial(self._first_token, sampler), *arguments
+
+    def _seating_call(self, lanes: Sequence[Lane], count: int) -> tuple[Any, ...]:
+        return (self, count), partial(_overwrite, self._seat(count)), self._on_host(lanes, count)
 
     def _function(self, step: Step) -> Callable[[], Tensor]:
         return partial(self._step, step, *self._seat(step.lanes))

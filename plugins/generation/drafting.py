@@ -51,6 +51,9 @@ class Drafter(ABC):
     def settle(self, verified: Batch, accepted: Tensor) -> None:  # noqa: B027
         """Traced: of the drafts in `verified`, each sequence keeps the first accepted[sequences, 1]."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Compile what it runs outside the target's steps."""
+
     def catch_up(self, slot: int, ids: Sequence[int], known: int) -> None:  # noqa: B027
         """For one that lags: drafts are next wanted after `ids`. It last settled after `known` of them, or never."""
 

@@ -170,9 +170,11 @@ class Engine:
     def warm_up(self, sampling: Sampling = GREEDY) -> None:
         """Load the weights, and compile the steps that requests with these settings are likely to need."""
         scheduler, session = self._scheduler, self.session
-        for width in sorted({session.chunk_width(count + 1) for count in range(session.limits.chunk)}):
-            session.compile_read(width)
+        session.warm_up()
+        if self.drafter:
+            self.drafter.warm_up()
         for lanes in sorted({self.decoder.lanes_for(count + 1) for count in range(self.parallel)}):
+            self.decoder.warm_up(lanes, sampling)
             for depth in range(scheduler.depth + 1) if scheduler.pacer else [scheduler.depth]:
                 self.decoder.compiled(self._step(lanes, depth, sampling))
 

@@ -14,7 +14,7 @@ from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.model import Model
 from crosstie.plugins.generation.errors import ContextExceeded, GenerationError
 from crosstie.plugins.generation.executables import Executables
-from crosstie.plugins.generation.slots import FRESH, Limits, Slot
+from crosstie.plugins.generation.slots import Limits, Slot
 
 SHORTEST_CHUNK = 16
 SHORTEST_SPAN = 256
@@ -96,20 +96,21 @@ class Session:
         start, chunk = slot.length, self.limits.chunk
         part = ids[start : start + chunk]
         batch = self.batch({slot: part}, self.chunk_width(len(part)))
-        key, row = (self, "read", batch.tokens.shape, batch.span), np.array([len(part) - 1], np.int32)
-        pending = self.executables.submit(key, self._read, batch, row, prompt=True)
+        pending = self._reader(batch).submit(batch, np.array([len(part) - 1], np.int32))
         slot.advance(len(part), 1)
         if len(part) == chunk and start == len(slot.prefix):
             slot.prefix += part
             if self._recurrent and slot.length < len(ids) <= slot.length + chunk:
-                self.executables.submit((self, "checkpoint"), self._save_checkpoint, batch.slots)
+                self._checkpoint().submit(batch.slots)
                 slot.checkpoint = slot.length
         return pending
 
-    def compile_read(self, width: int) -> None:
-        batch = self._blank(width)
-        key = (self, "read", batch.tokens.shape, batch.span)
-        self.executables.get(key, self._read, batch, np.zeros(1, np.int32), prompt=True)
+    def warm_up(self) -> None:
+        """Compile all that `read` needs at the start of a sequence."""
+        for width in {self.chunk_width(count + 1) for count in range(self.limits.chunk)}:
+            self._reader(self._blank(width))
+        if self._recurrent:
+            self._checkpoint()
 
     def read_plan(self, width: int) -> ct.Plan:
         return self.executables.jit(self._read, prompt=True).plan(self._blank(width), np.zeros(1, np.int32))
@@ -147,7 +148,14 @@ class Session:
                 )
 
     def _blank(self, width: int) -> Batch:
-        return self.batch({Slot(0, self.limits, rewind=FRESH): [0] * width}, width)
+        return self.batch({Slot(0, self.limits): [0] * width}, width)
+
+    def _reader(self, batch: Batch) -> ct.Jitted:
+        key = (self, "read", batch.tokens.shape, batch.span)
+        return self.executables.get(key, self._read, batch, np.zeros(1, np.int32), prompt=True)
+
+    def _checkpoint(self) -> ct.Jitted:
+        return self.executables.get((self, "checkpoint"), self._save_checkpoint, np.zeros(1, np.int32))
 
     def _read(self, batch: Batch, row: Tensor) -> None:
         hidden = self.forward(batch, row)

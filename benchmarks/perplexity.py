@@ -1,0 +1,65 @@
+"""Perplexity by llama-perplexity's method: the text in separate windows, each scored on its second half.
+
+usage: perplexity.py TEXT MODEL... [--device cpu] [--chunks 8] [--peer PATH/TO/llama-perplexity]
+"""
+
+import argparse
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+import crosstie as ct
+from crosstie.plugins.generation import Engine, load
+
+
+def perplexity(engine: Engine, text: str, chunks: int) -> float:
+    if engine.tokenizer is None:
+        raise ct.Error(f"{engine.file.source} has no tokenizer")
+    ids, window, losses = engine.tokenizer.encode(text), engine.context, []
+    opening = engine.tokenizer.encode("")
+    if len(ids) < chunks * window:
+        raise ct.Error(f"{chunks} chunks need {chunks * window:,} tokens, but the text has {len(ids):,}")
+    for start in range(0, chunks * window, window):
+        part = opening + ids[start + len(opening) : start + window]
+        logits = engine.logits(part)
+        for row, token in zip(logits[window // 2 :], part[window // 2 + 1 :], strict=False):
+            losses.append(np.log(np.exp(row - row.max()).sum(dtype=np.float64)) + row.max() - row[token])
+    return float(np.exp(np.mean(losses)))
+
+
+def peer_perplexity(program: str, model: str, text: Path, window: int, chunks: int) -> float:
+    command = [program, "-m", model, "-f", text, "-c", window, "-b", window, "--chunks", chunks, "--no-escape"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    found = re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)
+    if not found:
+        raise ct.Error(f"{program} gave no estimate:\n{done.stderr[-1000:]}")
+    return float(found[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--device")
+    parser.add_argument("--ctx", type=int, default=512)
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--peer")
+    options = parser.parse_args()
+    # Both programs must see the same bytes, so line ends are left as they are.
+    text = options.text.read_bytes().decode()
+    for model in options.models:
+        ours = perplexity(load(model, options.device, ctx=options.ctx), text, options.chunks)
+        line = f"{Path(model).name}: {ours:.4f}"
+        if options.peer:
+            theirs = peer_perplexity(options.peer, model, options.text, options.ctx, options.chunks)
+            line += f", llama.cpp {theirs:.4f}, difference {ours / theirs - 1:+.2%}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ct.Error, OSError, UnicodeDecodeError) as error:
+        raise SystemExit(str(error)) from None
