@@ -1,5 +1,6 @@
 """Dispatches to the subcommands that plugins offer. Only the one that runs is imported."""
 
+import io
 import os
 import pkgutil
 import signal
@@ -16,6 +17,8 @@ _FAILED, _MISUSED = 1, 2
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -30,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:
         # Python flushes once more as it exits, and would complain about the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_FAILED)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), _FAILED)
 

@@ -76,7 +76,7 @@ class ModelOptions:
         }
         file = open_model(self.model, self.quant)
         usual_ctx = min(DEFAULT_CONTEXT, file.metadata.integer("context_length", DEFAULT_CONTEXT))
-        return load(
+        engine = load(
             file if needs_text else replace(file, load_tokenizer=functools.partial(_tokenizer_if_readable, file)),
             devices,
             quant=self.quant,
@@ -88,6 +88,8 @@ class ModelOptions:
             must_fit=must_fit,
             **settings,
         )
+        values.require_known_ops(settings["disable"])
+        return engine
 
 
 def _tokenizer_if_readable(file: ModelFile) -> Tokenizer | None:

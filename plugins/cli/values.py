@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 
 import crosstie as ct
-from crosstie.core.capabilities import DEVICE_FEATURES, Disabled
+from crosstie.core.capabilities import DEVICE_FEATURES, FIXED_TAGS, Disabled
 from crosstie.core.device import Device
 from crosstie.core.dtypes import dtype_of
+from crosstie.core.graph import Op
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
-_TAG_KINDS = ("op", "kernel", "dtype", "layout", "alignment", "size", "rule", "device")
+_NAMED_KINDS = ("op", "kernel", "function", "rule")
 
 
 class UsageError(ct.Error):
@@ -78,15 +79,25 @@ def disabled(text: str) -> Disabled:
 
 
 def _tag(text: str) -> str:
-    kind, colon, value = text.partition(":") if ":" in text else ("device", ":", text)
+    kind, _, value = (text if ":" in text else f"device:{text}").partition(":")
     if kind == "dtype":
         return f"dtype:{dtype_of(value)}"
-    if kind not in _TAG_KINDS or not value or (kind == "device" and value not in DEVICE_FEATURES):
-        raise UsageError(
-            f"--disable does not know {text!r}; give a device feature ({', '.join(DEVICE_FEATURES)}) "
-            f"or KIND:VALUE, where KIND is one of {', '.join(_TAG_KINDS[:-1])}"
-        )
-    return kind + colon + value
+    tag, fixed = f"{kind}:{value}", (*FIXED_TAGS, *(f"device:{name}" for name in DEVICE_FEATURES))
+    if tag not in fixed and not (kind in _NAMED_KINDS and value):
+        forms = [*DEVICE_FEATURES, *(f"{each}:NAME" for each in ("dtype", *_NAMED_KINDS)), *FIXED_TAGS]
+        raise UsageError(f"--disable does not know {text!r}; it takes {', '.join(forms)}")
+    return tag
+
+
+def require_known_ops(entries: Sequence[Disabled]) -> None:
+    """Call it once the model is built, as a plugin may define its ops no sooner."""
+    kinds = Op.__subclasses__()
+    for each in kinds:
+        kinds += each.__subclasses__()
+    known = sorted({f"op:{kind.name}" for kind in kinds if hasattr(kind, "name")})
+    for tag in (tag for entry in entries for tag in entry.tags):
+        if tag.startswith("op:") and tag not in known:
+            raise UsageError(f"--disable does not know {tag!r}; the ops are {', '.join(known)}")
 
 
 def names(devices: Sequence[Device]) -> str:

@@ -59,7 +59,20 @@ def test_the_recording_is_current(made, case):
 
 
 @pytest.mark.parametrize(
-    "name", "command-r deepseek-coder gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact starcoder".split()
+    "name",
+    [
+        "command-r",
+        "deepseek-coder",
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "mpt",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "refact",
+        "starcoder",
+    ],
 )
 def test_published_vocabularies_give_llama_cpps_ids(name):
     path = Path(setting("CROSSTIE_LLAMA_CPP"), "models", f"ggml-vocab-{name}.gguf")
