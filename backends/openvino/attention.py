@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory, Write, as_numbers
+from crosstie.core.dtypes import f16
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import CachedAttention
 
@@ -112,7 +113,10 @@ def _live_cells(cache: View, window: Window, memory: Memory) -> Value:
     for write in memory.pending(cache):
         where = (id(window), id(write.ids), write.target.shape[0], _first_row(cache, write), pitch)
         places, inside = memory.once(where, lambda: _places(window, write.ids, *where[2:]))  # noqa: B023
-        rows = op.select(inside, reshape(as_numbers(write.value, cache.dtype), (1, -1, *cell)), floats(0))
+        # Full rounding, with its subnormals and overflow, would take ten more kernels for each write.
+        rounds = cache.dtype is f16 and write.unrounded is not None
+        rows = scalars.leading_bits(write.unrounded, f16) if rounds else as_numbers(write.value, cache.dtype)
+        rows = op.select(inside, reshape(rows, (1, -1, *cell)), floats(0))
         if sequences == 1:
             cells = op.scatter_update(cells, reshape(places, (-1,)), rows, integers(1))
         else:

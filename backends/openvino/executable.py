@@ -83,12 +83,12 @@ class Model(Executable):
             else:
                 lower(node, memory)
         writes = memory.results()
-        values = {id(value): value for write in writes for value in (write.value, write.ids) if value is not None}
+        values = {id(value): value for write in writes for value in (write.output, write.ids) if value is not None}
         late = [parameter for window in self._windows for parameter in window.parameters]
         self.main = _Request(list(values.values()), memory.feeds, late, compiler) if writes else None
         arrays = dict(zip(values, self.main.arrays if self.main else (), strict=True))
         self._placements = [
-            (_Placement(write, partition, arrays[id(write.value)]), arrays.get(id(write.ids))) for write in writes
+            (_Placement(write, partition, arrays[id(write.output)]), arrays.get(id(write.ids))) for write in writes
         ]
         self._bounds: list[_Request] = []
         self._indices = [

@@ -9,7 +9,7 @@ from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, spread
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
-from crosstie.backends.openvino.weights import Matrix
+from crosstie.backends.openvino.weights import Matrix, products
 from crosstie.core import ops
 from crosstie.core.dtypes import i32
 from crosstie.core.graph import Node, Op, View
@@ -85,8 +85,10 @@ def _gather(node: Node, spec: ops.Gather, memory: Memory) -> None:
 
 def _scatter(node: Node, spec: ops.Scatter, memory: Memory) -> None:
     (values, ids), (target,) = node.inputs, node.outputs
-    rows = memory.fetch(values) if values.dtype is target.dtype else scalars.rounded(memory.load(values), target.dtype)
-    memory.put(target, rows, memory.load(ids))
+    if values.dtype is target.dtype:
+        memory.put(target, memory.fetch(values), memory.load(ids))
+    else:
+        memory.put(target, scalars.rounded(memory.load(values), target.dtype), memory.load(ids), memory.load(values))
 
 
 def _cumsum(node: Node, spec: ops.CumSum, memory: Memory) -> None:
@@ -141,7 +143,7 @@ def _softmax(node: Node, spec: ops.Softmax, memory: Memory) -> None:
 def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
     parts = spec.parts(node)
     x = memory.load(parts.x) if spec.eps is None else _rms_normed(parts.x, parts.norm, spec.eps, memory)
-    arguments = [Matrix(weight, memory).times(x) for weight in parts.weights]
+    arguments = products(x, [Matrix(weight, memory) for weight in parts.weights])
     arguments += [memory.load(view, repeats=False) for view in parts.operands]
     for target, result in zip(node.outputs, spec.results, strict=True):
         memory.store(target, scalars.translate(result, arguments))
@@ -152,14 +154,14 @@ def _expert_linear(node: Node, spec: ops.ExpertLinear, memory: Memory) -> None:
     (experts, height, width), matrix = weights.shape, Matrix(weights, memory)
     chosen = reshape(_clamped(ids, experts, memory), (ids.size,))
     if ids.size <= experts:
-        products = op.matmul(reshape(memory.load(x), (ids.size, 1, width)), matrix.rows(chosen, height), False, True)
+        value = op.matmul(reshape(memory.load(x), (ids.size, 1, width)), matrix.rows(chosen, height), False, True)
     else:
         # Decoding an expert for each use would take more memory than multiplying by them all.
         shared = ids.shape[1] if x.strides[1] == 0 else 1
         rows = memory.load(x._replace(shape=(x.shape[0], x.shape[1] // shared, width)))
         every = reshape(matrix.times(reshape(rows, (-1, width))), (-1, height))
-        products = op.gather(every, op.add(chosen, integers(np.arange(ids.size) // shared * experts)), integers(0))
-    memory.put(target, reshape(products, target.shape))
+        value = op.gather(every, op.add(chosen, integers(np.arange(ids.size) // shared * experts)), integers(0))
+    memory.put(target, reshape(value, target.shape))
 
 
 def _embed(node: Node, spec: ops.Embed, memory: Memory) -> None:

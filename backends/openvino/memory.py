@@ -45,7 +45,13 @@ class Write:
     target: View
     value: Value
     ids: Value | None = None
+    unrounded: Value | None = None
+    """The f32 form of a narrower value, which the host can round for itself."""
     rows_replaced: Value | None = None
+
+    @property
+    def output(self) -> Value:
+        return self.value if self.unrounded is None else self.unrounded
 
 
 def holds_bits(value: Value, dtype: DType) -> bool:
@@ -105,16 +111,17 @@ class Memory:
             value = op.convert(scalars.cast(value, view.dtype.compute, i32), ov.Type.u8)
         self.put(view, spread(value, view.shape))
 
-    def put(self, view: View, value: Value, ids: Value | None = None) -> None:
+    def put(self, view: View, value: Value, ids: Value | None = None, unrounded: Value | None = None) -> None:
         """Write a value that is already in its stored form."""
-        if ids is None and view.whole:
-            self.writes[view.storage][:] = [Write(view._replace(shape=(0,)), None)] * len(self.writes[view.storage])
-        self.writes[view.storage].append(Write(view, value, ids))
+        self.writes[view.storage].append(Write(view, value, ids, unrounded))
 
     def results(self) -> list[Write]:
         """The writes that must reach memory, in order."""
-        kept = (writes for storage, writes in self.writes.items() if storage in self.partition.live_out)
-        return [write for writes in kept for write in writes if write.target.size]
+        kept = []
+        for storage, writes in self.writes.items():
+            replacing = (place for place, write in enumerate(writes) if write.ids is None and write.target.whole)
+            kept += writes[max(replacing, default=0) :] if storage in self.partition.live_out else []
+        return kept
 
     def _at_launch(self, view: View, bits: bool) -> Value:
         narrow = view.dtype in (f16, bf16)

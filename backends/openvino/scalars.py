@@ -11,7 +11,7 @@ import numpy as np
 
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov
 from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, from_stored, i32, u8
-from crosstie.core.expr import Expr
+from crosstie.core.expr import Expr, apply
 
 INFINITY = float("inf")
 
@@ -114,9 +114,9 @@ def _f32_from_bits(bits: Value) -> Value:
     return op.multiply(size, op.select(op.less(bits, integers(0)), floats(-1), floats(1)))
 
 
-def _leading_bits(x: Value, dropped: int) -> Value:
-    """Veltkamp's splitting, which rounds to nearest and ties to even."""
-    stretched = op.add(op.multiply(x, floats(2**dropped)), x)
+def leading_bits(x: Value, dtype: DType) -> Value:
+    """As many as f16 or bf16 holds, whatever the exponent. Veltkamp's splitting rounds to nearest, ties to even."""
+    stretched = op.add(op.multiply(x, floats(2**13 if dtype is f16 else 2**16)), x)
     return op.subtract(stretched, op.subtract(stretched, x))
 
 
@@ -127,10 +127,10 @@ def rounded(x: Value, dtype: DType) -> Value:
     size = op.abs(x)
     if dtype is f16:
         tiny = op.multiply(op.round(op.multiply(x, floats(2**24)), "half_to_even"), floats(2**-24))
-        nearest, overflow = op.select(op.less(size, floats(2**-14)), tiny, _leading_bits(x, 13)), 65520.0
+        nearest, overflow = op.select(op.less(size, floats(2**-14)), tiny, leading_bits(x, f16)), 65520.0
     else:
         scale = op.select(op.greater(size, floats(2.0**64)), floats(2.0**32), floats(1))
-        nearest, overflow = op.multiply(_leading_bits(op.divide(x, scale), 16), scale), 2.0**128 - 2.0**119
+        nearest, overflow = op.multiply(leading_bits(op.divide(x, scale), bf16), scale), 2.0**128 - 2.0**119
     return op.select(op.greater_equal(size, floats(overflow)), op.multiply(x, floats(2.0**127)), nearest)
 
 
@@ -229,6 +229,9 @@ def translate(expr: Expr, arguments: Sequence[Value]) -> Value:
             done[step] = _literal(step)
         elif step.op == "cast":
             done[step] = cast(operands[0], step.args[0].dtype, step.value)
+        elif step.op == "div" and step.args[1] is apply("exp", -step.args[0]) + 1:
+            # SiLU, which OpenVINO can then apply inside the product that feeds it.
+            done[step] = op.swish(operands[0])
         else:
             done[step] = _FUNCTIONS[step.args[-1].dtype][step.op](*operands)
     return done[expr]

@@ -1,6 +1,7 @@
 """Weights in the compressed form that OpenVINO's matrix products decode as they go: (code - zero) * scale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from crosstie.core.formats import FORMATS, Format
 from crosstie.core.graph import Constant, View
 
 COMPRESSED = "openvino-compressed"
+MAX_STACKED_BYTES = 2**22
 _WEIGHTS_AT_ONCE = 2**18
 
 
@@ -85,6 +87,22 @@ def _constant(array: NDArray[Any], element: Any, shape: tuple[int, ...] | None =
     return ov.op.Constant(shared(array, element, shape), shared_memory=True)
 
 
+def _times(x: Value, coding: Coding, scales: NDArray[Any], offsets: NDArray[Any], codes: NDArray[Any]) -> Value:
+    element, groups = ov.Type.u4 if coding.nibbles else ov.Type.u8, scales.shape[1]
+    stored = _constant(codes, element, (*scales.shape, coding.format.group))
+    zero = op.convert(ov.op.Constant(ov.Type.u8, ov.Shape([]), [coding.zero]), ov.Type.f32)
+    levels = op.subtract(op.convert(stored, ov.Type.f32), zero)
+    weights = reshape(
+        op.multiply(levels, _constant(scales[..., None], ov.Type.f32)), (len(scales), groups * coding.format.group)
+    )
+    product = op.matmul(x, weights, False, True)
+    if not offsets.size:
+        return product
+    # A zero point cannot stand for the minimum of a group whose scale is 0, so minimums get a product of their own.
+    sums = op.reduce_sum(reshape(x, (-1, groups, coding.format.group)), integers(2))
+    return op.add(product, op.matmul(sums, _constant(offsets, ov.Type.f32), False, True))
+
+
 class Matrix:
     """A weight of any type, with its leading axes as one."""
 
@@ -106,17 +124,7 @@ class Matrix:
         """x[rows, k] @ weight.T."""
         if not self.view.dtype.quantised:
             return op.matmul(x, self._floats(), False, True)
-        element, groups = ov.Type.u4 if self.coding.nibbles else ov.Type.u8, self.scales.shape[1]
-        codes = _constant(self.codes, element, (*self.scales.shape, self.coding.format.group))
-        zero = op.convert(ov.op.Constant(ov.Type.u8, ov.Shape([]), [self.coding.zero]), ov.Type.f32)
-        levels = op.subtract(op.convert(codes, ov.Type.f32), zero)
-        weights = reshape(op.multiply(levels, _constant(self.scales[..., None], ov.Type.f32)), self.shape)
-        product = op.matmul(x, weights, False, True)
-        if not self.offsets.size:
-            return product
-        # A zero point cannot stand for the minimum of a group whose scale is 0, so minimums get a product of their own.
-        sums = op.reduce_sum(reshape(x, (-1, groups, self.coding.format.group)), integers(2))
-        return op.add(product, op.matmul(sums, _constant(self.offsets, ov.Type.f32), False, True))
+        return _times(x, self.coding, self.scales, self.offsets, self.codes)
 
     def rows(self, ids: Value, height: int = 1) -> Value:
         """The f32 [ids, height, k] weights of some runs of `height` rows. No others are decoded."""
@@ -136,3 +144,15 @@ class Matrix:
         levels = op.subtract(reshape(codes, (-1, self.coding.format.group)), floats(self.coding.zero))
         weights = op.multiply(levels, chosen(self.scales, ov.Type.f32))
         return reshape(op.add(weights, chosen(self.offsets, ov.Type.f32)) if self.offsets.size else weights, shape)
+
+
+def products(x: Value, matrices: Sequence[Matrix]) -> list[Value]:
+    """x times each. Small matrices of one type are stacked into a copy, as starting a product then costs much of it."""
+    first = matrices[0]
+    alike = first.view.dtype.quantised and all(each.view.dtype is first.view.dtype for each in matrices)
+    small = sum(each.view.nbytes for each in matrices) <= MAX_STACKED_BYTES and shape_of(x)[0] == 1
+    if not (matrices[1:] and alike and small):
+        return [each.times(x) for each in matrices]
+    planes = zip(*((each.scales, each.offsets, each.codes) for each in matrices), strict=True)
+    stacked = _times(x, first.coding, *map(np.concatenate, planes))
+    return list(op.variadic_split(stacked, integers(1), integers([each.shape[0] for each in matrices])).outputs())
