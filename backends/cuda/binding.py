@@ -1,0 +1,160 @@
+"""Turns a partition into the driver calls of its graph, with what can only be decided for all nodes together."""
+
+import ctypes
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstie.backends import generator
+from crosstie.backends.cuda import matmul, matvec, tiles
+from crosstie.backends.cuda.builder import AHEAD_SPANS, Launch, Scratch, Setting
+from crosstie.backends.cuda.variants import Variants
+from crosstie.core.device import Buffer, Device, Partition, Region
+from crosstie.core.graph import Node, Role, Storage, View
+from crosstie.core.ops import Linear, TopK
+
+AHEAD_BYTES = 6 << 20
+"""About what memory can deliver between the last load of one kernel and the first of the next."""
+_AHEAD_LAUNCHES = 4
+_RUNS = {"tiled_matvec": matvec.RUN, "tiled_matmul": matmul.RUN}
+
+
+class KernelCall(NamedTuple):
+    name: str
+    source: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    parameters: Sequence[Any]
+    """ctypes values."""
+    starts_early: bool = False
+    """It may start before the previous kernel has ended."""
+
+
+class DriverCopy(NamedTuple):
+    source: int
+    target: int
+    shape: generator.Pitched
+
+
+Call = KernelCall | DriverCopy
+
+
+class Binder:
+    def __init__(self, device: Device, variants: Variants, partition: Partition) -> None:
+        self._device, self._variants, self._partition = device, variants, partition
+        self.buffers: list[Buffer] = []
+        """Scratch memory, which must outlive the calls."""
+        self._scratch: dict[str, int] = {}
+        self._fetched: Counter[int] = Counter()
+
+    def calls(self) -> list[list[Call]]:
+        """For each node."""
+        setting = Setting(self._variants.chip, self._variants.generator.prelude, self._narrowed())
+        nodes = [self._variants.generator.settled(node) for node in self._partition.nodes]
+        tuned = [each.build(node, setting) if (each := self._variants.tuned(node)) else () for node in nodes]
+        launches = [launch for own in tuned for launch in own]
+        self._allocate_scratch(launches)
+        calls: list[list[Call]] = []
+        position, written = 0, None
+        for node, own in zip(nodes, tuned, strict=True):
+            calls.append([])
+            outputs = [self._span(view) for view in node.outputs]
+            if node.kernel == "driver":
+                calls[-1].append(self._driver_copy(node))
+                written = None
+                continue
+            for launch in own or self._variants.generator.launches(node):
+                if isinstance(launch, Launch):
+                    call, early = self._tuned_call(launches, position), launch.early
+                    position += 1
+                else:
+                    call, early = self._generated_call(launch), ()
+                safe = written is not None and not _overlap(map(self._span, early), written)
+                calls[-1].append(call._replace(starts_early=safe and setting.chip.overlaps_launches))
+                written = outputs
+        return calls
+
+    def _narrowed(self) -> dict[Storage, int]:
+        """The temporaries that one tuned kernel writes and only tuned products read, which need no pass to narrow."""
+        writes: dict[Storage, list[bool]] = defaultdict(list)
+        reads: dict[Storage, set[int | None]] = defaultdict(set)
+        for node in self._partition.nodes:
+            tuned = self._variants.tuned(node) is not None
+            for index, view in enumerate(node.outputs):
+                finished = index == 0 or isinstance(node.op, Linear)
+                writes[view.storage].append(tuned and finished and view.whole and not isinstance(node.op, TopK))
+            normed = isinstance(node.op, Linear) and node.op.eps is not None
+            for index, view in enumerate(node.inputs):
+                fits = index == 0 and not normed and node.kernel in _RUNS and view.whole
+                reads[view.storage].add(_RUNS[node.kernel] if fits and view.shape[-1] % tiles.UNIT == 0 else None)
+        outside = self._partition.live_in | self._partition.live_out
+        return {
+            storage: run
+            for storage, (run, *others) in reads.items()
+            if run and not others and writes[storage] == [True]
+            if storage.role is Role.TEMPORARY and storage not in outside
+        }
+
+    def _allocate_scratch(self, launches: Iterable[Launch]) -> None:
+        sizes: dict[str, int] = defaultdict(int)
+        for scratch in (each for launch in launches for each in launch.arguments if isinstance(each, Scratch)):
+            sizes[scratch.name] = max(sizes[scratch.name], scratch.nbytes)
+        for name, nbytes in sizes.items():
+            self.buffers.append(self._device.allocate(nbytes))
+            self._scratch[name] = self._device.address(self.buffers[-1])
+            if name == "arrivals":
+                self._device.upload(np.zeros(nbytes, np.uint8), Region(self.buffers[-1], 0, nbytes))
+
+    def _address(self, target: View | Scratch) -> int:
+        if isinstance(target, Scratch):
+            return self._scratch[target.name]
+        buffer, offset = self._partition.locate(target)
+        return self._device.address(buffer) + offset
+
+    def _span(self, view: View) -> tuple[int, int]:
+        start, (low, high) = self._address(view) - view.offset, view.span
+        return start + low, start + high
+
+    def _tuned_call(self, launches: Sequence[Launch], position: int) -> KernelCall:
+        launch = launches[position]
+        words = [self._address(argument) for argument in launch.arguments]
+        if launch.fetches_ahead:
+            words += (self._ahead(launches, position) + [0] * 3 * AHEAD_SPANS)[: 3 * AHEAD_SPANS]
+        arguments = (ctypes.c_uint64 * len(words))(*words)
+        return KernelCall(launch.name, launch.source, launch.grid, launch.threads, launch.shared_bytes, [arguments])
+
+    def _ahead(self, launches: Sequence[Launch], position: int) -> list[int]:
+        """The words of `Ahead` spans: the next weights that nothing will have asked for when this launch ends."""
+        for later in range(position + 1, min(position + 1 + _AHEAD_LAUNCHES, len(launches))):
+            streams, done = launches[later].streams[:AHEAD_SPANS], self._fetched[later]
+            if not streams:
+                continue
+            share = AHEAD_BYTES // sum(stream.count for stream in streams) // 128 * 128
+            words = []
+            for weight, count, stride, early in streams:
+                if (nbytes := min(share, stride - early - done)) > 0:
+                    words += [self._address(weight) + early + done, stride | nbytes << 32, count]
+            if words:
+                self._fetched[later] += share
+                return words
+        return []
+
+    def _generated_call(self, launch: generator.Launch) -> KernelCall:
+        bounds, kernel = self._variants.generator.locate(launch, self._partition), launch.kernel
+        self.buffers += [bound.buffer for bound in bounds]
+        addresses = (ctypes.c_uint64(self._device.address(bound.buffer) + bound.offset) for bound in bounds)
+        numbers = map(ctypes.c_int64 if kernel.wide else ctypes.c_int32, launch.parameters)
+        source = self._variants.generator.unit([kernel])
+        return KernelCall(kernel.name, source, launch.grid, kernel.threads, 0, [*addresses, *numbers])
+
+    def _driver_copy(self, node: Node) -> DriverCopy:
+        shape = generator.pitched(node)
+        assert shape is not None
+        return DriverCopy(self._address(node.inputs[0]), self._address(node.outputs[0]), shape)
+
+
+def _overlap(spans: Iterable[tuple[int, int]], others: Sequence[tuple[int, int]]) -> bool:
+    return any(max(low, other_low) < min(high, other_high) for low, high in spans for other_low, other_high in others)

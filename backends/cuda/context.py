@@ -1,0 +1,125 @@
+"""A GPU's primary context: what makes it current, its errors, its modules, and the end of what it owns."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any
+
+import pycuda.driver as pycuda
+from cuda.bindings import driver
+
+from crosstie.backends.cuda import compiler
+from crosstie.backends.cuda.builder import Chip
+from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
+
+_FUNCTION = driver.CUfunction_attribute
+
+
+class DriverError(Exception):
+    """A failed call of cuda-bindings. Leaving the context turns it into a `ct.Error`."""
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    if answer[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemory("the CUDA driver ran out of device memory; free some, or use a smaller model or context")
+    if answer[0]:
+        raise DriverError(answer[0].name)
+    return answer[-1]
+
+
+class Context:
+    """Every call to the driver is made inside `with context:`, which leaves the thread's own context as it was."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.gpu = ordinal, pycuda.Device(ordinal)
+        attribute, (major, minor) = pycuda.device_attribute, self.gpu.compute_capability()
+        self.chip = Chip(
+            10 * major + minor,
+            self.gpu.get_attribute(attribute.MULTIPROCESSOR_COUNT),
+            self.gpu.get_attribute(attribute.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+        )
+        self.users: set[Context] = {self}
+        """The contexts whose queues may be using this one's memory."""
+        self.capturing = threading.Lock()
+        """Held while a graph is recorded, when the driver forbids waiting for the whole context."""
+        self._primary: Any = None
+        self._lost = ""
+        self._retired: deque[Callable[[], object]] = deque()
+        self._functions: dict[str, Any] = {}
+
+    @property
+    def primary(self) -> Any:
+        # Retained late, since it takes a while and some hundred megabytes, and listing devices needs neither.
+        if self._primary is None:
+            self._primary = self.gpu.retain_primary_context()
+        return self._primary
+
+    def __enter__(self) -> None:
+        if self._lost:
+            raise DeviceLost(self._lost)
+        try:
+            self.primary.push()
+        except pycuda.Error as error:
+            raise DeviceError(f"GPU {self.ordinal} cannot be opened: {error}") from None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if isinstance(error, pycuda.Error | DriverError):
+                raise self._explained(error) from None
+        finally:
+            pycuda.Context.pop()
+
+    def _explained(self, error: Exception) -> DeviceError:
+        # After a fault that ends a context, every call on it fails.
+        if driver.cuMemGetInfo()[0]:
+            self._lost = f"GPU {self.ordinal} stopped ({error}), and its memory is gone; start the program again"
+            return DeviceLost(self._lost)
+        if isinstance(error, pycuda.MemoryError):
+            return OutOfMemory(f"GPU {self.ordinal} is out of memory: {error}")
+        return DeviceError(f"the CUDA driver failed on GPU {self.ordinal}: {error}")
+
+    def release_with(self, owner: object, release: Callable[[], object]) -> None:
+        """Call `release` once `owner` has gone and the work queued until then is done, whatever thread drops it."""
+        weakref.finalize(owner, self._retire, release)
+
+    def _retire(self, release: Callable[[], object]) -> None:
+        self._retired.append(release)
+        self.release_retired()
+
+    def release_retired(self) -> None:
+        if self._lost:
+            return
+        held = [user for user in tuple(self.users) if user.capturing.acquire(blocking=False)]
+        try:
+            while self._retired and len(held) == len(self.users):
+                releases = [self._retired.popleft() for _ in range(len(self._retired))]
+                for user in held:
+                    with user:
+                        pycuda.Context.synchronize()
+                with self:
+                    while releases:
+                        releases.pop()()
+        except DeviceError:
+            self._retired.extend(releases)  # The next call on the device raises it again.
+        finally:
+            for user in held:
+                user.capturing.release()
+
+    def functions(self, kernels: Iterable[tuple[str, str]]) -> list[Any]:
+        """The loaded kernel for each source and name. Call it inside the context."""
+        kernels = list(kernels)
+        names = {source: name for source, name in kernels if source not in self._functions}
+        for source, cubin in compiler.cubins(names, self.chip.architecture).items():
+            module = checked(driver.cuModuleLoadData(cubin))
+            function = checked(driver.cuModuleGetFunction(module, names[source].encode()))
+            static = checked(driver.cuFuncGetAttribute(_FUNCTION.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            # Two kernels share a multiprocessor only if they agree on how much of its cache is shared memory.
+            for attribute, value in (
+                (_FUNCTION.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.chip.block_shared_bytes() - static),
+                (_FUNCTION.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+            ):
+                checked(driver.cuFuncSetAttribute(function, attribute, value))
+            self._functions[source] = function
+        return [self._functions[source] for source, _ in kernels]

@@ -1,0 +1,79 @@
+// What the tuned kernels share. Each takes one `Arguments`, a generated struct of the views below.
+#pragma once
+#include "ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+#define ARGUMENTS const __grid_constant__ Arguments a
+
+constexpr u32 WHOLE_WARP = 0xffffffffu;
+constexpr int UNIT = 128;  // columns of a weight matrix that a warp takes at once
+
+struct Half {
+    u16 bits;
+    DEVICE operator float() const { return widen(bits); }
+    DEVICE void operator=(float value) { bits = (u16)pack_halves(value, 0.0f); }
+};
+
+template <class Element, long long... STRIDES>
+struct View {
+    Element* data;
+    template <class... Index>
+    DEVICE Element& operator()(Index... index) const {
+        return data[(0 + ... + (STRIDES * index))];
+    }
+};
+
+// Activations as the products read them: f16, and shuffled within each unit, because lane t of a quad holds weights
+// 32t to 32t + 31. `RUN` values stay together: 8 for a lane's 16-byte loads, 2 for matrix loads.
+template <int RUN>
+DEVICE int shuffled(int column) {
+    return (column & -UNIT) + column % 32 / RUN * (4 * RUN) + column / 32 % 4 * RUN + column % RUN;
+}
+
+template <int RUN, int... STRIDES>
+struct Shuffled {
+    Half* data;
+    template <class... Index>
+    DEVICE Half& operator()(Index... index) const {
+        return data[shuffled<RUN>((0 + ... + (STRIDES * index)))];
+    }
+};
+
+// `count` pieces of a later kernel's weights, to fetch into L2 while memory would otherwise idle between kernels.
+struct Ahead {
+    const char* start;
+    int stride, bytes;
+    long long count;
+};
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
+DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+constexpr __device__ int divide_up(int a, int b) { return (a + b - 1) / b; }
+constexpr __device__ int smaller(int a, int b) { return a < b ? a : b; }
+constexpr __device__ int larger(int a, int b) { return a < b ? b : a; }
+
+template <class Type>
+DEVICE Type& as(const void* address) {
+    return *(Type*)address;
+}
+
+template <int LANES = 32>
+DEVICE float sum_lanes(float value) {
+    UNROLL for (int step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, step);
+    return value;
+}
+
+// In this order, so that whatever starts early knows that all but its own predecessor have finished.
+DEVICE void wait_for_inputs() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+}
+
+template <int SPANS>
+DEVICE void fetch_ahead(const Ahead (&spans)[SPANS], int worker, int workers) {
+    if (lane_index() >= SPANS) return;
+    const Ahead& span = spans[lane_index()];
+    for (long long piece = worker; piece < span.count; piece += workers)
+        prefetch_bytes(span.start + piece * span.stride, span.bytes);
+}

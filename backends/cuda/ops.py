@@ -1,0 +1,69 @@
+"""The ops that this backend's rules make."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crosstie.core.expr import Expr, arg
+from crosstie.core.graph import Node, Op, View
+from crosstie.core.ops import CachedAttention, GatedDelta
+
+VALUE = arg(0)
+
+
+@dataclass(frozen=True)
+class AttentionStep(Op):
+    """(*attention's inputs, table, angles, cells, k, v, *norm weights) -> its result, and the caches as rows of cells.
+
+    q and k are RMS-normed if there is an `eps`, and rotated; k and v are written at `cells`; then comes the attention.
+    """
+
+    name = "attention_step"
+    attention: CachedAttention
+    interleaved: bool
+    eps: float | None
+
+    @property
+    def keeps_output(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class NormedDelta(Op):
+    """A gated delta whose q and k are first L2-normed."""
+
+    name = "normed_delta"
+    delta: GatedDelta
+    eps: float
+
+    @property
+    def keeps_output(self) -> bool:
+        return self.delta.keeps_output
+
+
+@dataclass(frozen=True)
+class Finished(Op):
+    """(*the op's `inputs`, *operands) -> its outputs, the first as `result` of its own value and of the operands."""
+
+    name = "finished"
+    op: Op
+    inputs: int
+    result: Expr
+
+    @property
+    def keeps_output(self) -> bool:
+        return self.op.keeps_output
+
+
+class Parts(NamedTuple):
+    op: Op
+    inputs: tuple[View, ...]
+    result: Expr
+    operands: tuple[View, ...]
+
+
+def parts_of(node: Node) -> Parts:
+    """Any node, as an op and what finishes it."""
+    op = node.op
+    if isinstance(op, Finished):
+        return Parts(op.op, node.inputs[: op.inputs], op.result, node.inputs[op.inputs :])
+    return Parts(op, node.inputs, VALUE, ())

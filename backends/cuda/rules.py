@@ -1,0 +1,164 @@
+"""The rules that bring a transformer layer down to five launches, and a delta-net layer to seven."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crosstie.backends.cuda.ops import VALUE, AttentionStep, Finished, NormedDelta
+from crosstie.core import functions as fn
+from crosstie.core.dtypes import f16, f32
+from crosstie.core.expr import arg
+from crosstie.core.graph import Node, Shape, View
+from crosstie.core.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
+from crosstie.core.ops.attention import cached_attention, rope
+from crosstie.core.ops.norms import l2_norm, rms_norm
+from crosstie.core.ops.recurrent import gated_delta
+from crosstie.core.rules import Example, Proposal, Replace, Surroundings, rule
+from crosstie.core.tensor import Tensor, constant, scatter
+
+
+def _example(function: Any, *shapes: Shape, halves: int = 0) -> Example:
+    """The last `halves` arguments are f16."""
+
+    def example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
+        types = [f32] * (len(shapes) - halves) + [f16] * halves
+        return function, [rng.normal(0, 0.5, s).astype(t.stored_as) for s, t in zip(shapes, types, strict=True)]
+
+    return example
+
+
+def _made_by(kind: type, view: View, graph: Surroundings) -> Node | None:
+    """The node of this kind whose whole output the view is, in any shape."""
+    node = graph.producer(view)
+    return node if node and isinstance(node.op, kind) and view.whole else None
+
+
+class _Rotation(NamedTuple):
+    turn: Node
+    norm: Node | None
+    source: View
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.norm, self.turn] if self.norm else [self.turn]
+
+
+def _rotation(view: View, graph: Surroundings, *, normed: bool) -> _Rotation | None:
+    turn = _made_by(Rope, view, graph)
+    if turn is None or turn.outputs[0].shape[1:] != view.shape[-2:]:
+        return None
+    norm = _made_by(RmsNorm, turn.inputs[0], graph) if normed else None
+    if normed and not (norm and norm.inputs[1:] and norm.inputs[0].shape[-1] == view.shape[-1]):
+        return None
+    source = (norm or turn).inputs[0].reshaped(view.shape)
+    return _Rotation(turn, norm, source) if source else None
+
+
+def _write_before(node: Node, cache: View, graph: Surroundings) -> Node | None:
+    """The last write of a cache before a node, if it is of whole cells."""
+    cells = cache.reshaped((cache.shape[0] * cache.shape[1], *cache.shape[2:]))
+    for write in reversed(graph.writers(cache)):
+        if graph.precedes(write, node) and any(out.overlaps(cache) for out in write.outputs):
+            return write if isinstance(write.op, Scatter) and write.outputs[0] == cells else None
+    return None
+
+
+def _step(node: Node, key_write: Node, value_write: Node, graph: Surroundings, normed: bool) -> Replace | None:
+    (rotated, cells), (v, value_cells) = key_write.inputs, value_write.inputs
+    q, k = (_rotation(view, graph, normed=normed) for view in (node.inputs[0], rotated))
+    if not (q and k) or q.turn is k.turn or cells != value_cells or v.dtype is not f32:
+        return None
+    if (q.turn.op, q.turn.inputs[1:], q.norm and q.norm.op) != (k.turn.op, k.turn.inputs[1:], k.norm and k.norm.op):
+        return None
+    assert isinstance(node.op, CachedAttention) and isinstance(q.turn.op, Rope)
+    eps = q.norm.op.eps if q.norm and isinstance(q.norm.op, RmsNorm) else None
+    norms = [norm.inputs[1] for norm in (q.norm, k.norm) if norm]
+    inputs = (q.source, *node.inputs[1:], *q.turn.inputs[1:], cells, k.source, v, *norms)
+    outputs = (*node.outputs, *key_write.outputs, *value_write.outputs)
+    step = Node(AttentionStep(node.op, q.turn.op.interleaved, eps), inputs, outputs)
+    return Replace([*dict.fromkeys(q.nodes + k.nodes), key_write, value_write, node], [step])
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    positions, cells = constant([[17, 18, -1]]), constant([41, 42, -1])
+    q, k = (rope(rms_norm(x, weight), table, positions) for x in (q, k))
+    for cache, rows in ((keys, k), (values, v)):
+        scatter(cache.reshape(48, 2, 64), cells, rows.reshape(3, 2, 64))
+    return cached_attention(q, keys, values, constant([1]), positions)
+
+
+_NEW_ROWS, _CACHE = (1, 3, 2, 64), (2, 24, 2, 64)
+
+
+@rule(
+    CachedAttention,
+    example=_example(_attend, (1, 3, 4, 64), _NEW_ROWS, _NEW_ROWS, (64,), (24, 16, 2), _CACHE, _CACHE, halves=2),
+)
+def rope_and_write_into_attention(node: Node, graph: Surroundings) -> Proposal:
+    key_write, value_write = (_write_before(node, cache, graph) for cache in node.inputs[1:3])
+    if not (key_write and value_write) or key_write is value_write:
+        return None
+    return [found for normed in (True, False) if (found := _step(node, key_write, value_write, graph, normed))]
+
+
+def _before_norm(view: View, norm: Node) -> View | None:
+    """Whole heads of a norm's output, as the same heads of its input."""
+    (source,), (normed,) = norm.inputs, norm.outputs
+    if len(normed.shape) != 4 or (view.shape[:2], view.shape[3]) != (normed.shape[:2], normed.shape[3]):
+        return None
+    first, within = divmod(view.offset, normed.strides[2])
+    alike = all(length == 1 or a == b for length, a, b in zip(view.shape, view.strides, normed.strides, strict=True))
+    if within or not alike or first + view.shape[2] > normed.shape[2]:
+        return None
+    return source._replace(shape=view.shape, offset=source.offset + first * source.strides[2])
+
+
+def _delta(mixed: Tensor, gates: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    normed, indices = l2_norm(mixed[:, :, :4]), (constant([2, 0]), constant([1, -1]), constant([3, 2]))
+    q, k, v = normed[:, :, :2], normed[:, :, 2:], mixed[:, :, 4:]
+    return gated_delta(q, k, v, -abs(gates[..., None]), fn.sigmoid(gates), states, *indices)
+
+
+@rule(GatedDelta, example=_example(_delta, (2, 3, 8, 32), (2, 3, 4), (3, 2, 4, 32, 32)))
+def norms_into_delta(node: Node, graph: Surroundings) -> Proposal:
+    q_norm, k_norm = map(graph.producer, node.inputs[:2])
+    if not (q_norm and k_norm and isinstance(q_norm.op, L2Norm) and q_norm.op == k_norm.op):
+        return None
+    q, k = _before_norm(node.inputs[0], q_norm), _before_norm(node.inputs[1], k_norm)
+    if not (q and k):
+        return None
+    assert isinstance(node.op, GatedDelta)
+    fused = Node(NormedDelta(node.op, q_norm.op.eps), (q, k, *node.inputs[2:]), node.outputs)
+    return Replace([*dict.fromkeys((q_norm, k_norm)), node], [fused])
+
+
+def _finished(source: Node, node: Node) -> Replace | None:
+    assert isinstance(node.op, Map)
+    made = source.outputs[0]
+    views = [reshaped for view in node.views if (reshaped := view.reshaped(made.shape))]
+    own = [view for view in node.inputs if view.storage is made.storage]
+    if len(views) < len(node.views) or not all(view.whole and view.dtype is f32 for view in own):
+        return None
+    operands = [view for view in views[:-1] if view.storage is not made.storage]
+    reads = [VALUE if v.storage is made.storage else arg(1 + operands.index(v), v.dtype) for v in views[:-1]]
+    op = Finished(source.op, len(source.inputs), node.op.expr.substitute(dict(enumerate(reads))))
+    return Replace([source, node], [Node(op, (*source.inputs, *operands), (views[-1], *source.outputs[1:]))])
+
+
+@rule(Map, example=_example(lambda x, w, z: rms_norm(x, w) * fn.silu(z), (2, 3, 64), (64,), (2, 3, 64)))
+def map_into_producer(node: Node, graph: Surroundings) -> Proposal:
+    assert isinstance(node.op, Map)
+    if node.outputs[0].dtype is not f32 or node.op.expr.dtype is not f32:
+        return None
+    proposals = []
+    for view in dict.fromkeys(node.inputs):
+        source = graph.producer(view)
+        if source and isinstance(source.op, CachedAttention | AttentionStep | CausalConv | RmsNorm):
+            alone = list(graph.readers(view)) == [node] and not graph.is_output(view)
+            if alone and view.whole and view.storage is source.outputs[0].storage:
+                proposals.append(_finished(source, node))
+    return [proposal for proposal in proposals if proposal]
+
+
+RULES = (rope_and_write_into_attention, norms_into_delta, map_into_producer)

@@ -1,0 +1,127 @@
+"""The layout in which the tuned kernels read weights (see `kernels/tiles.cuh`), and rows out of it."""
+
+import functools
+from collections.abc import Sequence
+
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.generator import render
+from crosstie.core import dtypes
+from crosstie.core.capabilities import Refusal
+from crosstie.core.dtypes import DType, bf16, f16, i32
+from crosstie.core.expr import Expr, const
+from crosstie.core.formats import FORMATS
+from crosstie.core.graph import Node, View
+from crosstie.core.ops import Embed
+
+LAYOUT = "cuda tiles 1"
+TILE, UNIT = 16, 128
+_MAX_COLUMNS = 1 << 17
+
+# Where a scale is an f16 times a small integer: that integer's bits, and what makes it unsigned.
+_FACTORS = {
+    **dict.fromkeys((dtypes.Q4_0, dtypes.Q4_1, dtypes.Q5_0, dtypes.Q5_1, dtypes.Q8_0), (0, 0)),
+    dtypes.Q2_K: (4, 0),
+    dtypes.Q3_K: (6, 32),
+    dtypes.Q4_K: (6, 0),
+    dtypes.Q5_K: (6, 0),
+    dtypes.Q6_K: (8, 128),
+}
+TYPES = (f16, bf16, *_FACTORS)
+
+
+def count(rows: int) -> int:
+    return divide_up(rows, TILE)
+
+
+def units(columns: int) -> int:
+    return divide_up(columns, UNIT)
+
+
+def _parts(dtype: DType) -> int:
+    return 1 if FORMATS[dtype].minimum is None else 2
+
+
+def unit_bytes(dtype: DType) -> int:
+    if not dtype.quantised:
+        return TILE * UNIT * dtype.itemsize
+    format, (factor_bits, _) = FORMATS[dtype], _FACTORS[dtype]
+    groups = UNIT // format.group
+    scale_bits = 16 + groups * factor_bits if factor_bits else 16 * groups
+    return TILE * (UNIT * format.bits + _parts(dtype) * scale_bits) // 8
+
+
+def tile_bytes(dtype: DType, columns: int) -> int:
+    return units(columns) * unit_bytes(dtype)
+
+
+def struct_of(dtype: DType) -> str:
+    if not dtype.quantised:
+        return f"Floats<{int(dtype is bf16)}>"
+    format = FORMATS[dtype]
+    return (
+        f"Quantised<{', '.join(map(str, (format.bits, format.zero, format.group, _parts(dtype), *_FACTORS[dtype])))}>"
+    )
+
+
+def refuse_weight(weight: View) -> Refusal | None:
+    if weight.dtype not in TYPES:
+        return Refusal(f"it has no tiles of {weight.dtype}")
+    if not weight.whole_constant:
+        return Refusal("only a whole constant can be repacked")
+    if not weight.size or weight.shape[-1] % 32 or weight.shape[-1] > _MAX_COLUMNS:
+        return Refusal(f"a tile's rows are a multiple of 32 long, up to {_MAX_COLUMNS:,}")
+    return None
+
+
+def _split(product: Expr, dtype: DType) -> tuple[Expr, Expr]:
+    """A scale as its f16 and its integer."""
+    return (product.args[0], product.args[1].args[0]) if _FACTORS[dtype][0] else (product, const(0, i32))
+
+
+def _function(head: str, by_part: Sequence[Expr]) -> str:
+    rendered = (render(expr, ["element"], byte=lambda at: f"(int)block[{at}]") for expr in by_part)
+    cases = "".join(
+        f"if (part == {part}) {{\n{lines}\nreturn {value};\n}}\n" for part, (lines, value) in enumerate(rendered)
+    )
+    return f"DEVICE {head}(const u8* block, int element, int part = 0) {{\n{cases}return 0;\n}}"
+
+
+@functools.cache
+def repack_source(dtype: DType, prelude: str) -> str:
+    codes, scales, factors = [], [], []
+    if dtype.quantised:
+        format = FORMATS[dtype]
+        codes.append(format.code)
+        for part, product in enumerate((format.scale, format.minimum)):
+            if product is not None:
+                scale, factor = _split(product, dtype)
+                scales.append(-scale if part else scale)
+                factors.append(factor)
+    return "\n".join(
+        [
+            prelude,
+            '#include "tiles.cuh"',
+            f"using Format = {struct_of(dtype)};",
+            f"static_assert(Format::BYTES == {unit_bytes(dtype)});",
+            f"constexpr int BLOCK = {dtype.block}, BLOCK_BYTES = {dtype.itemsize};",
+            *map(_function, ("int code", "float scale", "int factor"), (codes, scales, factors)),
+            '#include "repack.cu"\n',
+        ]
+    )
+
+
+def _refuse_embed(node: Node, chip: Chip) -> Refusal | None:
+    return refuse_weight(node.inputs[0])
+
+
+def _embed(node: Node, setting: Setting) -> Sequence[Launch]:
+    (table, ids), threads = node.inputs, 32
+    builder = Builder(setting)
+    builder.define(THREADS=threads, K=table.shape[1], TABLE_ROWS=table.shape[0])
+    builder.pointer("table", "const char", table)
+    builder.views(ids=ids, out=node.outputs[0])
+    builder.code(f"using Format = {struct_of(table.dtype)};")
+    return [builder.launch("embed", (ids.size, divide_up(table.shape[1], 32 * threads)), threads)]
+
+
+VARIANTS = (Variant("tiled_embed", Embed, _refuse_embed, _embed),)

@@ -1,0 +1,53 @@
+"""The kernels of a chip: the tuned ones first, then the generator's."""
+
+from collections.abc import Sequence
+
+from crosstie.backends.cuda import attention, matmul, matvec, recurrent, rows, tiles
+from crosstie.backends.cuda.builder import Chip, Variant
+from crosstie.backends.cuda.ops import parts_of
+from crosstie.backends.cuda.rules import RULES
+from crosstie.backends.generator import Cuda, Generator, Target
+from crosstie.core.capabilities import Refusal
+from crosstie.core.device import Device
+from crosstie.core.graph import PLAIN, Node
+from crosstie.core.ops import Embed, ExpertLinear, Linear
+
+TUNED = (*matmul.VARIANTS, *matvec.VARIANTS, *tiles.VARIANTS, *attention.VARIANTS, *recurrent.VARIANTS, *rows.VARIANTS)
+_MAX_ELEMENTS = 2**31 - 2**20
+# As `wait_for_inputs` in `kernels/common.cuh`.
+_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+
+
+class Variants:
+    def __init__(self, device: Device, chip: Chip) -> None:
+        dialect = Cuda(entry=_WAIT if chip.overlaps_launches else "")
+        target = Target(dialect, subgroup=32, shared_bytes=48 << 10, units=chip.multiprocessors, integer_dot=True)
+        self.chip, self.generator = chip, Generator(device, target, driver_copies=True)
+        self._tuned = {variant.name: variant for variant in TUNED if chip.capability >= 80}
+        self.rules = (*(RULES if self._tuned else ()), *self.generator.rules)
+
+    def kernels(self, node: Node) -> Sequence[str] | Refusal:
+        op = parts_of(node).op
+        answers = {name: self._refusal(each, node) for name, each in self._tuned.items() if isinstance(op, each.op)}
+        names = [name for name, refusal in answers.items() if refusal is None]
+        others = self.generator.kernels(node)
+        if isinstance(others, Refusal):
+            return names or next(filter(None, reversed(answers.values())), others)
+        return [*names, *others]
+
+    def _refusal(self, variant: Variant, node: Node) -> Refusal | None:
+        if any(view.size >= _MAX_ELEMENTS and not view.whole_constant for view in node.views):
+            return Refusal("an operand's elements cannot be counted in 32 bits")
+        return variant.refuse(node, self.chip)
+
+    def tuned(self, node: Node) -> Variant | None:
+        variant = self._tuned.get(node.kernel)
+        return variant if variant and isinstance(parts_of(node).op, variant.op) else None
+
+    def layout(self, node: Node, index: int) -> str:
+        if not self.tuned(node):
+            return self.generator.layout(node, index)
+        if isinstance(node.op, Linear):
+            first = 1 if node.op.eps is None else 2
+            return tiles.LAYOUT if first <= index < first + node.op.products else PLAIN
+        return tiles.LAYOUT if isinstance(node.op, Embed | ExpertLinear) and index in node.op.weight_inputs else PLAIN

@@ -1,0 +1,126 @@
+// CUDA's built-ins, and all that the two PTX headers define, in plain C++.
+#include "runtime.h"
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+#define DEVICE inline
+#define KERNEL(threads, blocks) extern "C" void
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) uint2 { u32 x, y; };
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
+inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
+
+#define UNARY(name) inline float name(float x) { return __builtin_##name##f(x); } inline float name##f(float x) { return name(x); }
+#define BINARY(name) inline float name(float x, float y) { return __builtin_##name##f(x, y); } inline float name##f(float x, float y) { return name(x, y); }
+namespace math {
+UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sqrt) UNARY(floor) UNARY(fabs) UNARY(rint)
+BINARY(pow) BINARY(fmax) BINARY(fmin)
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fmaf(float a, float b, float c) { return fma(a, b, c); }
+inline float rsqrt(float x) { return 1 / sqrt(x); }
+inline float rsqrtf(float x) { return rsqrt(x); }
+}  // namespace math
+using namespace math;
+
+template <class A, class B> inline auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
+template <class A, class B> inline auto max(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline int __ffs(u32 x) { return __builtin_ffs(x); }
+inline float __ldcg(const float* address) { return *address; }
+inline void __threadfence() {}
+inline u32 atomicAdd(u32* address, u32 step) { return (*address += step) - step; }
+
+inline u32 atomicInc(u32* address, u32 last) {
+    u32 old = *address;
+    *address = old >= last ? 0 : old + 1;
+    return old;
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+    u32 result = 0;
+    for (int i = 0; i < 4; i++) result |= (u32)(((u64)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+
+template <class T> inline T __shfl_sync(u32, T value, int lane) { return *(const T*)exchange_lanes(&value, sizeof value)[lane & 31]; }
+template <class T> inline T __shfl_xor_sync(u32 all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x ^ mask); }
+
+inline u32 __ballot_sync(u32, u32 vote) {
+    const Lanes& lanes = exchange_lanes(&vote, 4);
+    u32 votes = 0;
+    for (int lane = 0; lane < 32; lane++) votes |= u32(lanes[lane][0] != 0) << lane;
+    return votes;
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void prefetch_line(const void* address) { *(const volatile char*)address; }
+inline void prefetch_bytes(const void* address, u32 bytes) {
+    if (((u64)address | bytes) % 16) __builtin_trap();
+    prefetch_line(address), prefetch_line((const char*)address + bytes - 1);
+}
+inline void start_streaming_copy(void* target, const void* source) { start_copy(target, source); }
+template <int STILL_PENDING> inline void wait_for_copies() { finish_copies(STILL_PENDING); }
+
+inline float widen(u16 half) { return __builtin_bit_cast(_Float16, half); }
+inline u32 narrowed(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
+inline u32 pack_halves(float first, float second) { return narrowed(first) | narrowed(second) << 16; }
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+    return pack_halves(fma(widen(a), widen(b), widen(c)), fma(widen(a >> 16), widen(b >> 16), widen(c >> 16)));
+}
+inline u32 subtract_halves(u32 a, u32 b) { return multiply_add_halves(b, 0xbc00bc00, a); }
+inline u32 multiply_halves(u32 a, u32 b) { return multiply_add_halves(a, b, 0x80008000); }
+inline u32 mask_into(u32 word, u32 mask, u32 rest) { return (word & mask) | rest; }
+inline float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
+
+[[gnu::noinline]] static void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    u32 mine[] = {a[0], a[1], a[2], a[3], b0, b1};
+    const Lanes& lanes = exchange_lanes(mine, sizeof mine);
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++)
+        for (int pair = 0; pair < 8; pair++) {
+            u32 left = lanes[4 * g + pair % 4][pair / 4 * 2 + i / 2], right = lanes[4 * (2 * t + i % 2) + pair % 4][4 + pair / 4];
+            sums[i] += widen(left) * widen(right) + widen(left >> 16) * widen(right >> 16);
+        }
+}
+
+[[gnu::noinline]] static void load_matrices(u32 (&pairs)[4], const void* row, bool transposed = false) {
+    if ((u64)row % 16) __builtin_trap();
+    const Lanes& lanes = exchange_lanes(row, 16);
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int m = 0; m < 4; m++) {
+        auto at = [&](int r, int c) -> u32 { return ((const u16*)lanes[8 * m + r])[c]; };
+        pairs[m] = transposed ? at(2 * t, g) | at(2 * t + 1, g) << 16 : lanes[8 * m + g][t];
+    }
+}
+inline void load_matrices_transposed(u32 (&pairs)[4], const void* row) { load_matrices(pairs, row, true); }
+
+// The generator's.
+#define SUBGROUP 32
+#define MUL(a, b) ((a) * (b))
+#define fast_exp expf
+#define half_to_float widen
+#define float_to_half narrowed
+#define subgroup_xor(value, mask) __shfl_xor_sync(0, (u32)(value), mask)
+
+template <class... Parameters>
+inline void call(void (*kernel)(Parameters...), void** arguments) {
+    struct InOrder {
+        InOrder(void (*kernel)(Parameters...), Parameters... parameters) { kernel(parameters...); }
+    };
+    InOrder{kernel, *(Parameters*)*arguments++...};
+}

@@ -1,0 +1,207 @@
+"""Each tuned kernel against `reference`, on a GPU or under the emulator."""
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.core import dtypes
+from crosstie.core.formats import FORMATS
+from tests.support.devices import on_devices
+
+pytestmark = on_devices("cuda")
+TILED = ["f16", "bf16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+SCALES_AT = {
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def normal(rng, *shape, dtype=np.float32):
+    return rng.normal(0, 1, shape).astype(dtype)
+
+
+def weight(rng, name, *shape):
+    dtype = dtypes.dtype_of(name)
+    if dtype not in FORMATS:
+        return ct.constant(normal(rng, *shape) / 16, dtype)
+    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // dtype.block, dtype.itemsize), np.uint8)
+    for at in SCALES_AT.get(name, (0,)):
+        blocks[..., at : at + 2] = (normal(rng, *blocks.shape[:-1], 1) / 2000).astype(np.float16).view(np.uint8)
+    return ct.constant(blocks.reshape(*shape[:-1], -1), dtype)
+
+
+def run(device, function, *arguments, **options):
+    """The results, then the arguments as the function left them."""
+    arguments = [np.array(argument) for argument in arguments]
+    results = ct.jit(function, device, strict=True, **options)(*arguments)
+    return [*map(np.asarray, results if isinstance(results, tuple | list) else [results]), *arguments]
+
+
+def check(device, function, *arguments, kernels, tolerance=3e-3, **options):
+    plan = ct.jit(function, device, **options).plan(*arguments)
+    assert [node.kernel for node in plan.graph.nodes if node.op.name not in ("copy", "map")] == kernels
+    found = run(device, function, *arguments, **options)
+    for got, expected in zip(found, run("reference", function, *arguments), strict=True):
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
+        assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
+    return found
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_tiles_lose_nothing_and_multiply(device, rng, name):
+    columns = 512 if name.endswith("K") else 352
+    table, ids = weight(rng, name, 41, columns), np.arange(-1, 43, dtype=np.int32)
+    check(device, lambda ids: ct.embed(table, ids), ids, kernels=["tiled_embed"], tolerance=1e-7)
+    check(device, lambda x: ct.linear(x, table), normal(rng, 3, columns), kernels=["tiled_matvec"])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 19, 40, 150])
+def test_products_of_a_layer(device, rng, rows):
+    types = {"q": "Q4_K", "k": "Q4_K", "v": "Q6_K", "gate": "Q4_0", "up": "Q4_0"}
+    w = {name: weight(rng, kind, 24 if name in "kv" else 128, 768) for name, kind in types.items()}
+    down, norm = weight(rng, "Q8_0", 50, 128), ct.constant(1 + normal(rng, 768) / 4)
+
+    def layer(x, y, residual):
+        h, g = ct.rms_norm(x, norm), ct.rms_norm(y, norm)
+        mixed = ct.linear(ct.silu(ct.linear(g, w["gate"])) * ct.linear(g, w["up"]), down) + residual
+        return ct.linear(h, w["q"]), ct.linear(h, w["k"]) * 2, ct.linear(h, w["v"]), mixed
+
+    arguments = normal(rng, rows, 768) * 1e5, normal(rng, rows, 768) * 1e-2, normal(rng, rows, 50) / 100
+    check(device, layer, *arguments, kernels=["tiled_matmul" if rows > 32 else "tiled_matvec"] * 3)
+
+
+def test_a_product_keeps_its_bits_in_any_batch(device, rng):
+    matrix, norm, x = weight(rng, "Q4_K", 70, 4096), ct.constant(normal(rng, 4096)), normal(rng, 35, 4096)
+    alone, few, many = (
+        run(device, lambda x: ct.linear(ct.rms_norm(x, norm), matrix), x[-rows:], batch_invariant=True)[0][-1]
+        for rows in (1, 4, 35)
+    )
+    assert alone.tobytes() == few.tobytes() == many.tobytes()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_experts(device, rng, shared):
+    experts, ids = weight(rng, "Q5_K", 5, 40, 256), np.array([[4, 0], [9, -1], [2, 2]], np.int32)
+    x = normal(rng, 3, 1 if shared else 2, 256)
+    check(device, lambda x, ids: ct.expert_linear(x, experts, ids), x, ids, kernels=["tiled_matvec"])
+
+
+def attention_layer(rng, size, context, *, window=0, normed=False, interleaved=False):
+    table = ct.constant(rng.uniform(-1, 1, (context, size // 4, 2)).astype(np.float32))
+    norms = [ct.constant(1 + normal(rng, size) / 4) for _ in range(2)]
+
+    def layer(q, k, v, keys, values, slots, positions, cells):
+        q, gate = q[..., :size], q[..., size:]
+        if normed:
+            q, k = ct.rms_norm(q, norms[0]), ct.rms_norm(k, norms[1])
+        q, k = (ct.rope(x, table, positions, interleaved=interleaved) for x in (q, k))
+        for cache, rows in ((keys, k), (values, v)):
+            ct.scatter(cache.reshape(-1, *cache.shape[2:]), cells, rows.reshape(-1, *cache.shape[2:]))
+        return ct.cached_attention(q, keys, values, slots, positions, window=window) * ct.sigmoid(gate)
+
+    return layer
+
+
+def indices(slots, positions, context):
+    slots, positions = np.array(slots, np.int32), np.array(positions, np.int32)
+    return slots, positions, np.where(positions < 0, -1, slots[:, None] * context + positions).ravel().astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("size", "heads", "positions", "options", "kernel"),
+    [
+        (128, 8, [[0]], dict(interleaved=True), "attend_few"),
+        (64, 6, [[254, 255, 256, -1], [-1] * 4, [896, 897, 898, 899]], dict(normed=True), "attend_few"),
+        (256, 4, [[700], [70]], dict(window=300, normed=True), "attend_few"),
+        (16, 2, [[*range(500, 512)]] * 3, dict(window=5), "attend_few"),
+        (128, 6, [[*range(100, 137), -1, -1, -1]], dict(interleaved=True), "attend_many"),
+        (256, 4, [[*range(20)], [*range(880, 900)]], dict(window=50, normed=True), "attend_many"),
+    ],
+)
+def test_attention_step(device, rng, size, heads, positions, options, kernel):
+    batch, context = np.shape(positions), 900
+    q, k, v = normal(rng, *batch, heads, 2 * size), normal(rng, *batch, 2, size), normal(rng, *batch, 2, size)
+    caches = [normal(rng, 3, context, 2, size, dtype=np.float16) for _ in range(2)]
+    where = indices([2, 0, 1][: batch[0]], positions, context)
+    check(device, attention_layer(rng, size, context, **options), q, k, v, *caches, *where, kernels=[kernel])
+
+
+def test_a_query_keeps_its_bits_whenever_its_keys_were_written(device, rng):
+    size, context, tokens = 64, 400, 36
+    layer, positions = attention_layer(rng, size, context, normed=True), np.arange(240, 240 + tokens)[None]
+    rows = [normal(rng, 1, tokens, 6, 2 * size), normal(rng, 1, tokens, 2, size), normal(rng, 1, tokens, 2, size)]
+    caches = [normal(rng, 1, context, 2, size, dtype=np.float16) for _ in range(2)]
+    together, _, _, _, *written = run(
+        device, layer, *rows, *caches, *indices([0], positions, context), batch_invariant=True
+    )
+    for part in (slice(15, 16), slice(16, 17), slice(13, 17)):
+        stale = [
+            np.where(np.arange(context)[:, None, None] < 240 + part.start, a, b)
+            for a, b in zip(written, caches, strict=False)
+        ]
+        where = indices([0], positions[:, part], context)
+        apart = run(device, layer, *(x[:, part] for x in rows), *stale, *where, batch_invariant=True)[0]
+        assert apart.tobytes() == together[:, part].tobytes()
+
+
+def test_a_write_after_the_attention_is_not_moved_before_it(device, rng):
+    table, where = ct.constant(normal(rng, 16, 8, 2)), indices([0], [[3]], 16)
+
+    def layer(q, k, v, keys, values, slots, positions, cells):
+        q, k = (ct.rope(x, table, positions) for x in (q, k))
+        seen = ct.cached_attention(q, keys, values, slots, positions)
+        for cache, rows in ((keys, k), (values, v)):
+            ct.scatter(cache.reshape(16, 1, 16), cells, rows.reshape(1, 1, 16))
+        return seen
+
+    arguments = [*normal(rng, 3, 1, 1, 1, 16), *normal(rng, 2, 1, 16, 1, 16, dtype=np.float16), *where]
+    np.testing.assert_allclose(run(device, layer, *arguments)[0], run("reference", layer, *arguments)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize(("tokens", "size", "gates", "snapshots"), [(1, 128, 1, 1), (4, 32, 32, 4), (37, 16, 1, 2)])
+def test_delta_layer(device, rng, tokens, size, gates, snapshots):
+    channels = 8 * size
+    taps, norm = ct.constant(normal(rng, channels, 4)), ct.constant(normal(rng, size))
+
+    def layer(x, gate, beta, z, windows, states, *where):
+        mixed, recent = ct.causal_conv(x, taps, windows, *where, snapshots=snapshots)
+        ct.scatter(windows[:, :snapshots], where[0], recent)
+        heads = ct.silu(mixed).reshape(3, tokens, 8, size)
+        normed = ct.l2_norm(heads[:, :, :4])
+        q, k, v = normed[:, :, :2], normed[:, :, 2:], heads[:, :, 4:]
+        y, latest = ct.gated_delta(q, k, v, gate, beta, states, *where, snapshots=snapshots, grouped=tokens == 4)
+        ct.scatter(states[:, :snapshots], where[0], latest)
+        return ct.rms_norm(y, norm) * z
+
+    arguments = [
+        normal(rng, 3, tokens, channels),
+        -abs(normal(rng, 3, tokens, 4, gates)) / 4,
+        rng.random((3, tokens, 4), np.float32),
+        normal(rng, 3, tokens, 4, size),
+        normal(rng, 3, 4, 3, channels),
+        normal(rng, 3, 4, 4, size, size),
+        *np.array([[2, -1, 1], [3, 0, -1], [tokens, 0, (tokens + 1) // 2]], np.int32),
+    ]
+    kernels = ["channel_conv", "register_delta", "short_norm"]
+    fused = check(device, layer, *arguments, kernels=kernels, tolerance=1e-4)
+    copied = run(device, layer, *arguments, rules_off=["snapshots_into_cache"])
+    assert [each.tobytes() for each in fused] == [each.tobytes() for each in copied]
+
+
+@pytest.mark.parametrize(("length", "k"), [(130, 130), (4100, 64), (70000, 1), (70000, 256)])
+def test_top_k(device, rng, length, k):
+    x = np.stack([normal(rng, length), np.round(normal(rng, length)) * 0, np.full(length, -np.inf, np.float32)])
+    x[:, 5], x[0, -1] = np.nan, np.inf
+    found, expected = (run(each, lambda x: ct.top_k(x, k), x) for each in (device, "reference"))
+    np.testing.assert_array_equal(found[1], expected[1])
+    np.testing.assert_array_equal(found[0], expected[0])
