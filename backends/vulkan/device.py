@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from crosstie.backends.generator import Generator, Kernel, Launch, Target, pitched
+from crosstie.backends.generator import Generator, Kernel, Launch, Target, Variant, pitched
 from crosstie.backends.generator.dialects import FOLDER as GENERATOR_FOLDER
 from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
-from crosstie.backends.vulkan import matrices, validation
+from crosstie.backends.vulkan import matrices, matrix_attention, matrix_linear, validation
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
 from crosstie.backends.vulkan.glslang import Glslang
@@ -20,12 +20,20 @@ from crosstie.core.capabilities import Capabilities, Refusal
 from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import PLAIN, Bytes, Constant, Node
+from crosstie.core.ops import CachedAttention, Linear
 
 _BLOCK_BYTES = 64 << 20
 _MAX_SPAN = 2**31 - 1
 """Drivers may compute the offset of an element in 32 bits."""
 _ASSUMED_UNITS = 128
 """Vulkan does not tell how many multiprocessors a GPU has."""
+
+
+def _matrix_variants(side: int) -> list[Variant]:
+    return [
+        Variant("matrix", op, partial(kernel.refuse, side), partial(kernel.build, side), planes=op is Linear)
+        for op, kernel in ((Linear, matrix_linear), (CachedAttention, matrix_attention))
+    ]
 
 
 class VulkanDevice(Device):
@@ -69,7 +77,7 @@ class VulkanDevice(Device):
             software=adapter.software,
             max_span=_MAX_SPAN,
         )
-        own = matrices.matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
+        own = _matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
         self.rules = self._generator.rules
         self._sources: dict[Kernel, str] = {}

@@ -5,3 +5,9 @@
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 #define halves(low, high) packFloat2x16(f16vec2(low, high))
+
+// Kept apart from the product that follows, which would otherwise lose the small result in two large terms.
+f16vec2 exact_difference(f16vec2 a, f16vec2 b) {
+    precise f16vec2 difference = a - b;
+    return difference;
+}

@@ -1,0 +1,49 @@
+"""Attention for prompts, on cooperative matrices."""
+
+from collections.abc import Sequence
+
+from crosstie.backends.generator import Builder, Launch, Target
+from crosstie.backends.generator.attention import is_prompt
+from crosstie.backends.generator.builder import aligned, ceil_div
+from crosstie.backends.vulkan.matrices import KERNELS
+from crosstie.core.capabilities import Refusal
+from crosstie.core.dtypes import f16
+from crosstie.core.graph import Node
+from crosstie.core.ops import CachedAttention
+
+
+def refuse(side: int, node: Node, target: Target) -> Refusal | None:
+    (q, keys, values, *_), size = node.inputs, node.inputs[0].shape[3]
+    if not is_prompt(node):
+        return Refusal("the kernel is for prompts")
+    if keys.dtype is not f16 or values.dtype is not f16 or not all(map(aligned, (q, keys, values, *node.outputs))):
+        return Refusal("the kernel needs f16 caches, and rows that start on 16 bytes")
+    shared_bytes = 16 * (64 * (size // 8 + 1) + 4 * side * 14) + 8
+    if size % 32 or shared_bytes > target.shared_bytes:
+        return Refusal("the kernel needs heads of a multiple of 32 elements, which fit in shared memory")
+    if not side <= target.subgroup <= min(4 * side, target.threads // 4):
+        return Refusal("the kernel does not suit the size of a subgroup")
+    return None
+
+
+def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
+    assert isinstance(node.op, CachedAttention)
+    builder = Builder(target, 4 * target.subgroup)
+    for name, view in zip(("q", "keys", "values", "slots", "positions"), node.inputs, strict=True):
+        builder.read(name, view)
+    builder.write("y", node.outputs[0])
+    (sequences, tokens, heads, size), (_, context, key_heads, _) = node.inputs[0].shape, node.inputs[1].shape
+    launch = builder.launch(
+        "matrix_attention",
+        sequences * key_heads * ceil_div(tokens * heads // key_heads, 4 * side),
+        KERNELS,
+        side=side,
+        lanes=target.subgroup,
+        size=size,
+        key_heads=key_heads,
+        sharing=heads // key_heads,
+        context=context,
+        window=min(node.op.window, 2**31 - 1),
+        scale=node.op.scale,
+    )
+    return [launch]

@@ -1,0 +1,40 @@
+"""The cooperative-matrix product, which needs a GPU that has them or lavapipe from Mesa 25.2 on, and a recent glslang."""
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.core.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
+from tests.backends.generator.weights import random_weights
+from tests.support.devices import require_device
+
+pytestmark = pytest.mark.slow
+
+
+def agree(function, *shapes):
+    device = require_device("vulkan")
+    if "cooperative_matrix" not in device.features:
+        pytest.skip(f"{device.info.description} with {device.info.compiler} has no cooperative matrices")
+    arrays = [np.random.default_rng(0).normal(0, 1, shape).astype(np.float32) for shape in shapes]
+    step = ct.jit(function, device, strict=True, certified=False)
+    assert {node.kernel for node in step.plan(*arrays).graph.nodes if node.op.name == "linear"} == {"matrix"}
+    for found, expected in zip(step(*arrays), ct.jit(function, "reference")(*arrays), strict=True):
+        found, expected = np.asarray(found), np.asarray(expected)
+        np.testing.assert_allclose(found, expected, atol=3e-3 * abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", [ct.f16, *QUANTISED_TYPES], ids=str)
+def test_every_weight_type_on_ragged_tiles(dtype):
+    weight = random_weights(dtype, 133, 512)
+    agree(lambda x, bias: [ct.linear(x[:, 1:], weight, bias)], (17, 513), (133,))
+
+
+@pytest.mark.parametrize(("rows", "types"), [(150, [ct.f16] * 3), (40, [Q4_K, Q6_K, ct.f16]), (130, [Q4_K] * 3)])
+def test_a_norm_a_gate_and_a_residual_ride_along(rows, types):
+    gate, up, other = (random_weights(dtype, 136, 256, seed) for seed, dtype in enumerate(types))
+
+    def step(x, norm, residual):
+        h = ct.rms_norm(x, norm)
+        return ct.silu(ct.linear(h, gate)) * ct.linear(h, up), residual + ct.linear(h, other)
+
+    agree(step, (rows, 256), (256,), (rows, 136))
