@@ -110,10 +110,9 @@ def snapshots(options: argparse.Namespace) -> None:
     for name, off in (("fused", ()), ("not fused", ("snapshots_into_cache",))):
         engine = load(file, options.device, ctx=1024, parallel=4, draft=DEPTH, drafter="repeat", rules_off=off)
         for sequences in (1, 4):
-            seconds, plan = step_seconds(engine, sequences, options.rounds), engine.plan(sequences, DEPTH)
-            print(
-                f"{name}, {sequences} x {DEPTH + 1} tokens: {seconds * 1e3:.3f} ms, {plan.summary()['launches']} launches"
-            )
+            seconds = step_seconds(engine, sequences, options.rounds)
+            launches = engine.plan(sequences, DEPTH).summary()["launches"]
+            print(f"{name}, {sequences} x {DEPTH + 1} tokens: {seconds * 1e3:.3f} ms, {launches} launches", flush=True)
     memories = [memory for block in engine.session.model.blocks for memory in block.mixer.memory if memory.recurrent]
     for shape in dict.fromkeys(memory.shape for memory in memories):
         strided_copies(engine.devices[0], shape, options.rounds)
@@ -128,16 +127,16 @@ def strided_copies(device: ct.Device, shape: tuple[int, ...], rounds: int) -> No
         for _ in range(copies):
             cache[:, : DEPTH + 1] = latest
 
-    for disable in ((), [ct.Disabled(frozenset({"op:copy", "kernel:pitched"}), "to compare")]):
-        run, times = ct.jit(store, device, disable=disable), []
+    disabled: list[ct.Disabled] = []
+    for _ in range(2):
+        run, times = ct.jit(store, device, disable=disabled), []
         for _ in range(rounds):
             start = time.perf_counter()
             run.submit().result()
             times.append((time.perf_counter() - start) / copies)
         kernel = run.plan().splits[0].nodes[0].kernel
-        print(
-            f"copying 4 x {DEPTH + 1} x {list(shape)} by the kernel {kernel}: {statistics.median(times) * 1e6:.1f} us"
-        )
+        print(f"copying 4 x {DEPTH + 1} x {list(shape)} by kernel {kernel}: {statistics.median(times) * 1e6:.1f} us")
+        disabled.append(ct.Disabled(frozenset({"op:copy", f"kernel:{kernel}"}), "to time the next kernel"))
 
 
 def main() -> None:
