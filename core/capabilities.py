@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from crosstie.core.dtypes import f32
 from crosstie.core.graph import Node, View
 
 DEVICE_FEATURES = (
@@ -17,6 +18,12 @@ DEVICE_FEATURES = (
 )
 VECTOR_BYTES = 16
 SIZE_BANDS = ((0, "empty"), (2**10, "small"), (2**20, "medium"), (2**31 - 1, "large"))
+FIXED_TAGS = (
+    *(f"layout:{name}" for name in ("dense", "offset", "strided", "transposed", "reversed", "broadcast")),
+    *(f"size:{name}" for name in ("empty", "small", "medium", "large", "huge", "ragged")),
+    *("alignment:unaligned", "precision:full", "mode:invariant"),
+)
+"""The tags that `tags_of` gives besides those of ops, kernels, types, functions and rules."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,12 @@ def tags_of(node: Node, kernel: str) -> frozenset[str]:
             tags.add("alignment:unaligned")
         if view.shape and view.shape[-1] % 8:
             tags.add("size:ragged")
+    if not any(tag.startswith("layout:") for tag in tags):
+        tags.add("layout:dense")
+    if all(view.dtype is f32 for view in node.views if view.dtype.compute is f32) and "dtype:f32" in tags:
+        tags.add("precision:full")
+    if node.invariant:
+        tags.add("mode:invariant")
     extent = max(end - start for start, end in (view.span for view in node.views))
     tags.add("size:" + next((band for limit, band in SIZE_BANDS if extent <= limit), "huge"))
     return frozenset(tags)

@@ -1,0 +1,138 @@
+"""Rotary positions and attention."""
+
+import numpy as np
+
+import crosstie as ct
+from crosstie.conformance.bench import Bench
+from crosstie.conformance.catalogue import case, grid, rows_of
+from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
+from crosstie.core.dtypes import DType, bf16, f16, f32
+from crosstie.core.tensor import Tensor
+
+SHARP = 2.5
+"""Scales queries, so that a few keys decide each result and a key that is missed shows."""
+
+
+def rope_table(bench: Bench, positions: int, pairs: int) -> Tensor:
+    angles = np.arange(positions)[:, None] * 10000.0 ** -(np.arange(pairs) / max(pairs, 1))
+    return ct.constant(np.stack([np.cos(angles), np.sin(angles)], -1), f32)
+
+
+@case(
+    "rope",
+    "Ops",
+    grid(interleaved=[0, 1], pairs=[32, 8]) + grid(layout="padded") + grid(outside=1),
+    rows_of("size pairs", (64, 32), (128, 64), (256, 32), (6, 3), (7, 2), interleaved=[0, 1], rows=[1, 4, 130])
+    + grid(layout=LAYOUTS, interleaved=[0, 1])
+    + grid(into=WRITABLE_LAYOUTS),
+)
+def rope(
+    bench: Bench,
+    interleaved: int = 0,
+    layout: str = "dense",
+    into: str = "dense",
+    rows: int = 4,
+    heads: int = 3,
+    size: int = 64,
+    pairs: int = 32,
+    outside: int = 0,
+) -> Tensor:
+    bench.special = bool(outside)
+    positions = np.resize([-1, 300, 5], rows) if outside else bench.rng.integers(1, 300, rows)
+    x, table = bench.random((rows, heads, size), f32, layout), rope_table(bench, 300, pairs)
+    return bench.into(ct.rope(x, table, bench.indices(positions), interleaved=bool(interleaved)), into)
+
+
+@case(
+    "attention",
+    "Ops",
+    grid(causal=[0, 1], mask=["none", "dense"])
+    + grid(dtype=[f16, bf16])
+    + grid(layout="padded")
+    + rows_of("tokens length size group", (1, 300, 128, 4), (33, 37, 20, 1), causal=1),
+    rows_of("tokens length", (1, 1), (1, 1025), (4, 130), (16, 16), (70, 70), (9, 5), size=[64, 128, 256], causal=1)
+    + grid(dtype=[f32, f16, bf16], query=[f32, f16], mask=["none", "broadcast"], tokens=[1, 33], length=65)
+    + grid(layout=LAYOUTS, causal=[0, 1])
+    + grid(mask=["unaligned", "transposed", "padded"])
+    + grid(group=[1, 3, 8], batch=[1, 3])
+    + grid(size=[1, 7, 80], value_size=[0, 24])
+    + grid(into=["unaligned", "transposed"])
+    + grid(tokens=256, length=512, dtype=[f32, f16], causal=1, batch=1),
+)
+def attention(
+    bench: Bench,
+    dtype: DType = f32,
+    query: DType = f32,
+    causal: int = 0,
+    mask: str = "none",
+    layout: str = "dense",
+    into: str = "dense",
+    batch: int = 2,
+    group: int = 2,
+    tokens: int = 8,
+    length: int = 24,
+    size: int = 64,
+    value_size: int = 0,
+) -> Tensor:
+    q = bench.random((batch, 2 * group, tokens, size), query, layout, scale=SHARP)
+    k, v = (bench.random((batch, 2, length, each), dtype, layout) for each in (size, value_size or size))
+    shape = (batch, 2 * group, tokens, length)
+    added = np.where(bench.rng.random(shape) < 0.3, -np.inf, bench.rng.standard_normal(shape))
+    return bench.into(
+        ct.attention(q, k, v, None if mask == "none" else bench.array(added, f32, mask), bool(causal)), into
+    )
+
+
+@case(
+    "cached_attention",
+    "Ops",
+    grid(size=[64, 128], tokens=[1, 32])
+    + grid(sequences=3, tokens=[1, 4], padded=1)
+    + grid(context=2048, last=1500)
+    + grid(window=20, tokens=4)
+    + grid(dtype=f32, size=20),
+    grid(size=[32, 64, 128, 256], group=[1, 4], tokens=[1, 4, 16, 70])
+    + grid(last=[0, 1, 31, 32, 63, 64, 127, 128, 255])
+    + grid(group=[2, 3, 7, 8, 16], tokens=[1, 32])
+    + rows_of("context last", (4096, 4095), (4096, 2049), (4096, 17), (1000, 999), size=[64, 128], tokens=[1, 5, 16])
+    + rows_of("context last tokens size", (1024, 511, 512, 64), (1024, 900, 128, 128), (16384, 16000, 1, 64), group=3)
+    + grid(sequences=[2, 4, 16], tokens=[1, 3], padded=[0, 1])
+    + grid(tokens=[32, 70], padded=1, size=[64, 128])
+    + grid(window=[1, 33, 128, 500], tokens=[1, 40])
+    + grid(dtype=[f32, bf16], tokens=[1, 32])
+    + grid(size=[8, 20, 80, 96], tokens=[1, 32])
+    + grid(layout=["unaligned", "padded", "transposed"], tokens=[1, 32])
+    + grid(cache=["offset", "unaligned", "padded"], tokens=[1, 32])
+    + grid(into=["unaligned", "padded"], tokens=[1, 32]),
+)
+def cached_attention(
+    bench: Bench,
+    dtype: DType = f16,
+    layout: str = "dense",
+    cache: str = "dense",
+    into: str = "dense",
+    sequences: int = 1,
+    tokens: int = 1,
+    group: int = 2,
+    size: int = 64,
+    context: int = 256,
+    last: int = 200,
+    window: int = 0,
+    padded: int = 0,
+) -> Tensor:
+    """The cells that no query may see hold huge values. The first sequence ends at `last`, and the others earlier."""
+    rng, count = bench.rng, sequences + (context <= 1024)
+    slots, ends = rng.permutation(count)[:sequences], np.append(last, rng.integers(0, last + 1, sequences - 1))
+    positions = np.maximum(ends[:, None] - np.arange(tokens)[::-1], -1)
+    keys, values = (rng.standard_normal((count, context, 2, size), np.float32) for _ in range(2))
+    for slot, end in zip(slots, ends, strict=True):
+        values[slot, end + 1 :] = 6e4
+        keys[slot, end + 1 : end + 9] *= 50
+    if padded:
+        positions[:, max(tokens * 2 // 3, 1) :] = -1
+        positions[1::2], slots[1::2] = -1, -1
+    q = bench.random((sequences, tokens, 2 * group, size), f32, layout, scale=SHARP)
+    caches = (bench.array(each, dtype, cache) for each in (keys, values))
+    return bench.into(
+        ct.cached_attention(q, *caches, bench.indices(slots), bench.indices(positions), window=window), into
+    )

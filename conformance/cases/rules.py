@@ -1,0 +1,142 @@
+"""Rewrite rules. A fused node is judged against the oracles of the nodes that it replaced."""
+
+from typing import Any
+
+import numpy as np
+
+import crosstie as ct
+from crosstie.conformance.bench import Bench, Declined
+from crosstie.conformance.cases.attention import SHARP, rope_table
+from crosstie.conformance.cases.weights import COMMON, EVERY
+from crosstie.conformance.catalogue import Grid, UsageError, case, grid, rows_of
+from crosstie.conformance.trials import shared_rules
+from crosstie.core import trees
+from crosstie.core.device import Device
+from crosstie.core.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32, i32
+from crosstie.core.tensor import Tensor, host_array
+
+
+def _every_rule(device: Device) -> Grid:
+    return grid(rule=[rule.name for rule in (*shared_rules(), *device.rules)], draw=[0, 1])
+
+
+@case("{rule}", "Rules", (), _every_rule)
+def example(bench: Bench, rule: str = "", draw: int = 0) -> Any:
+    """The example that each rule brings, shared or the device's own."""
+    found = next((each for each in (*shared_rules(), *bench.device.rules) if each.name == rule), None)
+    if found is None:
+        raise Declined(f"{bench.device} has no rule {rule!r}")
+    bench.rule = rule
+    function, arguments = found.example(bench.rng)
+    leaves, structure = trees.flatten(tuple(arguments))
+    placed = [bench.array(leaf, host_array(leaf)[1]) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    return function(*trees.unflatten(structure, placed))
+
+
+@case(
+    "fuse_maps",
+    "Rules",
+    grid(dtype=[f32, f16]),
+    grid(dtype=[f32, f16, bf16], layout=["transposed", "broadcast"], n=[64, 37]),
+)
+def chain_of_maps(bench: Bench, dtype: DType = f32, layout: str = "dense", n: int = 64) -> Tensor:
+    """Each link is rounded to its type, as it would be unfused."""
+    bench.rule = "fuse_maps"
+    a, b, counts = bench.random((5, n), dtype, layout), bench.random((n,), dtype), bench.random((5, 1), i32)
+    return ct.where(a > b, ct.tanh(a * b) + 1, abs(a - b) / 3) * (counts & 7).astype(dtype)
+
+
+_FORMS = {"qkv": "merge_linears", "gated": "epilogue_into_linear", "residual": "epilogue_into_linear"}
+
+
+@case(
+    "fused linear {dtype}",
+    "Weights",
+    grid(form=list(_FORMS), dtype=[f32, Q4_0]) + grid(form="gated", dtype=Q8_0, rows=[4, 40]),
+    grid(form="gated", dtype=EVERY)
+    + grid(form=list(_FORMS), dtype=[f32, *COMMON], rows=[1, 4, 40])
+    + grid(form="qkv", dtype=Q4_K, last=[Q6_K, f32], rows=[1, 4, 40])
+    + rows_of("rows n k", (1, 1536, 576), (16, 37, 96), (130, 384, 1024), form=list(_FORMS), dtype=[bf16, Q4_0])
+    + rows_of("rows n k", (1, 512, 4096), (8, 128, 8192), form=["gated", "residual"], dtype=Q4_K),
+)
+def fused_linear(
+    bench: Bench,
+    form: str = "residual",
+    dtype: DType = f32,
+    last: DType = Q8_0,
+    rows: int = 1,
+    n: int = 64,
+    k: int = 256,
+) -> Any:
+    """The three products of a transformer layer, with their norms, biases, gates and residuals."""
+    if form not in _FORMS:
+        raise UsageError(f"form is one of {', '.join(_FORMS)}, not {form!r}")
+    bench.rule, x = _FORMS[form], bench.random((rows, k))
+    if form == "residual":
+        return bench.random((rows, n)) + ct.linear(x, bench.weights((n, k), dtype))
+    x = ct.rms_norm(x, bench.weights((k,), f32, spread=1))
+    if form == "gated":
+        return ct.silu(ct.linear(x, bench.weights((n, k), dtype))) * ct.linear(x, bench.weights((n, k), dtype))
+    sizes = ((n, dtype), (n // 2, dtype), (n // 2, dtype if last is Q8_0 else last))
+    return [ct.linear(x, bench.weights((size, k), each), bench.weights((size,), f32, spread=1)) for size, each in sizes]
+
+
+@case(
+    "attention block",
+    "Programs",
+    grid(tokens=[1, 20], normed=[0, 1]),
+    rows_of("sequences tokens", (1, 1), (3, 1), (2, 4), (1, 70), size=[64, 128], normed=[0, 1], interleaved=[0, 1])
+    + grid(size=256, pairs=32, normed=1, gated=1, tokens=[1, 4, 32]),
+)
+def attention_block(
+    bench: Bench,
+    sequences: int = 1,
+    tokens: int = 1,
+    size: int = 64,
+    pairs: int = 0,
+    normed: int = 0,
+    interleaved: int = 0,
+    gated: int = 0,
+) -> Tensor:
+    """From projections to attention, as models write it, so that whatever rules a device has for it apply."""
+    context, lead = 128, (sequences, tokens)
+    slots = bench.rng.permutation(sequences + 1)[:sequences]
+    places = bench.rng.integers(0, context - tokens, (sequences, 1)) + np.arange(tokens)
+    places[-1, max(tokens - 1, 1) :] = -1
+    positions, cells = (
+        bench.indices(places),
+        bench.indices(np.where(places < 0, -1, places + slots[:, None] * context).ravel()),
+    )
+    both = bench.random((*lead, 4, size * (1 + gated)), scale=SHARP)
+    q, k, v = both[..., :size], bench.random((*lead, 2, size)), bench.random((*lead, 2, size))
+    if normed:
+        q, k = (ct.rms_norm(each, bench.weights((size,), f32, spread=1)) for each in (q, k))
+    table = rope_table(bench, context, pairs or size // 2)
+    q, k = (ct.rope(each, table, positions, interleaved=bool(interleaved)) for each in (q, k))
+    keys, values = (bench.random((sequences + 1, context, 2, size), f16) for _ in range(2))
+    for cache, rows in ((keys, k), (values, v)):
+        ct.scatter(cache.reshape(-1, 2, size), cells, rows.reshape(-1, 2, size))
+    mixed = ct.cached_attention(q, keys, values, bench.indices(slots), positions)
+    return mixed * ct.sigmoid(both[..., size:]) if gated else mixed
+
+
+@case(
+    "write_in_place",
+    "Rules",
+    grid(op=["map", "softmax"]),
+    grid(op=["matmul", "linear", "reduce", "gather", "rms_norm"]),
+)
+def written_in_place(bench: Bench, op: str = "map") -> None:
+    bench.rule, x = "write_in_place", bench.random((4, 32))
+    programs = {
+        "map": lambda: x * 2,
+        "softmax": lambda: ct.softmax(x),
+        "rms_norm": lambda: ct.rms_norm(x),
+        "matmul": lambda: x @ bench.random((32, 32)),
+        "linear": lambda: ct.linear(x, bench.weights((32, 32), Q8_0)),
+        "reduce": lambda: ct.sum(bench.random((4, 32, 9)), -1),
+        "gather": lambda: ct.gather(x, bench.indices([3, 3, 0, 1])),
+    }
+    if op not in programs:
+        raise UsageError(f"op is one of {', '.join(programs)}, not {op!r}")
+    bench.random((6, 48))[1:5, 3:35] = programs[op]()

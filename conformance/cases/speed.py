@@ -1,0 +1,51 @@
+"""Rates for the matrix. They include the cost of a launch, and their operands may fit in a large cache."""
+
+import crosstie as ct
+from crosstie.conformance.bench import Bench
+from crosstie.conformance.cases.weights import EVERY
+from crosstie.conformance.catalogue import Stage, UsageError, case, grid
+from crosstie.core.dtypes import DType, f16, f32
+from crosstie.core.tensor import Tensor
+
+
+def _moves(bench: Bench, *tensors: Tensor) -> Tensor:
+    bench.work = sum(each.nbytes for each in tensors) / 1e9, "GB/s"
+    return tensors[-1]
+
+
+@case(
+    "{op}", "Ops", (), grid(op=["map", "copy", "reduce", "cumsum", "rms_norm", "l2_norm", "softmax"]), stage=Stage.SPEED
+)
+def row_speed(bench: Bench, op: str = "") -> Tensor:
+    x = bench.random((512, 4096))
+    programs = {
+        "map": lambda: x * 2,
+        "copy": x.copy,
+        "reduce": lambda: ct.sum(x, -1),
+        "cumsum": lambda: ct.cumulative_sum(x, -1),
+        "rms_norm": lambda: ct.rms_norm(x),
+        "l2_norm": lambda: ct.l2_norm(x),
+        "softmax": lambda: ct.softmax(x),
+    }
+    if op not in programs:
+        raise UsageError(f"op is one of {', '.join(programs)}, not {op!r}")
+    return _moves(bench, x, programs[op]())
+
+
+@case("matmul", "Primitives", (), ({},), stage=Stage.SPEED)
+def matmul_speed(bench: Bench, size: int = 512) -> Tensor:
+    bench.work = 2 * size**3 / 1e9, "GFLOP/s"
+    return bench.random((size, size)) @ bench.random((size, size))
+
+
+@case("linear {dtype}", "Weights", (), grid(dtype=EVERY), stage=Stage.SPEED)
+def linear_speed(bench: Bench, dtype: DType = f32) -> Tensor:
+    weights = bench.weights((2048, 4096), dtype)
+    return _moves(bench, weights, ct.linear(bench.random((1, 4096)), weights))
+
+
+@case("cached_attention", "Ops", (), ({},), stage=Stage.SPEED)
+def attention_speed(bench: Bench, context: int = 2048) -> Tensor:
+    keys, values = (bench.random((1, context, 8, 128), f16) for _ in range(2))
+    q, slots, positions = bench.random((1, 1, 32, 128)), bench.indices([0]), bench.indices([[context - 1]])
+    return _moves(bench, keys, values, ct.cached_attention(q, keys, values, slots, positions))

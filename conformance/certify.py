@@ -1,0 +1,210 @@
+"""Runs the suite on one device of this machine, and brings its certificate up to date."""
+
+import contextlib
+import itertools
+import os
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from crosstie.conformance.catalogue import Case, Stage, UsageError, catalogue, matching, parse
+from crosstie.conformance.diagnosis import as_disabled, diagnose
+from crosstie.conformance.execution import Job
+from crosstie.conformance.features import features_of
+from crosstie.conformance.identity import identity_of
+from crosstie.conformance.shrinking import shrink
+from crosstie.conformance.supervisor import Opener, Pool, Worker
+from crosstie.core import certificates
+from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
+from crosstie.core.device import Device
+from crosstie.core.errors import DeviceUnavailable
+from crosstie.core.progress import progress
+from crosstie.core.registry import find_device
+
+_BATCH_CASES = 32
+_MOST_SHRUNK = 12
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool = False
+    match: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+    """Ids to run. With these and no `match`, nothing else runs."""
+    jobs: int = 0
+    """Worker processes. By default, one for each core, up to 8."""
+    timeout: float = 60.0
+    shrink: bool = True
+
+
+@dataclass
+class Run:
+    """`results` are this run's own. The certificate also holds what earlier runs found."""
+
+    certificate: Certificate
+    results: list[Result]
+    shrunk: dict[str, Result] = field(default_factory=dict)
+    """For some failures, the result of the simplest case that fails in the same way."""
+    not_stored: str = ""
+    by_hand: Sequence[str] = ()
+    complete: bool = False
+
+
+def opener_of(device: Device) -> Opener | None:
+    """The device's name, if that name gives this very device."""
+    with contextlib.suppress(DeviceUnavailable):
+        if find_device(device.name) is device:
+            return device.name
+    return None
+
+
+def select(device: Device, options: Options) -> list[Case]:
+    named = [parse(each) for each in options.cases]
+    if named and not options.match:
+        return named
+    cases = catalogue(device, options.quick)
+    earlier = certificates.load(device)
+    for result in earlier.results.values() if earlier else ():
+        with contextlib.suppress(UsageError):
+            cases += [parse(result.case)] if result.outcome in FAILURES else []
+    cases = matching(cases, options.match) if options.match else cases
+    if not cases:
+        raise UsageError(f"no case matches {' or '.join(map(repr, options.match))}; `--list` shows the cases")
+    return list({each.id: each for each in (*named, *cases)}.values())
+
+
+def _batches(cases: Sequence[Case], workers: int) -> Iterator[tuple[str, ...]]:
+    for traced, group in itertools.groupby(cases, lambda each: each.family.traced):
+        ids = [each.id for each in group]
+        size = min(_BATCH_CASES if traced else 1, -(-len(ids) // workers))
+        yield from (tuple(ids[start : start + size]) for start in range(0, len(ids), size))
+
+
+def _command(device: Device, case: str) -> str:
+    return shlex.join(["crosstie", "conform", "--device", device.name, "--case", case])
+
+
+class Session:
+    """Runs cases stage by stage. Use it as a context manager, so that its workers end."""
+
+    def __init__(self, device: Device, opener: Opener | None, options: Options) -> None:
+        self.device, self._options = device, options
+        self._pool = Pool(device, opener, options.jobs or min(os.cpu_count() or 1, 8), options.timeout)
+        self.results: dict[str, Result] = {}
+        self.shrunk: dict[str, Result] = {}
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.close()
+
+    def _findings(self, before: Stage) -> list[Finding]:
+        """What is known to fail at earlier stages, from this run or from ones that it does not repeat."""
+        known = merged(certificates.load(self.device), self.device, self.results.values(), rows=False)
+        found = [each for each in known.disabled if _stage(each.cases[0]) < before]
+        return [each for each in found if before > Stage.OPS or each.tags.startswith("device:")]
+
+    def run(self, cases: Sequence[Case], seen: Callable[[Result], None] = lambda result: None) -> None:
+        with progress(f"Testing {self.device}", len(cases)) as advance:
+            for stage in Stage:
+                chosen = [each for each in cases if each.family.stage is stage]
+                for result in self._run_stage(stage, chosen) if chosen else ():
+                    self.results[result.case] = result
+                    advance(1)
+                    seen(result)
+
+    def _run_stage(self, stage: Stage, cases: Sequence[Case]) -> Iterator[Result]:
+        findings = self._findings(stage)
+        if any(each.tags == WHOLE_DEVICE for each in findings):
+            yield from (Result(c.id, c.feature, "not run", message="the device is disqualified") for c in cases)
+            return
+        disabled = as_disabled(findings)
+        jobs = [Job(batch, disabled) for batch in _batches(cases, 1 if stage is Stage.SPEED else len(self._pool))]
+        # Timings are taken with the other workers idle.
+        for some in [[job] for job in jobs] if stage is Stage.SPEED else [jobs]:
+            for result in itertools.chain.from_iterable(self._pool.map(Worker.run, some)):
+                failed = result.outcome in FAILURES
+                yield result._replace(repeat=_command(self.device, result.case)) if failed else result
+        if self._options.shrink:
+            self._shrink([self.results[each.id] for each in cases], Job((), disabled))
+
+    def _shrink(self, results: Sequence[Result], job: Job) -> None:
+        """Shrink one failure for each class that is found."""
+        chosen = list(dict.fromkeys(finding.cases[0] for finding in diagnose(results)))[:_MOST_SHRUNK]
+        for failure, smallest in self._pool.map(lambda worker, case: shrink(worker, job, self.results[case]), chosen):
+            self.results[failure.case] = failure._replace(repeat=_command(self.device, smallest.case))
+            self.shrunk[failure.case] = smallest
+
+    def store(self, complete: bool = False, rows: bool = True) -> Run:
+        results, problem = list(self.results.values()), ""
+        try:
+            certificates.update(self.device, lambda earlier: merged(earlier, self.device, results, complete, rows))
+        except CertificateError as error:
+            problem = str(error)
+        certificate = certificates.load(self.device)
+        assert certificate is not None
+        return Run(certificate, results, self.shrunk, problem, certificates.by_hand(self.device), complete)
+
+
+def _stage(case: str) -> Stage:
+    try:
+        return parse(case).family.stage
+    except UsageError:
+        return Stage.SPEED
+
+
+def merged(
+    earlier: Certificate | None, device: Device, fresh: Iterable[Result], complete: bool = False, rows: bool = True
+) -> Certificate:
+    """Passes last while the identity does. A failure, and the class that it disabled, lasts until it is retested.
+
+    After a `complete` run, a failure that was not retested belongs to a case that no longer exists.
+    """
+    identity, results = identity_of(device), dict(earlier.results) if earlier else {}
+    if earlier and earlier.identity != identity:
+        results = {case: r._replace(stale=True) for case, r in results.items() if r.outcome in FAILURES}
+    fresh = list(fresh)
+    if complete:
+        results = {each.case: results[each.case] for each in fresh if each.case in results}
+    for result in fresh:
+        if result.outcome != "not run" or result.case not in results:
+            results[result.case] = result
+    stale = [result for result in results.values() if result.stale]
+    disabled = {each.tags: each for each in diagnose(result for result in results.values() if not result.stale)}
+    for finding in earlier.disabled if earlier and stale else ():
+        tags = set(finding.tags.split())
+        cases = [r.case for r in stale if any(c.outcome in FAILURES and tags <= set(c.tags.split()) for c in r.checks)]
+        if cases := cases or [each.case for each in stale if each.case in finding.cases]:
+            disabled.setdefault(finding.tags, finding._replace(cases=tuple(cases[: len(finding.cases)])))
+    findings = tuple(sorted(disabled.values()))
+    same = earlier.features if earlier and (earlier.identity, earlier.disabled) == (identity, findings) else ()
+    features = features_of(catalogue(device), results, findings) if rows else same
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return Certificate(identity, device.name, device.info.software, date, results, findings, features)
+
+
+def run_suite(
+    device: str | Device | Callable[[], Device],
+    options: Options | None = None,
+    seen: Callable[[Result], None] = lambda result: None,
+) -> Run:
+    """Test a device given by name, as an object, or as a function that workers can unpickle and call to open it.
+
+    An object that its name does not give is tested in this process, where a crash or a hang is not survived.
+    """
+    options = options or Options()
+    opened = device() if callable(device) else find_device(device)
+    cases = select(opened, options)
+    with Session(opened, device if callable(device) else opener_of(opened), options) as session:
+        try:
+            session.run(cases, seen)
+        except KeyboardInterrupt:
+            session.store()
+            raise
+    return session.store(complete=not (options.quick or options.match or options.cases))
+
+
+def certify(device: str | Device | Callable[[], Device], options: Options | None = None) -> Certificate:
+    return run_suite(device, options).certificate

@@ -1,0 +1,162 @@
+"""`crosstie conform`."""
+
+import functools
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import crosstie as ct
+from crosstie.conformance import reports
+from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.certify import Options, Run, run_suite, select
+from crosstie.conformance.tags import checked_tags
+from crosstie.conformance.waivers import read_waivers
+from crosstie.core import certificates
+from crosstie.core.certificates import FAILURES, Result
+from crosstie.core.device import Device
+
+_SHOWN_PER_KERNEL = 4
+
+
+def _option(name: str, metavar: str, help: str, *short: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
+    return option
+
+
+def conform(
+    device: Annotated[str | None, _option("--device", "A,B", "The devices to test. By default, all present.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Run a few cases of every feature.")] = False,
+    match: Annotated[
+        list[str] | None,
+        _option("--match", "WORDS", "Only cases with all these words; !WORD excludes. Repeatable.", "-k"),
+    ] = None,
+    case: Annotated[list[str] | None, _option("--case", "ID", "Run this case, listed or not. Repeatable.")] = None,
+    model: Annotated[str | None, _option("--model", "MODEL", "Test this model's own nodes instead.")] = None,
+    show: Annotated[bool, typer.Option("--list", help="Print the ids of the cases, and run nothing.")] = False,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=0, max=256, help="Workers; 0 is one a core, up to 8.")] = 0,
+    timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds before a case counts as hung.")] = 60,
+    shrink: Annotated[bool, typer.Option(help="Look for the simplest form of each failure.")] = True,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print every case that does not pass.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    junit: Annotated[Path | None, _option("--junit", "FILE", "Write JUnit XML.")] = None,
+    out: Annotated[
+        Path | None, _option("--out", "PATH", "Copy the certificate to a file, or each to a folder.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, _option("--baseline", "FILE", "Compare with a certificate or --json output.")
+    ] = None,
+    waivers: Annotated[Path | None, _option("--waivers", "FILE", "Excuse the vendor faults listed here.")] = None,
+    disable: Annotated[
+        list[str] | None, _option("--disable", "TAGS", "Disable a class by hand, and run nothing.")
+    ] = None,
+    enable: Annotated[list[str] | None, _option("--enable", "TAGS", "Undo --disable.")] = None,
+    ray: Annotated[str | None, _option("--ray", "ADDRESS", "Test the devices of every node of a Ray cluster.")] = None,
+) -> None:
+    """Test devices, and store their certificates. The status is 1 when something that a device declares fails."""
+    options = Options(quick, tuple(match or ()), tuple(case or ()), jobs, timeout, shrink)
+    if model and (ray or show or quick or match or case):
+        raise UsageError(
+            "--model chooses its own cases on this machine; leave out --quick, -k, --case, --list and --ray"
+        )
+    if disable or enable:
+        if not device or ray:
+            raise UsageError("--disable and --enable need --device, on this machine")
+        _set_by_hand(ct.find_devices(device), disable or [], enable or [])
+        return
+    if show:
+        print("\n".join(dict.fromkeys(each.id for one in _devices(device) for each in select(one, options))))
+        return
+    excuses = read_waivers() + (read_waivers(waivers) if waivers else [])
+    before = reports.read_baseline(baseline) if baseline else {}
+    for path in filter(None, (junit, out)):
+        if not path.parent.is_dir() or (path is junit and path.is_dir()):
+            raise UsageError(
+                f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist")
+            )
+    done, started = [], time.monotonic()
+    for name, run in _runs(device, options, model, ray, verbose):
+        backend = run.certificate.identity.backend
+        if baseline and backend not in before:
+            certificates.warn(f"the baseline {baseline} has nothing for {backend}")
+        done.append(reports.Report(name, run, time.monotonic() - started, excuses, before.get(backend)))
+        started = time.monotonic()
+        if not as_json:
+            print("\n".join(map(reports.printable, done[-1].lines())), flush=True)
+    _finish(done, as_json, junit, out)
+
+
+def _devices(names: str | None) -> Sequence[Device]:
+    return ct.find_devices(names) if names is not None else [each.device for each in ct.devices() if each.device]
+
+
+def _runs(
+    names: str | None, options: Options, model: str | None, ray: str | None, verbose: bool
+) -> Iterator[tuple[str, Run]]:
+    if ray:
+        from crosstie.plugins.remote import on_every_device
+
+        yield from on_every_device(
+            ray, functools.partial(run_suite, options=options), names.split(",") if names else []
+        )
+    elif model:
+        from crosstie.conformance.model_check import check_model
+
+        for device in ct.find_devices(names):
+            yield device.name, check_model(model, device, options, _printer(verbose))
+    else:
+        for device in _devices(names):
+            yield device.name, run_suite(device, options, _printer(verbose or bool(options.cases)))
+
+
+def _printer(verbose: bool) -> Callable[[Result], None]:
+    """Shows failures as they come, a few for each kernel, since one fault fails many cases."""
+    shown: Counter[str] = Counter()
+
+    def show(result: Result) -> None:
+        kind = result.message.partition("]")[0] if result.message.startswith("[") else result.case.partition("/")[0]
+        shown[kind] += result.outcome in FAILURES
+        if result.outcome != "pass" and verbose or result.outcome in FAILURES and shown[kind] <= _SHOWN_PER_KERNEL:
+            print(reports.line(result), file=sys.stderr, flush=True)
+
+    return show
+
+
+def _set_by_hand(devices: Sequence[Device], disable: Sequence[str], enable: Sequence[str]) -> None:
+    for device in devices:
+        for tags in [checked_tags(each, device) for each in disable]:
+            certificates.set_by_hand(device, tags, True)
+            print(f"{device}: disabled {tags}")
+        for tags in (" ".join(sorted(each.replace(",", " ").split())) for each in enable):
+            if tags.lower() not in (known := {each.lower(): each for each in certificates.by_hand(device)}):
+                raise UsageError(
+                    f"{tags!r} is not disabled by hand on {device}, which has: {'; '.join(known.values()) or 'nothing'}. "
+                    "What failed a case is enabled by passing it"
+                )
+            certificates.set_by_hand(device, known[tags.lower()], False)
+            print(f"{device}: enabled {tags}")
+
+
+def _finish(done: Sequence[reports.Report], as_json: bool, junit: Path | None, out: Path | None) -> None:
+    if as_json:
+        print(json.dumps([report.as_json() for report in done]))
+    if skipped := reports.never_run(done):
+        families = Counter(case.partition("/")[0] for case in skipped)
+        listed = ", ".join(f"{name} ({count})" for name, count in families.items())
+        print(f"No device here ran {len(skipped)} of the cases: {listed}", file=sys.stderr)
+    if junit:
+        junit.write_bytes(reports.junit(done))
+    for place, report in enumerate(done) if out else ():
+        assert out is not None
+        name = f"{report.run.certificate.identity.backend}-{place}.json"
+        certificates.write(report.run.certificate, out / name if out.is_dir() or len(done) > 1 else out)
+    for report in done:
+        if report.run.not_stored:
+            raise ct.Error(f"the results for {report.device} were not stored: {report.run.not_stored}")
+    if any(report.failed for report in done):
+        raise typer.Exit(1)

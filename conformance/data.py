@@ -1,0 +1,107 @@
+"""Seeded values for operands, and the layouts that they can be put in."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.conformance.catalogue import UsageError
+from crosstie.core.dtypes import DType, boolean, to_stored, u8
+from crosstie.core.expr import evaluate
+from crosstie.core.formats import FORMATS
+from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
+from crosstie.core.tensor import Tensor
+
+Array = NDArray[Any]
+POISON = 0xFF
+"""A NaN in every float type, and no value that a boolean may take."""
+LAYOUTS = ["offset", "unaligned", "padded", "stepped", "transposed", "reversed", "broadcast"]
+WRITABLE_LAYOUTS = LAYOUTS[:-1]
+_EDGES = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, np.inf, -np.inf, np.nan, 1e-20, 6e4, -6e4, 100.0, -100.0)
+_INTEGER_EDGES = (0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 255, 2**24 + 1, 2**31 - 1, -(2**31))
+
+
+def poisoned(nbytes: int) -> Bytes:
+    return np.full(nbytes, POISON, np.uint8)
+
+
+def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: str = "normal") -> Array:
+    if kind not in ("normal", "positive", "wide", "edges", "ties", "sparse"):
+        raise UsageError(f"there are no values called {kind!r}")
+    if dtype is boolean:
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype is u8:
+        return rng.integers(0, 256, shape)
+    if kind == "edges":
+        return rng.choice(np.array(_EDGES if dtype.floating else _INTEGER_EDGES), shape)
+    if kind == "ties":
+        return rng.integers(-3, 4, shape)
+    if not dtype.floating:
+        limit = 2**31 if kind == "wide" else 100
+        return rng.integers(1 if kind == "positive" else -limit, limit, shape)
+    normal = np.asarray(rng.standard_normal(shape, np.float32))
+    if kind == "wide":
+        return np.asarray(normal * 10 ** rng.uniform(-3, 2, shape))
+    if kind == "sparse":
+        return np.asarray(normal * (np.arange(shape[-1]) == rng.integers(0, shape[-1], (*shape[:-1], 1))))
+    return np.abs(normal) + 0.25 if kind == "positive" else normal
+
+
+@functools.cache
+def _scale_fields(dtype: DType) -> tuple[int, ...]:
+    """The offsets in a block of its f16 numbers, the scale first."""
+    halves = (step for step in FORMATS[dtype].weight.steps if step.op == "f16_from_bits")
+    return tuple(min(int(evaluate(load.args[0])) for load in half.steps if load.op == "byte") for half in halves)
+
+
+def _blocks(rng: np.random.Generator, count: int, dtype: DType, scale: float) -> Bytes:
+    blocks = rng.integers(0, 256, (count, dtype.itemsize), np.uint8)
+    for offset in _scale_fields(dtype):
+        halves = (rng.uniform(0.5, 1.5, (count, 1)) * rng.choice([-scale, scale], (count, 1))).astype(np.float16)
+        blocks[:, offset : offset + 2] = halves.view(np.uint8)
+    if not _scale_fields(dtype):
+        blocks[:, 0] = 128 + round(np.log2(scale)) + rng.integers(-1, 2, count)
+    return blocks
+
+
+@functools.cache
+def _spread(dtype: DType) -> float:
+    sample = FORMATS[dtype].read(FORMATS[dtype].weight, _blocks(np.random.default_rng(0), 64, dtype, 1.0))
+    return float(np.sqrt(np.square(sample).mean()))
+
+
+def random_weights(rng: np.random.Generator, shape: Shape, dtype: DType, spread: float = 0.05) -> Array:
+    """Raw weights. Blocks are random bytes under sane scales, which reaches codes that no quantiser would choose."""
+    if not dtype.quantised:
+        return to_stored(rng.standard_normal(shape, np.float32) * np.float32(spread), dtype)
+    if shape[-1] % dtype.block:
+        raise UsageError(f"rows of {dtype} hold whole blocks of {dtype.block}, which {shape[-1]} does not")
+    blocks = _blocks(rng, dense_nbytes(shape, dtype) // dtype.itemsize, dtype, spread / _spread(dtype))
+    return blocks.reshape(*shape[:-1], shape[-1] // dtype.block * dtype.itemsize)
+
+
+def laid_out(shape: Shape, dtype: DType, layout: str) -> View:
+    """A view of this shape, in a new storage that may be larger than it."""
+
+    def base(*lengths: int) -> Tensor:
+        return Tensor(View.dense(Storage(dense_nbytes(lengths, dtype), Role.STATE), lengths, dtype))
+
+    if layout in ("offset", "unaligned"):
+        view = base(*shape).view
+        offset = 48 if layout == "offset" else dtype.itemsize
+        view.storage.nbytes += offset
+        return view._replace(offset=offset)
+    if layout not in ("dense", *LAYOUTS):
+        raise UsageError(f"there is no layout {layout!r}; the layouts are dense, {', '.join(LAYOUTS)}")
+    if layout == "dense" or not shape:
+        return base(*shape).view
+    if layout == "broadcast":
+        axis = next((axis for axis, length in enumerate(shape) if length > 1), 0)
+        view = base(*shape[:axis], 1, *shape[axis + 1 :]).view
+        return view._replace(shape=shape, strides=(*view.strides[:axis], 0, *view.strides[axis + 1 :]))
+    if layout == "padded":
+        return base(*shape[:-1], shape[-1] + max(8, dtype.block)).view._replace(shape=shape)
+    if layout == "stepped":
+        return base(*shape[:-1], 2 * shape[-1])[..., ::2].view
+    return (base(*shape[::-1]).T if layout == "transposed" else base(*shape)[..., ::-1]).view

@@ -1,0 +1,251 @@
+"""Runs cases on a device in this process. Before each risky call it says what a crash there would mean."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crosstie.conformance.bench import Bench, Declined
+from crosstie.conformance.catalogue import Case, UsageError, parse
+from crosstie.conformance.diagnosis import SPECIAL_VALUES
+from crosstie.conformance.rig import Rig, Wrong
+from crosstie.conformance.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
+from crosstie.core.capabilities import DEVICE_FEATURES, Disabled, tags_of
+from crosstie.core.certificates import FAILURES, Check, Result
+from crosstie.core.device import Device
+from crosstie.core.errors import Error, OutOfMemory, PlanError, TraceError
+from crosstie.core.graph import Node
+
+_BATCH_BYTES = 2**26
+_RETRIES = 3
+_TIMING_SECONDS = 0.05
+_MESSAGE_LENGTH = 600
+
+
+@dataclass(frozen=True)
+class Job:
+    cases: tuple[str, ...]
+    """Several share one compilation. A failure among them is then looked at by itself."""
+    disabled: tuple[Disabled, ...] = ()
+    avoid: tuple[frozenset[str], ...] = ()
+    """Classes that have crashed or hung so often that trying more of them only costs time."""
+    so_far: Result | None = None
+    first_variant: int = 0
+    """Where to go on with a case after one of its variants killed a worker."""
+
+
+class Risk(NamedTuple):
+    """What to record if the worker dies now: the case's result so far, and the tags that would be to blame."""
+
+    result: Result | None
+    tags: str
+    next_variant: int = 0
+
+
+class BatchFailed(Exception):
+    """Something raised while several cases ran together."""
+
+
+def with_outcome(result: Result, outcome: str, message: str, checks: Iterable[Check] = ()) -> Result:
+    """Add what one variant did. The first failure speaks for the case."""
+    result = result._replace(checks=tuple(dict.fromkeys((*result.checks, *checks))))
+    if result.outcome in FAILURES or (outcome == "pass" and result.message):
+        return result
+    return result._replace(outcome=outcome, message=message[:_MESSAGE_LENGTH])
+
+
+def _describe(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, Error):
+        return text
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {place.filename.rpartition('/')[2]}:{place.lineno}: {text}"
+
+
+def _tags(node: Node, special: bool = False) -> str:
+    return " ".join(sorted(tags_of(node, node.kernel) | ({SPECIAL_VALUES} if special else set())))
+
+
+class _Planned(NamedTuple):
+    result: Result
+    bench: Bench
+    trials: list[Trial]
+
+    def passed(self, trial: Trial) -> list[Check]:
+        return [Check(_tags(node, self.bench.special), "pass") for node in trial.nodes]
+
+
+class Execution:
+    def __init__(self, device: Device, job: Job, at_risk: Callable[[Risk], None]) -> None:
+        self._device, self._job, self._at_risk = device, job, at_risk
+        self._piecemeal = any(each.tags == NO_REPLAY for each in job.disabled)
+
+    def results(self) -> Iterable[Result]:
+        batch: list[_Planned] = []
+        for case in map(parse, self._job.cases):
+            planned = self._plan(case) if case.family.traced else self._keep_promise(case)
+            if isinstance(planned, Result):
+                yield planned
+            elif len(self._job.cases) == 1 or planned.bench.work or planned.bench.launches > 2:
+                yield self._alone(planned)
+            else:
+                batch.append(planned)
+            if sum(trial.nbytes for each in batch for trial in each.trials) > _BATCH_BYTES:
+                yield from self._together(batch)
+                batch = []
+        yield from self._together(batch)
+
+    def _plan(self, case: Case) -> _Planned | Result:
+        result, bench = Result(case.id, case.feature, "not run"), Bench(self._device, case.rng())
+        try:
+            graph = bench.record(case.family.function, **case.parameters)
+        except Declined as reason:
+            return result._replace(message=str(reason))
+        except (TraceError, ValueError, ZeroDivisionError, IndexError) as error:
+            raise UsageError(f"{case.id} is not a valid case: {error}") from None
+        if not graph.nodes and not bench.routed:
+            raise UsageError(f"{case.id} is not a valid case: it has nothing to compute")
+        asked = sorted({tag for node in graph.nodes for tag in tags_of(node, "")} - {"kernel:"})
+        result = result._replace(tags=" ".join(asked))
+        subject = f"op:{graph.nodes[0].op.name}" if len(graph.nodes) == 1 else ""
+        self._at_risk(Risk(result, subject))
+        try:
+            trials = trials_of(bench, graph, self._job.disabled)
+        except Declined as reason:
+            return result._replace(outcome="unsupported", message=str(reason))
+        except Exception as error:
+            blamed = [Check(f"rule:{bench.rule}" if bench.rule else subject, "crash")]
+            return with_outcome(result, "crash", f"while planning: {_describe(error)}", blamed)
+        result = result._replace(route="decomposed" if trials[0].original else "native")
+        allowed = [trial for trial in trials if not self._avoided(trial)]
+        if len(allowed) < len(trials):
+            result = result._replace(message="others of its class kept crashing or hanging")
+        return _Planned(self._job.so_far or result, bench, allowed)
+
+    def _avoided(self, trial: Trial) -> bool:
+        return any(tags <= tags_of(node, node.kernel) for tags in self._job.avoid for node in trial.nodes)
+
+    def _together(self, batch: Sequence[_Planned]) -> Iterable[Result]:
+        trials = [trial for each in batch for trial in each.trials]
+        verdicts: dict[Trial, tuple[str, str]] = {}
+        if trials:
+            common = frozenset.intersection(*(tags_of(node, node.kernel) for trial in trials for node in trial.nodes))
+            self._at_risk(Risk(None, " ".join(sorted(common))))
+            try:
+                verdicts = dict(zip(trials, attempt(self._device, trials, self._piecemeal), strict=True))
+            except OutOfMemory:
+                pass
+            except Exception as error:
+                raise BatchFailed(_describe(error)) from None
+        for planned in batch:
+            yield self._alone(planned, verdicts)
+
+    def _alone(self, planned: _Planned, known: dict[Trial, tuple[str, str]] | None = None) -> Result:
+        result = planned.result
+        for index, trial in list(enumerate(planned.trials))[self._job.first_variant :]:
+            following = index + 1 if index + 1 < len(planned.trials) else 0
+            verdict = known.get(trial) if known else None
+            if verdict and verdict[0] == "pass":
+                result = with_outcome(result, "pass", "", planned.passed(trial))
+            else:
+                result = self._examine(planned._replace(result=result), trial, following, verdict)
+        if planned.bench.work and result.outcome == "pass":
+            amount, unit = planned.bench.work
+            result = result._replace(rate=float(f"{amount / self._seconds(planned.trials[0]):.3g}"), unit=unit)
+        return result
+
+    def _examine(self, planned: _Planned, trial: Trial, following: int, earlier: tuple[str, str] | None) -> Result:
+        """Run one variant. When it has several nodes, each runs by itself first, so that the right one is blamed."""
+        result, single = planned.result, len(trial.nodes) == 1
+        for step in [trial] if single else trial.steps():
+            node, tags = step.nodes[0], _tags(step.nodes[0], planned.bench.special)
+            outcome, message = self._verdict(step, Risk(result, tags, following), earlier if single else None)
+            if outcome != "pass" or single:
+                checks = [] if outcome == "not run" else [Check(tags, outcome)]
+                return with_outcome(result, outcome, message and f"[{node.op.name}:{node.kernel}] {message}", checks)
+        suspect = "" if self._piecemeal else " ".join(NO_REPLAY)
+        outcome, message = self._verdict(trial, Risk(result, suspect, following), earlier)
+        if outcome not in FAILURES:
+            return with_outcome(result, outcome, message, planned.passed(trial) if outcome == "pass" else ())
+        cured = outcome == "crash" or all(attempt(self._device, [trial], True)[0][0] == "pass" for _ in range(_RETRIES))
+        kernels = {f"kernel:{node.kernel} op:{node.op.name}" for node in trial.nodes}
+        blamed = [suspect] if cured and suspect and outcome != "flaky" else []
+        blamed = blamed or [tags for tags in kernels if len(kernels) == 1]
+        return with_outcome(
+            result, outcome, f"only with its nodes together: {message}", [Check(t, outcome) for t in blamed]
+        )
+
+    def _verdict(self, trial: Trial, risk: Risk, earlier: tuple[str, str] | None) -> tuple[str, str]:
+        """A failure is tried again, and is flaky if it then passes."""
+        for _ in range(1 if earlier and earlier[0] == "flaky" else 2):
+            self._at_risk(risk)
+            try:
+                ((outcome, message),) = attempt(self._device, [trial], self._piecemeal)
+            except OutOfMemory as error:
+                return "not run", str(error)
+            except Exception as error:
+                return "crash", _describe(error)
+            if outcome == "pass":
+                return ("flaky", earlier[1]) if earlier else (outcome, "")
+            if outcome == "flaky" or earlier:
+                return outcome if not earlier or earlier[0] == "wrong" else "flaky", message
+            earlier = outcome, message
+        raise AssertionError
+
+    def _seconds(self, trial: Trial) -> float:
+        loaded, count = Loaded(self._device, [trial], self._piecemeal), 1
+        loaded.run([trial.image()])
+        while True:
+            start = time.perf_counter()
+            for _ in range(count):
+                loaded.launch()
+            self._device.synchronize()
+            seconds = time.perf_counter() - start
+            if seconds > _TIMING_SECONDS:
+                return seconds / count
+            count *= 4
+
+    def _keep_promise(self, case: Case) -> Result:
+        blank = Result(case.id, case.feature, "not run", "native")
+
+        def once(*more: str) -> tuple[str, str, str]:
+            blamed = [""]
+
+            def blame(tags: str) -> None:
+                blamed.append(tags)
+                self._at_risk(Risk(blank, tags))
+
+            blame("")
+            disabled = (*self._job.disabled, *(Disabled(frozenset({tag}), "it is suspected") for tag in more))
+            try:
+                case.family.function(Rig(self._device, case.rng(), disabled, blame), **case.parameters)
+            except (Declined, PlanError) as reason:
+                return "unsupported", str(reason), ""
+            except OutOfMemory as error:
+                return "not run", str(error), ""
+            except UsageError:
+                raise
+            except Wrong as error:
+                return "wrong", str(error), blamed[-1]
+            except Exception as error:
+                return "crash", _describe(error), blamed[-1]
+            return "pass", "", blamed[-1]
+
+        outcome, message, tags = once()
+        if outcome not in FAILURES:
+            checks = [Check(tags, outcome)] if tags else []
+            return with_outcome(blank._replace(route="native" if outcome == "pass" else ""), outcome, message, checks)
+        if outcome == "wrong" and any(once()[0] == "pass" for _ in range(_RETRIES)):
+            outcome = "flaky"
+        if not tags and case.family.stage:
+            # A whole program names no culprit. The culprit is whatever it stops failing without.
+            tries = 1 if outcome != "flaky" else 4 * _RETRIES
+            tags = next((tag for tag in self._suspects() if all(once(tag)[0] == "pass" for _ in range(tries))), "")
+        return with_outcome(blank, outcome, message, [Check(tags, outcome)] if tags else [])
+
+    def _suspects(self) -> list[str]:
+        declared = self._device.capabilities.without(self._job.disabled)
+        features = [name for name in DEVICE_FEATURES if getattr(declared, name) and name != "replay"]
+        rules = [f"rule:{rule.name}" for rule in (*self._device.rules, *shared_rules())]
+        return [*(f"device:{name}" for name in features), *rules, *NO_REPLAY]

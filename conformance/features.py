@@ -1,0 +1,66 @@
+"""Sums results up as the rows of the matrix."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from crosstie.conformance.catalogue import Case
+from crosstie.conformance.diagnosis import explain
+from crosstie.core.certificates import FAILURES, Feature, Finding, Result
+
+_GROUPS = ("Device", "Primitives", "Ops", "Weights", "Rules", "Programs")
+_MOST_CASES = 5
+
+
+def _state(result: Result, disabled: Sequence[Finding]) -> tuple[str, list[Finding]]:
+    """A case that passed is still disabled when every kernel that could run it is."""
+    against = [
+        [each for each in disabled if set(each.tags.split()) <= set(check.tags.split())] for check in result.checks
+    ]
+    found = [each for findings in against for each in findings]
+    if result.outcome in FAILURES and not found:
+        return "disabled", [Finding("disabled", "", result.message, (result.case,))]
+    if found:
+        return "disabled" if all(against) or result.route == "decomposed" else result.route, found
+    return result.route or result.outcome, []
+
+
+def _boundary(status: str, inside: Sequence[Result], outside: Sequence[Result]) -> list[Finding]:
+    limits = []
+    for tags in explain(*([frozenset(result.tags.split()) for result in side] for side in (inside, outside))):
+        cited = [result for result in inside if tags <= set(result.tags.split())]
+        taken_in = sum(tags <= set(result.tags.split()) for result in outside)
+        reason = cited[0].message or "it runs as simpler ops, or on rearranged copies of its operands"
+        reason += f" ({len(cited)} of the {len(cited) + taken_in} such cases)" if taken_in else ""
+        limits.append(Finding(status, " ".join(sorted(tags)), reason, tuple(r.case for r in cited[:_MOST_CASES])))
+    return limits
+
+
+def _feature(name: str, group: str, results: Sequence[Result], disabled: Sequence[Finding]) -> Feature:
+    by_state: dict[str, list[Result]] = defaultdict(list)
+    limits: list[Finding] = []
+    for result in results:
+        if result.outcome != "not run":
+            state, findings = _state(result, disabled)
+            by_state[state].append(result)
+            limits += findings
+    rate, unit = next(((result.rate, result.unit) for result in results if result.rate), (0.0, ""))
+    if len(by_state) <= 1 and (not limits or "disabled" in by_state):
+        status = next(iter(by_state), "untested")
+        if status == "unsupported":
+            limits = [Finding(status, "", results[0].message, (results[0].case,))]
+        return Feature(name, group, status, tuple(dict.fromkeys(limits)), rate, unit)
+    for status in by_state.keys() & {"decomposed", "unsupported"}:
+        outside = [result for other, found in by_state.items() if other != status for result in found]
+        limits += _boundary(status, by_state[status], outside)
+    return Feature(name, group, "partial", tuple(sorted(set(limits))), rate, unit)
+
+
+def features_of(
+    cases: Sequence[Case], results: Mapping[str, Result], disabled: Sequence[Finding]
+) -> tuple[Feature, ...]:
+    groups = {each.feature: each.family.group for each in reversed(cases)}
+    by_feature: dict[str, list[Result]] = {each.feature: [] for each in cases}
+    for result in results.values():
+        by_feature.get(result.feature, []).append(result)
+    features = (_feature(name, groups[name], found, disabled) for name, found in by_feature.items())
+    return tuple(sorted(features, key=lambda feature: _GROUPS.index(feature.group)))

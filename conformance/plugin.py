@@ -1,0 +1,16 @@
+"""Registers the commands of conformance, and the check on a device's first use."""
+
+from collections.abc import Sequence
+
+from crosstie.core.device import Device
+from crosstie.core.graph import Node
+from crosstie.core.hooks import Command, hookimpl
+
+
+@hookimpl
+def crosstie_commands() -> list[Command]:
+    return [
+        Command("conform", "crosstie.conformance.command:conform", "Test devices, and store their certificates."),
+        Command("matrix", "crosstie.conformance.matrix.command:matrix", "Report what devices do, from certificates."),
+        Command("new-backend", "crosstie.conformance.kit.command:new_backend", "Write the package of a new backend."),
+    ]

@@ -1,0 +1,162 @@
+"""A run as text, JSON and JUnit, and against a baseline."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.certify import Run
+from crosstie.conformance.waivers import Waiver, waiver_for
+from crosstie.core import certificates
+from crosstie.core.certificates import FAILURES, OUTCOMES, Result
+
+VERSION = 1
+Baseline = Mapping[str, Mapping[str, str]]
+"""For each backend, each case's outcome, or its route when it passed."""
+
+
+def printable(text: str) -> str:
+    """Drivers' words, without the characters that would steer a terminal or break XML."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", text)
+
+
+def line(result: Result) -> str:
+    return printable(f"{result.outcome.upper():7} {result.case}" + f": {result.message}" * bool(result.message))
+
+
+def _state(result: Result) -> str:
+    return result.route if result.outcome == "pass" else result.outcome
+
+
+def read_baseline(path: Path) -> Baseline:
+    """From a certificate, or from what `conform --json` printed."""
+    try:
+        data = path.read_bytes()
+        records = json.loads(data)
+        if isinstance(records, list):
+            return {record["backend"]: dict(record["cases"]) for record in records}
+    except OSError as error:
+        raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"the baseline {path} is neither a certificate nor the output of `conform --json`") from None
+    certificate = certificates.loads(data, f"the baseline {path}")
+    return {certificate.identity.backend: {case: _state(result) for case, result in certificate.results.items()}}
+
+
+@dataclass
+class Report:
+    device: str
+    run: Run
+    seconds: float
+    waivers: Sequence[Waiver]
+    baseline: Mapping[str, str] | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(result.outcome for result in self.run.results)
+        return {outcome: found[outcome] for outcome in OUTCOMES}
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.run.results if result.outcome in FAILURES]
+
+    def waiver(self, result: Result) -> Waiver | None:
+        return waiver_for(result, self.run.certificate.identity, self.waivers)
+
+    def changes(self, better: bool) -> list[str]:
+        """Cases that do better, or worse, than in the baseline. Losing a native kernel is worse."""
+        ranks = {"native": 3, "decomposed": 2, "unsupported": 1} | dict.fromkeys(FAILURES, 0)
+        pairs = [(r.case, (self.baseline or {}).get(r.case, ""), _state(r)) for r in self.run.results]
+        moved = [(case, old, new) for case, old, new in pairs if ranks.get(old, -1) >= 0 and new in ranks]
+        return [
+            f"{case}: {old} -> {new}"
+            for case, old, new in moved
+            if ranks[old] != ranks[new] and (ranks[new] > ranks[old]) == better
+        ]
+
+    @property
+    def failed(self) -> bool:
+        return any(not self.waiver(result) for result in self.failures) or bool(self.changes(better=False))
+
+    def as_json(self) -> dict[str, Any]:
+        certificate = self.run.certificate
+        failures = [
+            {name: getattr(result, name) for name in ("case", "outcome", "message", "repeat")}
+            | {"waived": bool(self.waiver(result))}
+            for result in self.failures
+        ]
+        by_hand = [{"tags": tags.split(), "reason": "disabled by hand", "cases": []} for tags in self.run.by_hand]
+        found = [
+            {"tags": each.tags.split(), "reason": each.reason, "cases": each.cases} for each in certificate.disabled
+        ]
+        return {
+            "version": VERSION,
+            "device": self.device,
+            "backend": certificate.identity.backend,
+            "description": certificate.identity.description,
+            "seconds": round(self.seconds, 1),
+            "counts": self.counts,
+            "disabled": found + by_hand,
+            "disqualified": bool(certificate.disqualified),
+            "failures": failures,
+            "regressions": self.changes(better=False),
+            "improvements": self.changes(better=True),
+            "cases": {result.case: _state(result) for result in self.run.results},
+        }
+
+    def lines(self) -> Iterator[str]:
+        certificate, results = self.run.certificate, self.run.certificate.results
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items() if count)
+        decomposed = sum(_state(result) == "decomposed" for result in self.run.results)
+        note = f" ({decomposed} of the passes decomposed)" if decomposed else ""
+        yield f"{self.device} ({certificate.identity.description}): {counts}{note} in {self.seconds:.0f} s"
+        for finding in certificate.disabled:
+            first = results[finding.cases[0]]
+            smallest = self.run.shrunk.get(first.case, first)
+            waiver = self.waiver(first)
+            yield f"  {'DISQUALIFIED by' if finding.tags == certificates.WHOLE_DEVICE else 'disabled:'} {finding.tags}"
+            yield f"    {line(smallest)}" + " (from before a change; not retested)" * first.stale
+            yield f"    waived: {waiver.fault}" if waiver else f"    repeat: {first.repeat}"
+        for result in self.failures:
+            if not any(check.outcome in FAILURES for check in result.checks):
+                yield f"  failed, and no route avoids it: {line(result)}"
+                yield f"    repeat: {result.repeat}"
+        yield from (f"  disabled by hand: {tags}" for tags in self.run.by_hand)
+        yield from (f"  worse than the baseline: {change}" for change in self.changes(better=False))
+        yield from (f"  better than the baseline: {change}" for change in self.changes(better=True))
+        needed = {self.waiver(result) for result in results.values()}
+        for waiver in self.waivers if self.run.complete else ():
+            if waiver.concerns(certificate.identity) and waiver not in needed:
+                yield f"  the waiver for {waiver.tags} is no longer needed"
+
+
+def never_run(reports: Sequence[Report]) -> list[str]:
+    """Cases that every device skipped, and that therefore showed nothing."""
+    results = [result for report in reports for result in report.run.results]
+    ran = {result.case for result in results if result.outcome not in ("unsupported", "not run")}
+    return sorted({result.case for result in results} - ran)
+
+
+def junit(reports: Sequence[Report]) -> bytes:
+    root = ElementTree.Element("testsuites", name="crosstie conform")
+    for report in reports:
+        name = printable(report.device)
+        suite = ElementTree.SubElement(root, "testsuite", name=name, time=f"{report.seconds:.1f}")
+        totals = Counter({"tests": len(report.run.results), "failures": 0, "errors": 0, "skipped": 0})
+        for result in report.run.results:
+            test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{result.feature}", name=result.case)
+            if result.outcome == "pass":
+                continue
+            waiver = report.waiver(result)
+            skipped = waiver or result.outcome not in FAILURES
+            kind = "skipped" if skipped else "error" if result.outcome in ("crash", "timeout") else "failure"
+            message = printable(f"waived: {waiver.fault}" if waiver else result.message)
+            ElementTree.SubElement(test, kind, type=result.outcome, message=message).text = printable(result.repeat)
+            totals[kind if skipped else kind + "s"] += 1
+        suite.attrib |= {key: str(count) for key, count in totals.items()}
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

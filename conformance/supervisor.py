@@ -1,0 +1,232 @@
+"""Runs jobs in worker processes, so that a crash or a hang costs one case."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from crosstie.conformance.catalogue import UsageError, parse
+from crosstie.conformance.execution import BatchFailed, Execution, Job, Risk, with_outcome
+from crosstie.conformance.identity import fingerprint
+from crosstie.core.certificates import FAILURES, Check, Result
+from crosstie.core.device import Device
+from crosstie.core.errors import DeviceUnavailable
+
+Opener = str | Callable[[], Device]
+"""How a worker gets the device: by its name, or from a function that can be pickled."""
+Item, Answer = TypeVar("Item"), TypeVar("Answer")
+
+_START_SECONDS = 120
+_FATAL_BEFORE_AVOIDING = {"timeout": 3, "crash": 12}
+
+
+class CannotReopen(DeviceUnavailable):
+    """A worker could not open the same device."""
+
+
+class _Stopped(Exception):
+    def __init__(self, outcome: str, message: str) -> None:
+        self.outcome, self.message = outcome, message
+
+
+class Worker:
+    """Runs jobs in this process, for a device that no other can open. It survives only what raises."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.fatal: list[Check] = []
+        self._risk = Risk(None, "")
+
+    def _results(self, job: Job) -> Iterator[Result]:
+        try:
+            yield from Execution(self.device, job, lambda risk: setattr(self, "_risk", risk)).results()
+        except BatchFailed as error:
+            raise _Stopped("crash", str(error)) from None
+
+    def close(self) -> None:
+        pass
+
+    def _avoided(self) -> tuple[frozenset[str], ...]:
+        groups: dict[tuple[str, ...], list[frozenset[str]]] = {}
+        for tags, outcome in list(self.fatal):
+            key = (outcome, *(tag for tag in tags.split() if tag.startswith(("op:", "kernel:"))))
+            groups.setdefault(key, []).append(frozenset(tags.split()))
+        often = (found for key, found in groups.items() if key[1:] and len(found) >= _FATAL_BEFORE_AVOIDING[key[0]])
+        return tuple(frozenset.intersection(*found) for found in often)
+
+    def run(self, job: Job, avoiding: bool = True) -> list[Result]:
+        """A result for every case of the job, whatever happens."""
+        done: dict[str, Result] = {}
+        job = replace(job, avoid=self._avoided()) if avoiding and not job.so_far else job
+        self._risk = Risk(None, "")
+        try:
+            for result in self._results(job):
+                done[result.case], self._risk = result, Risk(None, "")
+        except _Stopped as stop:
+            left = [case for case in job.cases if case not in done]
+            done |= {result.case: result for result in self._recover(job, left, stop, avoiding)}
+        left = [case for case in job.cases if case not in done]
+        return [*done.values(), *(self.run(replace(job, cases=tuple(left)), avoiding) if left else ())]
+
+    def _recover(self, job: Job, left: list[str], stop: _Stopped, avoiding: bool) -> list[Result]:
+        result, tags, following = self._risk
+        if result is None and len(job.cases) > 1:
+            results = [each for case in left for each in self.run(replace(job, cases=(case,)), avoiding)]
+            if (
+                stop.outcome == "crash"
+                and results
+                and not any(each.outcome in FAILURES or each.message for each in results)
+            ):
+                message = f"it crashed among {len(left) - 1} other cases, but none does alone: {stop.message}"
+                results[0] = with_outcome(results[0], "flaky", message, [Check(tags, "flaky")] * ("op:" in tags))
+            return results
+        if not left:
+            return []
+        result = result or Result(left[0], parse(left[0]).feature, "not run")
+        kernel = ":".join(tag.partition(":")[2] for tag in reversed(tags.split()) if tag.startswith(("op:", "kernel:")))
+        check = Check(tags, stop.outcome)
+        self.fatal.append(check)
+        result = with_outcome(result, stop.outcome, f"[{kernel}] " * bool(kernel) + stop.message, [check] * bool(tags))
+        if following:
+            return self.run(replace(job, cases=(result.case,), so_far=result, first_variant=following), avoiding)
+        return [result]
+
+
+class ProcessWorker(Worker):
+    """Runs jobs in a child, and replaces it when it dies. The child never imports the user's script."""
+
+    def __init__(self, device: Device, opener: Opener, timeout: float) -> None:
+        super().__init__(device)
+        self._opener, self._timeout = opener, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def _start(self) -> None:
+        if self._closed:
+            raise DeviceUnavailable("the run was stopped")
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "CROSSTIE_CHECK": "0"}
+        command = [sys.executable, "-P", "-m", "crosstie.conformance.worker", str(theirs.fileno())]
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._connection = Connection(ours.detach())
+        try:
+            self._send(sys.path)
+            self._send(self._opener)
+            kind, found = self._receive(_START_SECONDS)
+        except _Stopped as stop:
+            kind, found = "unavailable", stop.message
+        if (kind, found) != ("ready", fingerprint(self.device)):
+            self._kill()
+            reason = found if kind == "unavailable" else f"it found {found[2]} instead"
+            raise CannotReopen(f"a worker process cannot open {self.device}: {reason}")
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(message)
+
+    def _receive(self, seconds: float) -> tuple[str, Any]:
+        try:
+            if self._connection.poll(seconds):
+                kind, value = self._connection.recv()
+                return kind, value
+        except (EOFError, OSError):
+            raise _Stopped("crash", self._kill(wait=True)) from None
+        self._kill()
+        raise _Stopped("timeout", f"no answer in {seconds:g} s")
+
+    def _kill(self, wait: bool = False) -> str:
+        """End the child and whatever it started. Gives how it ended, and its last words."""
+        process, self._process = self._process, None
+        if process is None:
+            return "the worker was stopped"
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5 if wait else 0)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        status = process.wait()
+        self._connection.close()
+        with self._log as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 2**14, 0))
+            before, fatal, stack = log.read().decode(errors="replace").partition("Fatal Python error")
+        frames = [line.strip().rpartition("/")[2].replace('"', "") for line in stack.splitlines() if "File " in line]
+        ending = signal.strsignal(-status) if status < 0 else f"the worker exited with status {status}"
+        return "; ".join([str(ending), *before.strip().splitlines()[-2:], *frames[:1]])
+
+    def _results(self, job: Job) -> Iterator[Result]:
+        if self._process is None:
+            self._start()
+        self._send(job)
+        problem: Exception | None = None
+        while True:
+            # A batch compiles many kernels at once.
+            kind, value = self._receive(self._timeout * (2 if self._risk.result is None else 1))
+            if kind == "risk":
+                self._risk = value
+            elif kind == "result":
+                yield value
+            elif kind != "done":
+                problem = UsageError(value) if kind == "misuse" else _Stopped("crash", value)
+            else:
+                if not value:
+                    self._kill()
+                if problem:
+                    raise problem
+                return
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+
+class Pool:
+    """Workers for one device. Without an opener there is one, in this process."""
+
+    def __init__(self, device: Device, opener: Opener | None, count: int = 1, timeout: float = 60) -> None:
+        self._workers = [ProcessWorker(device, opener, timeout) for _ in range(count)] if opener else [Worker(device)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._threads = ThreadPoolExecutor(len(self._workers)) if opener else None
+        for worker in self._workers:
+            worker.fatal = self._workers[0].fatal
+            self._idle.put(worker)
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def map(self, function: Callable[[Worker, Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
+        """Call the function on each item with an idle worker, and give the answers as they come."""
+
+        def call(item: Item) -> Answer:
+            worker = self._idle.get()
+            try:
+                return function(worker, item)
+            finally:
+                self._idle.put(worker)
+
+        if self._threads is None:
+            return map(call, items)
+        return (future.result() for future in as_completed([self._threads.submit(call, item) for item in items]))
+
+    def close(self) -> None:
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()

@@ -1,0 +1,36 @@
+"""Checks the tags that a user types, since a misspelt one would silently disable nothing."""
+
+from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.trials import shared_rules
+from crosstie.core.capabilities import DEVICE_FEATURES, FIXED_TAGS
+from crosstie.core.device import Device
+from crosstie.core.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
+from crosstie.core.expr import FUNCTIONS
+from crosstie.core.graph import Op
+
+
+def _op_names(kind: type[Op]) -> set[str]:
+    return {name for each in kind.__subclasses__() for name in _op_names(each)} | {getattr(kind, "name", "")} - {""}
+
+
+def checked_tags(text: str, device: Device) -> str:
+    """The tags in their stored form. Any kernel's name is taken, because only a node can ask a device for those."""
+    known = {
+        *FIXED_TAGS,
+        *(f"op:{name}" for name in _op_names(Op)),
+        *(f"dtype:{dtype}" for dtype in (*ELEMENT_TYPES, *QUANTISED_TYPES)),
+        *(f"function:{name}" for name in (*FUNCTIONS, "cast", "sum")),
+        *(f"rule:{rule.name}" for rule in (*shared_rules(), *device.rules)),
+        *(f"device:{name}" for name in DEVICE_FEATURES),
+    }
+    spellings, tags = {tag.lower(): tag for tag in known}, set()
+    for word in text.replace(",", " ").split():
+        kind, _, value = word.partition(":")
+        if word.lower() not in spellings and not (kind == "kernel" and value):
+            alike = sorted(tag for tag in known if tag.startswith(f"{kind}:"))
+            kinds = sorted({tag.partition(":")[0] + ":" for tag in known} | {"kernel:"})
+            raise UsageError(f"there is no tag {word!r}; use one of {', '.join(alike or kinds)}")
+        tags.add(spellings.get(word.lower(), word))
+    if not tags or (len(tags) > 1 and any(tag.startswith("device:") for tag in tags)):
+        raise UsageError("give one device: tag, or tags of nodes such as 'op:linear dtype:Q4_K'")
+    return " ".join(sorted(tags))

@@ -1,0 +1,199 @@
+"""How far each op may stray from its float64 oracle, element by element, and why.
+
+A bound is worked out from the operands, so it is tight where the data is easy. Whatever is not listed must be exact.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from crosstie.backends.reference.oracles import ORACLES
+from crosstie.conformance.data import Array
+from crosstie.core import ops
+from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, from_stored, to_stored
+from crosstie.core.expr import FUNCTIONS, Expr
+from crosstie.core.graph import Node, Op
+
+ULP = 2.0**-23
+ROUNDING = {f32: ULP / 2, f16: 2.0**-11, bf16: 2.0**-8}
+SMALLEST_NORMAL = 2.0**-126
+"""GPUs may flush what is below it to zero."""
+
+Slack = Array | float
+
+# The error of one function on exact arguments, given its result. Arithmetic is rounded correctly, or left unrounded
+# inside a fused multiply-add. The rest have what Vulkan allows, the loosest of the APIs, except that sine and cosine
+# must do far better than its 2^-11. An error in the argument of an exponential grows with that argument.
+_FUNCTION_ERRORS: dict[str, Callable[..., Slack]] = {
+    **dict.fromkeys(("add", "sub", "mul"), lambda y, *_: ULP * abs(y)),
+    **dict.fromkeys(("div", "sqrt"), lambda y, *_: 4 * ULP * abs(y)),
+    **dict.fromkeys(("log", "log1p", "tanh"), lambda y, x: ULP * (8 + 4 * abs(y))),
+    **dict.fromkeys(("sin", "cos"), lambda y, x: ULP * (16 + 2 * abs(x))),
+    "exp": lambda y, x: ULP * abs(y) * (4 + 2 * np.minimum(abs(x), 200)),
+    "pow": lambda y, x, p: ULP * abs(y) * (8 + 4 * abs(p) + 8 * abs(np.log(abs(y) + SMALLEST_NORMAL))),
+}
+
+
+def _rounded(values: Array, dtype: DType) -> Array:
+    return from_stored(to_stored(values, dtype), dtype)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
+
+
+def after_rounding(values: Array, slack: Slack, dtype: DType) -> Slack:
+    """The slack once values are rounded to nearest even. A value that was exact must be rounded exactly."""
+    if not np.any(slack):
+        return 0.0
+    if not dtype.floating:
+        return slack
+    middle, low, high = (_rounded(np.asarray(values + side * slack), dtype) for side in (0, -1, 1))
+    return np.asarray(np.maximum(_distance(low, middle), _distance(high, middle)))
+
+
+def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: list[Array], slacks: list[Slack]) -> Slack:
+    slack: Slack = 0.0
+    if step.op == "where":
+        chosen = np.where(args[0], slacks[1], slacks[2])
+        return np.where(np.asarray(slacks[0]) > 0, _distance(*args[1:]) + slacks[1] + slacks[2], chosen)
+    unsure = [place for place, each in enumerate(slacks) if np.any(each)]
+    if unsure and step.args[0].dtype.floating:
+        # The worst of the corners, which also finds the jumps of comparisons, floors and casts.
+        for signs in itertools.product((-1, 1), repeat=len(unsure)):
+            moved = list(args)
+            for place, sign in zip(unsure, signs, strict=True):
+                moved[place] = args[place] + sign * slacks[place]
+            slack = np.maximum(slack, _distance(apply(*moved), value))
+    for place in unsure:
+        lost = np.isinf(slacks[place]) if step.args[0].dtype.floating else np.asarray(slacks[place]) > 0
+        slack = np.where(lost, np.inf, slack)
+    if step.dtype.floating and step.op in _FUNCTION_ERRORS:
+        own = np.nan_to_num(_FUNCTION_ERRORS[step.op](value, *args), nan=0.0, posinf=0.0) + SMALLEST_NORMAL
+        slack = slack + np.where(np.isfinite(value), own, 0.0)
+    if step.op == "cast" and step.args[0].dtype.floating and not step.dtype.floating and step.dtype is not boolean:
+        limits = np.iinfo(step.value.stored_as)
+        slack = np.where((args[0] > limits.min - 1.0) & (args[0] < limits.max + 1.0), slack, np.inf)
+    return slack
+
+
+def elementwise(op: ops.Map, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
+    """Carries each function's error, and the operands' own, through the expression."""
+    values: dict[Expr, Array] = {}
+    found: dict[Expr, Slack] = {}
+    for step in op.expr.steps:
+        if not step.args:
+            values[step] = operands[step.value] if step.op == "arg" else np.asarray(step.number, step.dtype.stored_as)
+            found[step] = slacks[step.value] if step.op == "arg" else 0.0
+            continue
+
+        def apply(*args: Array, step: Expr = step) -> Array:
+            value = _rounded(args[0], step.value) if step.op == "cast" else FUNCTIONS[step.op](*args)
+            return np.asarray(value).astype(np.float64 if step.dtype.floating else step.dtype.stored_as, copy=False)
+
+        args = [values[each] for each in step.args]
+        values[step] = apply(*args)
+        found[step] = _step_slack(step, apply, values[step], args, [found[each] for each in step.args])
+    return found[op.expr]
+
+
+def _summing(terms: int) -> float:
+    """Rounding errors add like a random walk, in whatever order f32 terms are summed."""
+    return ULP * (8 + math.sqrt(terms))
+
+
+def _length(x: Array, axis: int = -1) -> Array:
+    return np.asarray(np.sqrt(np.square(x).sum(axis, keepdims=True)))
+
+
+def _peak(x: Array) -> Array:
+    return np.asarray(np.maximum(x.max(-1, keepdims=True, initial=0.0), -x.min(-1, keepdims=True, initial=0.0)))
+
+
+def _products(x: Array, weights: Array, dtype: DType, y: Array) -> Array:
+    """For x[..., rows, k] and weights[..., n, k]. The activations may be rounded as the ops allow."""
+    lengths = np.sqrt(np.einsum("...k,...k", weights, weights))[..., None, :]
+    slack = _summing(x.shape[-1]) * _length(x) * lengths
+    if dtype is f32:
+        return slack
+    # Independent roundings of at most `errors` each; the largest weight makes this more than four deviations.
+    errors = ROUNDING[bf16] * abs(x)
+    if dtype.quantised:
+        errors = errors + np.minimum(abs(x), _peak(x) / 254)
+    return np.asarray(slack + 1.5 * _length(errors) * _peak(weights).mT + 2 * ROUNDING[bf16] * abs(y))
+
+
+def _expert_linear(node: Node, y: Array, x: Array, weights: Array, ids: Array) -> Slack:
+    slack = np.empty_like(y)
+    chosen = np.clip(ids, 0, len(weights) - 1)
+    for expert in np.unique(chosen):
+        rows = chosen == expert
+        slack[rows] = _products(x[rows], weights[expert], node.inputs[1].dtype, y[rows])
+    return slack
+
+
+def _attention(node: Node, y: Array, q: Array, k: Array, v: Array, *rest: Array) -> Slack:
+    """An error in a score is a relative error in its weight. Queries and weights may take the keys' precision."""
+    op: Any = node.op
+    size, longest = q.shape[-1], np.quantile(_length(k[np.isfinite(k).all(-1)]), 0.5) * 2
+    scores = abs(op.scale) * _length(q) * longest
+    narrow = max((ROUNDING[view.dtype] for view in node.inputs[:3] if view.dtype is not f32), default=0.0)
+    relative = _summing(size) * scores + _summing(max(k.shape[1:3])) + narrow * (3 + scores / math.sqrt(size))
+    return np.asarray(relative * ORACLES[type(op)](op, q, k, abs(v), *rest))
+
+
+def _softmax(node: Node, y: Array, x: Array) -> Slack:
+    below = np.nan_to_num(x.max(-1, keepdims=True) - x, nan=0.0, posinf=0.0)
+    return np.asarray(y * (_summing(x.shape[-1]) + 4 * ULP * below) + SMALLEST_NORMAL)
+
+
+def _gated_delta(node: Node, y: Array, q: Array, *rest: Array) -> Slack:
+    """Every token adds its roundings to the state, and the recurrence does not amplify them."""
+    return float(4 * _summing(q.shape[3]) * math.sqrt(q.shape[1]) * abs(y).max())
+
+
+def _adding(total: Callable[[Array], Array]) -> Callable[..., Slack]:
+    def slack(node: Node, y: Array, x: Array) -> Slack:
+        exact = x.dtype.kind != "f" or getattr(node.op, "kind", "sum") != "sum"
+        return 0.0 if exact else _summing(x.shape[-1]) * total(abs(x))
+
+    return slack
+
+
+def decoding(y: Array, dtype: DType) -> Slack:
+    """Scales may be multiplied in either order, and a minimum subtracted by a fused multiply-add."""
+    return 4 * ULP * _peak(y) if dtype.quantised else 0.0
+
+
+BOUNDS: dict[type[Op], Callable[..., Slack]] = {
+    ops.Reduce: _adding(lambda x: x.sum(-1)),
+    ops.CumSum: _adding(lambda x: x.cumsum(-1)),
+    ops.Matmul: lambda node, y, a, b: _summing(a.shape[-1]) * _length(a) * _length(b, -2),
+    ops.RmsNorm: lambda node, y, x, *_: _summing(x.shape[-1]) * abs(y),
+    ops.L2Norm: lambda node, y, x: _summing(x.shape[-1]) * abs(y),
+    ops.Softmax: _softmax,
+    ops.Linear: lambda node, y, x, weights: _products(x, weights, node.inputs[1].dtype, y),
+    ops.ExpertLinear: _expert_linear,
+    ops.Dequantize: lambda node, y, weights: decoding(y, node.inputs[0].dtype),
+    ops.Rope: lambda node, y, x, table, positions: 4 * ULP * _peak(x) * max(abs(table).max(initial=0.0), 1.0),
+    ops.Attention: _attention,
+    ops.CachedAttention: _attention,
+    ops.CausalConv: lambda node, y, x, taps, *_: _summing(taps.shape[1]) * abs(y).max() * (y.ndim == 3),
+    ops.GatedDelta: _gated_delta,
+}
+"""Each takes the node, one exact output and the exact inputs."""
+
+
+def inherited(result: Array, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
+    """Inside a fused node: the part of an output's slack that comes from inputs that were themselves computed."""
+    relative = 0.0
+    for operand, slack in zip(operands, slacks, strict=True):
+        if np.any(slack):
+            if operand.dtype.kind != "f" or result.dtype.kind != "f":
+                return np.inf
+            relative += np.max(slack) / max(np.nanmax(abs(operand)), SMALLEST_NORMAL)
+    return 3 * relative * np.nanmax(abs(result)) if relative else 0.0

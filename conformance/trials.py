@@ -1,0 +1,246 @@
+"""A trial is some nodes, each with one kernel, on memory of their own in which guard bytes surround every storage."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from crosstie.backends.reference.oracles import numbers
+from crosstie.conformance.bench import Bench, Declined
+from crosstie.conformance.data import Array, poisoned
+from crosstie.conformance.oracle import Decoded, Oracle, difference, unfused
+from crosstie.core.capabilities import Disabled, Refusal, tags_of
+from crosstie.core.device import Buffer, Device, Executable, Partition, Region
+from crosstie.core.errors import PlanError
+from crosstie.core.fusions import SHARED_RULES
+from crosstie.core.graph import Bytes, Graph, Node, Storage, View
+from crosstie.core.planning.plan import Settings, make_plan
+from crosstie.core.planning.routing import pack_constants
+from crosstie.core.registry import registry
+from crosstie.core.rules import Rule
+
+GUARD_BYTES = 256
+NO_REPLAY = frozenset({"device:replay"})
+
+
+@dataclass(eq=False)
+class Trial:
+    device: Device
+    nodes: tuple[Node, ...]
+    contents: Mapping[Storage, Bytes]
+    expected: Sequence[tuple[View, Array, float]] = ()
+    original: Graph | None = None
+    """What the nodes are a decomposition of."""
+    launches: int = 2
+    decoded: Decoded = field(default_factory=dict)
+
+    @functools.cached_property
+    def offsets(self) -> dict[Storage | None, int]:
+        """Where each storage starts in the trial's one buffer. None gives the buffer's end."""
+        alignment = self.device.capabilities.alignment
+        offsets: dict[Storage | None, int] = {}
+        end = 0
+        views = (view for node in self.nodes for view in node.views)
+        for storage in dict.fromkeys(view.storage for view in views if not view.storage.constant):
+            offsets[storage] = start = -(-(end + GUARD_BYTES) // alignment) * alignment
+            end = start + storage.nbytes
+        return offsets | {None: end + GUARD_BYTES}
+
+    @property
+    def nbytes(self) -> int:
+        constants = {view.storage for node in self.nodes for view in node.inputs if view.storage.constant}
+        return self.offsets[None] + sum(storage.nbytes for storage in constants)
+
+    def parts(self, image: Bytes) -> dict[Storage, Bytes]:
+        return {each: image[start : start + each.nbytes] for each, start in self.offsets.items() if each}
+
+    def image(self, decoy: bool = False) -> Bytes:
+        """The buffer before a launch. A decoy has its inputs back to front, which keeps indices valid."""
+        image = poisoned(self.offsets[None])
+        parts = self.parts(image)
+        for storage in parts.keys() & self.contents.keys():
+            parts[storage][:] = self.contents[storage]
+        inputs = {view.storage: view for node in self.nodes for view in node.inputs if view.storage in self.contents}
+        for view in inputs.values() if decoy else ():
+            if not view.dtype.quantised:
+                view.numpy(parts[view.storage])[...] = np.flip(view.numpy(self.contents[view.storage]))
+        return image
+
+    def judge(self, found: Bytes) -> str:
+        """What is wrong with the buffer after a launch. Empty when nothing is."""
+        wanted, theirs = self.image(), self.parts(found)
+        oracle = Oracle(self.parts(wanted), self.decoded)
+        last_writer = {view.storage: node for node in self.nodes for view in node.outputs}
+        waiting: list[tuple[Node, View]] = []
+        for node in self.nodes:
+            oracle.run([node])
+            waiting = [(node, view) for view in node.outputs] + waiting
+            for writer, view in waiting:
+                if last_writer[view.storage] is node:
+                    if fault := oracle.departure(view, view.numpy(theirs[view.storage])):
+                        return f"{writer.op.name}, output {writer.outputs.index(view)} {list(view.shape)}: {fault}"
+                    oracle.adopt(view, view.numpy(theirs[view.storage]))
+            waiting = [(writer, view) for writer, view in waiting if last_writer[view.storage] is not node]
+        return self._stray(found, wanted) or self._unexpected(theirs)
+
+    def _stray(self, found: Bytes, wanted: Bytes) -> str:
+        changed = np.flatnonzero(found != wanted)
+        if not changed.size:
+            return ""
+        storage = min(self.parts(found), key=lambda s: abs(2 * (changed[0] - self.offsets[s]) - s.nbytes) - s.nbytes)
+        role = "an output" if any(v.storage is storage for node in self.nodes for v in node.outputs) else "an input"
+        return (
+            f"it changed {changed.size} bytes outside its outputs, the first at byte "
+            f"{changed[0] - self.offsets[storage]} of the {storage.nbytes} that hold {role}"
+        )
+
+    def _unexpected(self, theirs: Mapping[Storage, Bytes]) -> str:
+        for view, values, within in self.expected:
+            if fault := difference(numbers(view.numpy(theirs[view.storage]), view.dtype), values, within):
+                return f"against the known result, {fault}"
+        if self.original:
+            oracle = Oracle({storage: memory.copy() for storage, memory in self.contents.items()}, self.decoded)
+            oracle.run(self.original.nodes)
+            kept = {view.storage for view in self.original.outputs} | self.contents.keys()
+            for view in (view for node in self.original.nodes for view in node.outputs if view.storage in kept):
+                if fault := oracle.departure(view, view.numpy(theirs[view.storage])):
+                    return f"its decomposition: {fault}"
+        return ""
+
+    def steps(self) -> Iterator["Trial"]:
+        """Each distinct node as a trial of its own, on the inputs that it should get."""
+        oracle, seen = Oracle(self.parts(self.image()), self.decoded), set()
+        for node in self.nodes:
+            kind = (node.op, node.kernel, *(view[1:] for view in node.views))
+            if kind not in seen:
+                seen.add(kind)
+                storages = {view.storage for view in node.views if not view.storage.constant}
+                contents = {storage: oracle.memory[storage].copy() for storage in storages}
+                yield Trial(self.device, (node,), contents, launches=self.launches, decoded=self.decoded)
+            oracle.run([node])
+
+
+class Loaded:
+    """Trials compiled as one partition. `piecemeal` compiles each node by itself, afresh for every launch."""
+
+    def __init__(self, device: Device, trials: Sequence[Trial], piecemeal: bool = False) -> None:
+        self.device = device
+        self.buffers = [Region(device.allocate(trial.offsets[None]), 0, trial.offsets[None]) for trial in trials]
+        self._nodes: list[Node] = []
+        self._regions: dict[Storage, Region] = {}
+        for trial, region in zip(trials, self.buffers, strict=True):
+            self._add(trial, region.buffer)
+        self._whole = None if piecemeal else self._compile(self._nodes)
+
+    def _add(self, trial: Trial, buffer: Buffer) -> None:
+        # The variants of one case share storages, and one partition needs each of them to have its own.
+        twins = {storage: replace(storage) for storage in trial.offsets if storage}
+        self._regions |= {twin: Region(buffer, trial.offsets[old], old.nbytes) for old, twin in twins.items()}
+        for storage in (view.storage for node in trial.nodes for view in node.inputs):
+            if storage.constant and storage not in self._regions:
+                prepared = self.device.prepare(storage.constant, storage.layout)
+                self._regions[storage] = Region(prepared, 0, prepared.nbytes)
+        self._nodes += [moved(node, twins) for node in trial.nodes]
+
+    def _compile(self, nodes: Sequence[Node]) -> Executable:
+        live_in: set[Storage] = set()
+        written: set[Storage] = set()
+        for node in nodes:
+            live_in.update(storage for storage in node.needs() if storage not in written)
+            written.update(view.storage for view in node.outputs)
+        regions = {view.storage: self._regions[view.storage] for node in nodes for view in node.views}
+        return self.device.compile(Partition(tuple(nodes), regions, frozenset(live_in), frozenset(written)))
+
+    def launch(self) -> None:
+        if self._whole:
+            self._whole.launch()
+            return
+        for node in self._nodes:
+            executable = self._compile([node])
+            executable.launch()
+            self.device.synchronize()
+
+    def upload(self, images: Sequence[Bytes]) -> None:
+        for image, region in zip(images, self.buffers, strict=True):
+            self.device.upload(image, region)
+
+    def download(self) -> list[Bytes]:
+        images = [np.empty(region.nbytes, np.uint8) for region in self.buffers]
+        for image, region in zip(images, self.buffers, strict=True):
+            self.device.download(region, image)
+        return images
+
+    def run(self, images: Sequence[Bytes]) -> list[Bytes]:
+        self.upload(images)
+        self.launch()
+        return self.download()
+
+
+def moved(node: Node, storages: Mapping[Storage, Storage]) -> Node:
+    """The node on other storages."""
+    inputs, outputs = (
+        tuple(view._replace(storage=storages.get(view.storage, view.storage)) for view in views)
+        for views in (node.inputs, node.outputs)
+    )
+    return replace(node, inputs=inputs, outputs=outputs, body=tuple(moved(part, storages) for part in node.body))
+
+
+def attempt(device: Device, trials: Sequence[Trial], piecemeal: bool) -> list[tuple[str, str]]:
+    """The outcome of each trial, and its message. A launch on decoy inputs comes first, to expose stale values."""
+    loaded = Loaded(device, trials, piecemeal)
+    loaded.upload([trial.image(decoy=True) for trial in trials])
+    loaded.launch()
+    images = [trial.image() for trial in trials]
+    first = loaded.run(images)
+    faults = [trial.judge(found) for trial, found in zip(trials, first, strict=True)]
+    verdicts = [("wrong" if fault else "pass", fault) for fault in faults]
+    for _ in range(max(trial.launches for trial in trials) - 1):
+        for index, again in enumerate(loaded.run(images)):
+            if verdicts[index][0] != "flaky" and not np.array_equal(again, first[index]):
+                fault = trials[index].judge(again)
+                if not (fault and faults[index]):
+                    detail = fault or faults[index] or "both within tolerance"
+                    verdicts[index] = ("flaky", f"two launches on the same inputs gave different bits: {detail}")
+    return verdicts
+
+
+def shared_rules() -> tuple[Rule, ...]:
+    return (*SHARED_RULES, *registry().collect("crosstie_rules"))
+
+
+def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -> list[Trial]:
+    """The graph on the bench's device alone: as routing would run it, then once more for each further variant."""
+    device = bench.device
+    for node in graph.nodes:
+        tuple(unfused(node))
+    nodes, original = tuple(bench.routed), None
+    if not nodes:
+        try:
+            plan = make_plan(graph, Settings((device,), None, shared_rules(), frozenset(), lambda _: disabled))
+        except PlanError as error:
+            raise Declined(str(error).rpartition("]: ")[2].partition(". Without strict")[0]) from None
+        nodes, original = plan.graph.nodes, graph if plan.fallbacks else None
+        if bench.rule and not any(bench.rule in node.rules for node in nodes):
+            reasons = [each.reason for each in plan.declined if each.rule == bench.rule]
+            raise Declined(reasons[0] if reasons else "the rule does not apply to its example on this device")
+    choices = [
+        [node.kernel] if original or bench.routed or bench.work else _kernels(device, node, disabled) for node in nodes
+    ]
+    trials, decoded = [], Decoded()
+    for place in range(max(map(len, choices), default=0)):
+        chosen = (
+            replace(node, kernel=names[min(place, len(names) - 1)]) for node, names in zip(nodes, choices, strict=True)
+        )
+        packed = pack_constants(Graph(tuple(chosen), (), ())).nodes
+        trials.append(Trial(device, packed, bench.contents, bench.expected, original, bench.launches, decoded))
+        if trials[-1].offsets[None] > device.capabilities.max_allocation:
+            raise Declined("its operands are larger than the device's largest allocation")
+    return trials
+
+
+def _kernels(device: Device, node: Node, disabled: tuple[Disabled, ...]) -> list[str]:
+    plain = {view.storage: replace(view.storage, layout="plain") for view in node.inputs if view.storage.constant}
+    offered = device.kernels(moved(node, plain))
+    others = [] if isinstance(offered, Refusal) else [name for name in offered if name != node.kernel]
+    return [node.kernel, *(name for name in others if not any(each.tags <= tags_of(node, name) for each in disabled))]

@@ -1,0 +1,59 @@
+"""The process in which cases run. It talks to its supervisor over the socket whose number is its argument."""
+
+import faulthandler
+import os
+import resource
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.execution import BatchFailed, Execution
+from crosstie.conformance.identity import fingerprint
+from crosstie.core.device import Device
+from crosstie.core.registry import find_device
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _healthy(device: Device) -> bool:
+    try:
+        device.synchronize()
+    except Exception:
+        return False
+    return True
+
+
+def serve(connection: Connection) -> None:
+    sys.path[:] = connection.recv()
+    try:
+        source = connection.recv()
+        device = find_device(source) if isinstance(source, str) else source()
+    except Exception as error:
+        connection.send(("unavailable", str(error)))
+        return
+    connection.send(("ready", fingerprint(device)))
+    while job := connection.recv():
+        try:
+            for result in Execution(device, job, lambda risk: connection.send(("risk", risk))).results():
+                connection.send(("result", result))
+                if result.outcome == "crash" and not _healthy(device):
+                    break
+        except BatchFailed as error:
+            connection.send(("batch failed", str(error)))
+        except UsageError as error:
+            connection.send(("misuse", str(error)))
+        connection.send(("done", _healthy(device)))
+
+
+if __name__ == "__main__":
+    # A crash is an expected outcome here: it should leave its stack, and no core file.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable(all_threads=False)
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    serve(Connection(int(sys.argv[1])))
