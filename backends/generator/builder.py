@@ -73,6 +73,8 @@ class Variant(NamedTuple):
     op: type[Op] | tuple[type[Op], ...]
     refuse: Callable[[Node, Target], Refusal | None]
     build: Callable[[Node, Target], Sequence[Launch]]
+    planes: bool = False
+    """It reads each quantised constant in the layout of `planes.py`."""
 
 
 def generic(op: type[Op] | tuple[type[Op], ...], build: Callable[[Node, Target], Sequence[Launch]]) -> Variant:
@@ -155,6 +157,10 @@ class Builder:
         """A parameter. It is given at launch, so kernels that differ only in parameters are compiled once."""
         self._parameters.append(value)
         return f"p{len(self._parameters) - 1}"
+
+    def fixed(self, value: int) -> str:
+        """A number that hardware runs faster for knowing. Software drivers compile slowly, and get a parameter."""
+        return self.number(value) if self.target.software else str(value)
 
     def step(self, value: int) -> str:
         """The stride of an innermost loop. A C compiler needs to see a 0 or a 1 there, to vectorise."""

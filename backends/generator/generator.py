@@ -5,7 +5,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from crosstie.backends.generator import attention, copies, elementwise, products, ranking, recurrent, rope, rows
+from crosstie.backends.generator import (
+    attention,
+    copies,
+    elementwise,
+    matvec,
+    planes,
+    products,
+    ranking,
+    recurrent,
+    rope,
+    rows,
+)
 from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
 from crosstie.backends.generator.dialects import Target
 from crosstie.core.capabilities import Refusal
@@ -14,7 +25,7 @@ from crosstie.core.graph import PLAIN, Constant, Node, Storage
 from crosstie.core.rules import Rule
 
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
-TUNED: tuple[Variant, ...] = (*attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
+TUNED = (*matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES
 
 
@@ -45,7 +56,7 @@ class Generator:
         driver_copies: bool = False,
     ) -> None:
         self.device, self.target, self._driver_copies = device, target, driver_copies
-        tuned = TUNED if target.dialect.grouped else ()
+        tuned = [each for each in TUNED if target.dialect.grouped and (planes or not each.planes)]
         self._variants = (*variants, *tuned, *GENERIC)
         self.rules = TUNED_RULES if target.dialect.grouped else ()
         self._built: dict[tuple[Any, ...], list[tuple[Launch, list[int | None]]]] = {}
@@ -90,12 +101,7 @@ class Generator:
             for part in (node, *node.body)
         )
         if key not in self._built:
-            variant = next(
-                each
-                for each in self._variants
-                if each.name == node.kernel and isinstance(node.op, each.op) and not each.refuse(node, self.target)
-            )
-            built = variant.build(node, self.target)
+            built = self._variant(node).build(node, self.target)
             views = (argument.view for launch in built for argument in launch.arguments)
             scratch_bytes = max((view.span[1] for view in views if view.storage is SCRATCH), default=0)
             # Kept without its storages, whose memory it would otherwise hold.
@@ -130,10 +136,19 @@ class Generator:
             self._scratch = self.device.allocate(max(nbytes, 1 << 16))
         return self._scratch
 
+    def _variant(self, node: Node) -> Variant:
+        named = (each for each in self._variants if each.name == node.kernel and isinstance(node.op, each.op))
+        return next(each for each in named if not each.refuse(node, self.target))
+
     def layout(self, node: Node, index: int) -> str:
-        return PLAIN
+        repacks = any(
+            each.planes and each.name == node.kernel for each in self._variants if isinstance(node.op, each.op)
+        )
+        return planes.PLANES if repacks and planes.repackable(node.inputs[index]) else PLAIN
 
     def prepare(self, constant: Constant, layout: str) -> Buffer:
+        if layout == planes.PLANES:
+            return planes.prepare(self.device, constant)
         return Device.prepare(self.device, constant, layout)
 
 

@@ -65,6 +65,25 @@ FUNCTION int dot4(uint a, uint b, int sum) {
 }
 #endif
 
+// Four numbers within int8, each rounded to the nearest, as the bytes of a word.
+FUNCTION uint byte_quad(float a, float b, float c, float d) {
+    return (U32(I32(rint(a))) & 255u) | (U32(I32(rint(b))) & 255u) << 8 | (U32(I32(rint(c))) & 255u) << 16
+        | U32(I32(rint(d))) << 24;
+}
+
+// Replaces each byte of `codes`, from 0 to 15, by that byte of the table a, b, c, d.
+#ifndef look_up
+FUNCTION uint look_up(uint codes, uint a, uint b, uint c, uint d) {
+    uint found = 0u;
+    UNROLL for (int shift = 0; shift < 32; shift += 8) {
+        uint code = codes >> shift;
+        uint word = (code & 8u) == 0u ? ((code & 4u) == 0u ? a : b) : ((code & 4u) == 0u ? c : d);
+        found |= ((word >> (8u * (code & 3u))) & 255u) << shift;
+    }
+    return found;
+}
+#endif
+
 // Ways to join two values, given as their bits.
 #define FOLD_SUM 0
 #define FOLD_MAX 1

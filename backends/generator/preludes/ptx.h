@@ -1,6 +1,7 @@
 // NVIDIA's instructions, which its OpenCL compiler takes as well as its CUDA one.
 #define SUBGROUP 32
 #define dot4 ptx_dot4
+#define look_up ptx_look_up
 #undef half_to_float
 #undef float_to_half
 #undef MUL
@@ -44,4 +45,13 @@ FUNCTION uint4 ptx_load_once(GLOBAL const uint4 *address) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(address));
     return UINT4(x, y, z, w);
+}
+FUNCTION uint ptx_permute(uint low, uint high, uint selectors) {
+    uint bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+FUNCTION uint ptx_look_up(uint codes, uint a, uint b, uint c, uint d) {
+    uint nibbles = ptx_permute(codes | codes >> 4, 0u, 0x20u), within = nibbles & 0x7777u;
+    return ptx_permute(ptx_permute(a, b, within), ptx_permute(c, d, within), 0x3210u | (nibbles >> 1 & 0x4444u));
 }

@@ -1,29 +1,25 @@
 import functools
-from dataclasses import replace
 
 import pytest
 
 from tests.backends.generator.hosted import HostedC
+from tests.backends.vulkan.devices import gpu_shaped_device
 from tests.support.devices import require_device
+
+OPENERS = {"c": HostedC, "opencl": lambda: require_device("opencl"), "glsl": gpu_shaped_device}
+GROUPED = [pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "glsl")]
 
 
 @functools.cache
-def _device(name):
-    if name == "c":
-        return HostedC()
-    found = require_device("opencl")
-    if name == "opencl":
-        return found
-    # The launch shapes of a GPU, on whatever OpenCL device there is.
-    target = replace(found.generator.target, threads=128, software=False, units=4)
-    return type(found)(found.index + 100, found.handle, target)
+def _open(name):
+    return OPENERS[name]()
 
 
-@pytest.fixture(params=["c", *(pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "opencl-gpu-shapes"))])
+@pytest.fixture(params=["c", *GROUPED])
 def device(request):
-    return _device(request.param)
+    return _open(request.param)
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in ("opencl", "opencl-gpu-shapes")])
+@pytest.fixture(params=GROUPED)
 def grouped_device(request):
-    return _device(request.param)
+    return _open(request.param)

@@ -1,0 +1,196 @@
+"""Products of a few rows with weights that are read once: every result of a fused `Linear` in one launch.
+
+Against quantised weights the activations are rounded to int8, in units of 32. Against floats they stay as they are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends.generator.dialects import Target
+from crosstie.backends.generator.expressions import Rendered, render
+from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
+from crosstie.core.capabilities import Refusal
+from crosstie.core.dtypes import f32, i32, u8
+from crosstie.core.expr import Expr
+from crosstie.core.graph import Node, View
+from crosstie.core.ops import ExpertLinear, Linear, LinearParts
+
+_MOST_REPACKED_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Launch shapes. None of them changes a bit of any result."""
+
+    inline_depth: int = 8192
+    """Up to this depth, each group stages a single row for itself, which saves a launch."""
+    groups_per_unit: int = 4
+    loads: int = 8
+    """The 16-byte loads of weights that a thread has in flight."""
+    lines: int = 1
+    """The rows of weights that a run reads together, for one row of x."""
+    shared_lines: int = 4
+    """The same, for several rows of x."""
+    rows: int = 8
+
+
+TUNING = Tuning()
+
+
+class Tile(NamedTuple):
+    rows: int
+    lanes: int
+    spread: int
+    inline: bool
+    once: bool
+
+
+class Section(NamedTuple):
+    """One result. Its weights are grouped by how many of them a lane takes in a step."""
+
+    families: dict[int, dict[str, Planes | View]]
+    epilogue: Rendered
+    output: str
+    output_at: str
+    width: int
+    columns: int
+    rounds: int
+    first_block: int
+    last_block: int
+    lanes: int
+    most_ahead: int
+
+    def ahead(self, count: int) -> int:
+        """How many steps' weights to load before using the first, such that the passes come out even."""
+        steps = ceil_div(count, self.lanes)
+        return ceil_div(steps, ceil_div(steps, self.most_ahead))
+
+
+def parts_of(node: Node) -> tuple[LinearParts, Linear]:
+    if isinstance(node.op, Linear):
+        return node.op.parts(node), node.op
+    return LinearParts(node.inputs[0], None, (node.inputs[1],), ()), Linear()
+
+
+def refuse_operands(node: Node, target: Target) -> Refusal | None:
+    """What every tuned product asks of its operands."""
+    (x, norm, weights, _), _ = parts_of(node)
+    if not x.shape[-1] or x.shape[-1] % UNIT or not all(view.size for view in node.outputs):
+        return Refusal(f"its rows are not a multiple of {UNIT} long")
+    if not all(aligned(view) for view in (x, norm or x, *(w for w in weights if not w.dtype.quantised))):
+        return Refusal("its rows are not aligned runs of memory")
+    loose = [view for view in weights if view.dtype.quantised and not repackable(view)]
+    if sum(view.nbytes for view in loose) > _MOST_REPACKED_BYTES:
+        return Refusal("its weights are not constants, and are too large to repack for each use")
+    if len(weights[0].shape) == 3 and (loose or not weights[0].contiguous):
+        return Refusal("its experts are not one block of floats or a whole constant")
+    if len(node.views) + 3 > target.dialect.max_arguments:
+        return Refusal(f"a kernel takes at most {target.dialect.max_arguments} arrays")
+    return None
+
+
+def readable(target: Target, weights: Sequence[View], scratch: Scratch) -> tuple[list[View], list[Launch]]:
+    """Each weight as a matrix of floats or of repacked bytes, and the launches that repack those that are not yet."""
+    views, launches = [], []
+    for view in weights:
+        if not view.dtype.quantised:
+            views.append(view.reshaped((math.prod(view.shape[:-1]), view.shape[-1])) or view)
+        elif view.storage.layout == PLANES:
+            views.append(Planes(view.dtype, view.shape[-1]).view(view))
+        else:
+            views.append(scratch.take((view.shape[0], Planes(view.dtype, view.shape[1]).pitch), u8))
+            launches.append(repack(target, view, views[-1]))
+    return views, launches
+
+
+def epilogue(k: Builder, result: Expr, parts: LinearParts) -> Rendered:
+    """A result at `row` and `place`, from the variables w0_product, w1_product... and the arguments a0, a1..."""
+    reads = [f"w{i}_product" for i in range(len(parts.weights))]
+    for i, view in enumerate(parts.operands):
+        used = len(parts.weights) + i in result.reads
+        reads.append(f"GET(a{i}, {element_at(k, view)})" if used else "")
+    return render(result, reads)
+
+
+def element_at(k: Builder, view: View) -> str:
+    row_step, step = view.element_strides
+    return f"row * {k.number(row_step)} + place * {k.number(step)}"
+
+
+def _tile(k: Builder, node: Node, rows: int, depth: int) -> Tile:
+    target = k.target
+    spread = 8 if target.subgroup >= 8 and not target.software else 1
+    if target.software:
+        return Tile(1 if rows == 1 or isinstance(node.op, ExpertLinear) else 4, 1, spread, False, False)
+    together = 1 if isinstance(node.op, ExpertLinear) else ceil_div(rows, ceil_div(rows, TUNING.rows))
+    fits = depth <= TUNING.inline_depth and depth * 5 // 4 + 4 * k.threads <= target.shared_bytes
+    inline = together == 1 and rows <= 32 and fits
+    return Tile(together, min(power_of_two(depth // UNIT), 32), spread, inline, rows == together)
+
+
+def _staged(k: Builder, parts: LinearParts, eps: float | None, tile: Tile, scratch: Scratch) -> Launch:
+    """The launch that leaves in scratch memory what `k` then reads."""
+    stage, x = Builder(k.target), parts.x
+    rows, units = math.prod(x.shape[:-1]), x.shape[-1] // UNIT
+    stage.read("x", x)
+    if any(view.dtype.quantised for view in parts.weights):
+        for name, words in (("levels", 8), ("scales", 2)):
+            stage.write(name, k.read(name, scratch.take((rows, units, words), i32)))
+    if parts.norm is not None:
+        stage.read("norm", parts.norm)
+        stage.write("factors", k.read("factors", scratch.take((rows,), f32)))
+    pieces = ceil_div(units * tile.spread, stage.threads) if eps is None else 1
+    return stage.launch("quantise", rows * pieces, parts=pieces, spread=tile.spread, eps=eps)
+
+
+def _matvec(node: Node, target: Target) -> list[Launch]:
+    (parts, op), k, scratch = parts_of(node), Builder(target), Scratch()
+    rows, depth = math.prod(parts.x.shape[:-1]), parts.x.shape[-1]
+    tile, quantised = _tile(k, node, rows, depth), any(view.dtype.quantised for view in parts.weights)
+    weights, launches = readable(target, parts.weights, scratch)
+    if not tile.inline and (quantised or op.eps is not None):
+        launches.append(_staged(k, parts, op.eps, tile, scratch))
+    for name, views in (("w", weights), ("a", parts.operands)):
+        for i, view in enumerate(views):
+            k.read(f"{name}{i}", view)
+    k.read("x", parts.x)
+    if parts.norm is not None:
+        k.read("norm", parts.norm)
+    if isinstance(node.op, ExpertLinear):
+        k.read("ids", node.inputs[2])
+
+    sections: list[Section] = []
+    runs, row_tiles = k.threads // tile.lanes, ceil_div(rows, tile.rows)
+    all_lines = sum(view.shape[-2] for view in parts.weights)
+    for place, (result, y) in enumerate(zip(op.results, node.outputs, strict=True)):
+        families: dict[int, dict[str, Planes | View]] = {}
+        used = [i for i in result.reads if i < op.products]
+        for i, dtype in ((i, parts.weights[i].dtype) for i in used):
+            step, weight = (UNIT, Planes(dtype, depth)) if dtype.quantised else (16 // dtype.itemsize, weights[i])
+            families.setdefault(step, {})[f"w{i}"] = weight
+        lines = TUNING.shared_lines if tile.rows > 1 else TUNING.lines if UNIT in families else 2
+        while lines > 1 and all_lines * row_tiles < lines * runs * target.units:
+            lines //= 2
+        columns = 1 if target.software else ceil_div(lines, max(len(used), 1))
+        loads = sum(2 if parts.weights[i].dtype.name == "Q8_0" else 1 for i in used) * columns
+        ahead = 1 if target.software or tile.rows > 4 else max(TUNING.loads // max(loads, 1), 1)
+        # Staging a row is worth sharing between several rounds.
+        resident = max(target.units * TUNING.groups_per_unit // row_tiles, 1)
+        rounds = ceil_div(all_lines, max(len(used), 1) * columns * runs * resident) if tile.inline else 1
+        first = sections[-1].last_block if sections else 0
+        last = first + ceil_div(y.shape[-1], columns * runs * rounds)
+        k.write(f"y{place}", y)
+        y_at = element_at(k, y) if len(y.shape) == 2 else f"y_at + place * {k.number(y.element_strides[-1])}"
+        formula = epilogue(k, result, parts)
+        sections.append(
+            Section(families, formula, f"y{place}", y_at, y.shape[-1], columns, rounds, first, last, tile.lanes, ahead)
+        )
+    context = {"rows": rows, "eps": op.eps, "quantised": quantised, "experts": parts.weights[0].shape[0]}
+    groups = sections[-1].last_block * row_tiles
+    return [*launches, k.launch("matvec", groups, tile=tile, sections=sections, **context)]
+
+
+VARIANTS = [Variant("matvec", (Linear, ExpertLinear), refuse_operands, _matvec, planes=True)]

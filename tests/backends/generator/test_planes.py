@@ -1,0 +1,72 @@
+"""The tuned products, on repacked weights."""
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.backends.generator.planes import Planes
+from crosstie.core.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, QUANTISED_TYPES, WEIGHT_TYPES
+from tests.backends.generator.weights import random_weights
+
+
+def run(device, function, *arrays, kernel=None):
+    jitted = ct.jit(function, device, strict=True, certified=False)
+    assert kernel is None or {node.kernel for node in jitted.plan(*arrays).graph.nodes} == {*kernel.split()}
+    return [np.asarray(result) for result in jitted(*arrays)]
+
+
+def assert_close(device, function, *arrays, kernel, within=0.012):
+    for place, pair in enumerate(
+        zip(run(device, function, *arrays, kernel=kernel), run("reference", function, *arrays), strict=True)
+    ):
+        assert np.linalg.norm(pair[0] - pair[1]) <= within * np.linalg.norm(pair[1]), f"result {place}"
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(0, 1, shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", QUANTISED_TYPES, ids=str)
+def test_planes_are_hardly_larger_than_the_file(dtype):
+    assert Planes(dtype, 4096).pitch <= 4096 // dtype.block * dtype.itemsize * (1.2 if dtype.name == "Q2_K" else 1.06)
+
+
+def test_repacking_loses_nothing(grouped_device):
+    tables = [random_weights(dtype, 5, 768) for dtype in QUANTISED_TYPES]
+    ids = np.int32([4, 0, 9, -1, 2])
+    assert_close(
+        grouped_device, lambda ids: [ct.embed(table, ids) for table in tables], ids, kernel="planes", within=1e-7
+    )
+
+
+def test_every_weight_type_multiplies(grouped_device):
+    weights = [random_weights(dtype, 37, 1280) for dtype in WEIGHT_TYPES]
+    assert_close(grouped_device, lambda x: [ct.linear(x, w) for w in weights], normal(1, 1280), kernel="matvec")
+
+
+def test_a_row_keeps_its_bits_among_any_others(grouped_device):
+    gate, up, third = (random_weights(dtype, n, 512) for dtype, n in ((Q4_K, 70), (Q6_K, 70), (ct.bf16, 9)))
+    norm, bias = ct.constant(normal(512, seed=1)), ct.constant(normal(9))
+
+    def layer(x):
+        h = ct.rms_norm(x, norm)
+        return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third, bias)]
+
+    x = normal(3, 512)
+    assert_close(grouped_device, layer, x, kernel="matvec", within=0.03)
+    for alone, together in zip(run(grouped_device, layer, x[2:]), run(grouped_device, layer, x), strict=True):
+        np.testing.assert_array_equal(alone[0], together[2])
+
+
+def test_experts_and_weights_that_are_not_whole_constants(grouped_device):
+    quantised, halves = (random_weights(dtype, 11, 64, experts=3) for dtype in (Q4_0, ct.f16))
+    sliced = random_weights(Q8_0, 12, 64)
+
+    def products(x, ids):
+        return [
+            ct.expert_linear(x, quantised, ids),
+            ct.expert_linear(x[:, :1], halves, ids),
+            ct.linear(x[0], sliced[1::2]),
+        ]
+
+    assert_close(grouped_device, products, normal(2, 2, 64), np.int32([[2, 0], [7, -1]]), kernel="matvec")
