@@ -1,5 +1,7 @@
 """Dispatches to the subcommands that plugins offer. Only the one that runs is imported."""
 
+import atexit
+import gc
 import io
 import os
 import pkgutil
@@ -13,12 +15,13 @@ from crosstie.core.hooks import Command
 from crosstie.core.registry import registry
 
 _FAILED, _MISUSED = 1, 2
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, and exit with its status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    if arguments is None:
+        _set_up_process()
     try:
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -36,6 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_FAILED)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), _FAILED)
+
+
+def _set_up_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Imports and plans make many objects that last. The collector would search them over and over, and again at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str, status: int) -> None:

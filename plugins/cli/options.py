@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from pathlib import Path
@@ -63,41 +64,54 @@ class ModelOptions:
         return ct.find_devices(self.device)
 
     def load(self, *, least_ctx: int = 0, needs_text: bool = True, must_fit: bool = True) -> Engine:
-        """The options are read before the model is opened, which may mean a download."""
-        devices = self.devices()
-        settings: dict[str, Any] = {
-            "split": None if self.split is None else values.shares(self.split, devices),
-            "budgets": values.budgets(self.budget or (), devices),
-            "sync": self.sync.value,
-            "draft": values.draft_length(self.draft or ("auto" if self.draft_model else "0")),
-            "check": not self.no_check,
-            "disable": [values.disabled(text) for text in self.disable or ()],
-            "rules_off": values.items(*self.no_rule or ()),
-        }
-        file = open_model(self.model, self.quant)
+        """Mistakes in the options are found before any download."""
+        draft: Any = values.draft_length(self.draft or ("auto" if self.draft_model else "0"))
+        disable = [values.disabled(text) for text in self.disable or ()]
+        if (self.device or self.split or self.budget) and not os.path.exists(self.model):
+            self._placement()
+        file = _preloading_tokenizer(open_model(self.model, self.quant), needs_text)
         usual_ctx = min(DEFAULT_CONTEXT, file.metadata.integer("context_length", DEFAULT_CONTEXT))
         engine = load(
-            file if needs_text else replace(file, load_tokenizer=functools.partial(_tokenizer_if_readable, file)),
-            devices,
+            file,
+            **self._placement(),
             quant=self.quant,
             ctx=self.ctx or (least_ctx if least_ctx > usual_ctx else None),
             chunk=self.chunk,
             parallel=self.parallel,
-            draft_model=self.draft_model if settings["draft"] else None,
-            strict=self.strict,
+            draft=draft,
+            draft_model=self.draft_model if draft else None,
             must_fit=must_fit,
-            **settings,
+            sync=self.sync.value,
+            strict=self.strict,
+            check=not self.no_check,
+            disable=disable,
+            rules_off=values.items(*self.no_rule or ()),
         )
-        values.require_known_ops(settings["disable"])
+        values.require_known_ops(disable)
         return engine
 
+    def _placement(self) -> dict[str, Any]:
+        devices = self.devices()
+        split = None if self.split is None else values.shares(self.split, devices)
+        return {"device": devices, "split": split, "budgets": values.budgets(self.budget or (), devices)}
 
-def _tokenizer_if_readable(file: ModelFile) -> Tokenizer | None:
-    try:
-        return file.tokenizer
-    except ModelFileError as error:
-        note(f"Going on with token ids alone. {error}")
-        return None
+
+def _preloading_tokenizer(file: ModelFile, needs_text: bool) -> ModelFile:
+    """The tokenizer is built on another thread while the devices open."""
+    builder = ThreadPoolExecutor(1)
+    building = builder.submit(file.load_tokenizer)
+    builder.shutdown(wait=False)
+
+    def tokenizer() -> Tokenizer | None:
+        try:
+            return building.result()
+        except ModelFileError as error:
+            if needs_text:
+                raise
+            note(f"Going on with token ids alone. {error}")
+            return None
+
+    return replace(file, load_tokenizer=tokenizer)
 
 
 def takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
