@@ -41,6 +41,7 @@ def load(
     sync: Literal["async", "blocking"] = "async",
     strict: bool = False,
     check: bool = True,
+    certified: bool = True,
     rules_off: Iterable[str] = (),
     disable: Iterable[ct.Disabled] = (),
 ) -> Engine:
@@ -77,7 +78,9 @@ def load(
         if must_fit:
             raise
         placement, shortfall = (devices[-1],) * len(sizes), str(error)
-    options = dict(sync=sync, strict=strict, check=check, rules_off=tuple(rules_off), disable=tuple(disable))
+    options = dict(
+        sync=sync, strict=strict, check=check, certified=certified, rules_off=tuple(rules_off), disable=tuple(disable)
+    )
     session = Session(model, placement, limits, Executables(devices, options))
     if guesser:
         guesser.attach(session)
