@@ -21,8 +21,18 @@ from crosstie.core.progress import progress
 
 KERNELS = Path(__file__).parent / "kernels"
 FLAGS = (
-    *("-O2", "-g0", "-std=gnu11", "-shared", "-fPIC", "-nostdlib", "-Wl,-Bsymbolic", "-fno-stack-protector"),
-    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+    *(
+        "-O2",
+        "-g0",
+        "-std=gnu11",
+        "-shared",
+        "-fPIC",
+        "-nostdinc",
+        "-nostdlib",
+        "-Wl,-Bsymbolic",
+    ),
+    *("-fno-stack-protector", "-fno-math-errno", "-fno-trapping-math"),
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
 _LIBRARIES, _INDEX = "cpu-1", "cpu-index-1"
 _BODIES_PER_PROCESS = 8
@@ -85,16 +95,15 @@ class Compiler:
     def build(self, source: str) -> bytes:
         """One translation unit as a shared library."""
         with tempfile.TemporaryDirectory(prefix="crosstie-") as folder:
-            Path(folder, "unit.c").write_text(source, encoding="utf-8")
-            command = [*self._command, *self._flags, "-I", str(KERNELS), "unit.c", "-o", "unit.so"]
+            unit, library = Path(folder, "unit.c"), Path(folder, "unit.so")
+            unit.write_text(source, encoding="utf-8")
+            command = [*self._command, *self._flags, "-I", str(KERNELS), str(unit), "-o", str(library)]
             # zig would keep its own copy of every build for ever.
             environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
-            done = subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
-            )
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
             if done.returncode:
                 raise DeviceError(f"{self.version} failed on a cpu kernel:\n{done.stderr[:4000].strip()}")
-            return Path(folder, "unit.so").read_bytes()
+            return library.read_bytes()
 
     def _key(self, *texts: str) -> str:
         return hashlib.sha256("\n".join((self._identity, *texts)).encode()).hexdigest()

@@ -26,8 +26,8 @@ class CpuDevice(HostMemory, Device):
     capabilities = Capabilities(strided_copy=True, replay=True, batch_invariance=True, live_context=True, alignment=64)
 
     def __init__(self, index: int = 0, *, threads: int | None = None, instructions: str | None = None) -> None:
-        if sys.platform != "linux":
-            raise DeviceUnavailable(f"it runs on Linux, not on {sys.platform}")
+        if sys.platform != "linux" or sys.maxsize < 2**32 or sys.byteorder != "little":
+            raise DeviceUnavailable("it needs 64-bit, little-endian Linux")
         processor = Processor.detect()
         self.instructions = processor.instructions(instructions or os.environ.get("CROSSTIE_INSTRUCTIONS", ""))
         self.threads = threads or thread_count()

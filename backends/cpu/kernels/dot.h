@@ -26,9 +26,11 @@ INLINE vuint lift(vuint weights) { return weights ^ SIGNED_ZERO * 0x01010101u; }
 // The totals of `tokens` tokens, whose levels are `pitch` bytes apart, over `count` vectors of weights of `bits` bits.
 // The tokens take turns, so that no instruction waits for the one before it. No level is -128.
 INLINE void dot(const vuint *weights, int count, int bits, const int8_t *levels, int pitch, int tokens, vint *totals) {
+#if !defined(VNNI) && !defined(NEON)
     // Sums stay in 16 bits for as long as they cannot overflow.
     const int narrow = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
     vshort pairs[TOGETHER];
+#endif
     UNROLL for (int i = 0; i < count; i++) {
         vuint w = weights[i];
 #if defined(X86) && !defined(VNNI)

@@ -2,13 +2,17 @@
 //
 // A step ends when its work is done, not when every thread has arrived, so a helper that is asleep or has lost its
 // core delays nobody. Each thread has a share of the step, takes from that first, and then from the others'.
-#include <pthread.h>
-#include <sched.h>
-#include <semaphore.h>
-#include <stdlib.h>
-#include <time.h>
-
 #include "step.h"
+
+// From the C library that Python has loaded, as on 64-bit Linux.
+typedef unsigned long pthread_t;
+typedef struct { i64 opaque[4]; } sem_t;
+struct timespec { i64 tv_sec, tv_nsec; };
+enum { CLOCK_MONOTONIC = 1 };
+int pthread_create(pthread_t *thread, const void *attributes, void *(*start)(void *), void *argument);
+int sem_init(sem_t *semaphore, int shared, unsigned value), sem_wait(sem_t *semaphore), sem_post(sem_t *semaphore);
+int sched_yield(void), clock_gettime(int clock, struct timespec *time);
+void *aligned_alloc(__SIZE_TYPE__ alignment, __SIZE_TYPE__ bytes);
 
 #define LINE __attribute__((aligned(128)))
 #define READ(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)

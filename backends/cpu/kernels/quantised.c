@@ -33,7 +33,7 @@ INLINE void accumulate(const Run *run, const Quantised *x, int tokens, vfloat *s
         UNROLL for (int t = 0; t < tokens; t++) {
             vfloat *sum = sums + t * STRIP / LANES;
             vfloat level_sum = splat(GROUPS == 1 ? x[t].sum : x[t].half_sums[g]);
-            vfloat before = HAS_OFFSET || ZERO ? multiply_add(run->offset[g], level_sum, *sum) : *sum;
+            vfloat before = HAS_OFFSET + ZERO > 0 ? multiply_add(run->offset[g], level_sum, *sum) : *sum;
             *sum = multiply_add(real(totals[t]), run->scale[g] * x[t].scale, before);
         }
     }
@@ -43,7 +43,7 @@ INLINE void start_run(const char *block, int index, Run *run) {
     UNROLL for (int line = 0; line < TILE_BLOCK / RUNS; line += 64)
         __builtin_prefetch(block + index * (TILE_BLOCK / RUNS) + line + READ_AHEAD);
     decode_run(block, index, run);
-    UNROLL for (int g = 0; g < GROUPS; g++) if (ZERO) run->offset[g] = run->scale[g] * (float)-ZERO;
+    UNROLL for (int g = 0; g < GROUPS; g++) if (ZERO > 0) run->offset[g] = run->scale[g] * (float)-ZERO;
 }
 
 static void multiply(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums) {

@@ -1,13 +1,19 @@
 // What the pool and the kernels agree on. steps.py writes these structures, so every field takes 8 bytes.
 #pragma once
 
-#include <stdint.h>
+// A machine may have no C headers, so no kernel includes one.
+typedef __INT8_TYPE__ int8_t;
+typedef __UINT8_TYPE__ uint8_t;
+typedef __INT16_TYPE__ int16_t;
+typedef __UINT16_TYPE__ uint16_t;
+typedef __INT32_TYPE__ int32_t;
+typedef __UINT32_TYPE__ uint32_t;
+typedef __UINT64_TYPE__ uint64_t;
+typedef __INT64_TYPE__ i64;
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-
-typedef int64_t i64;
 
 typedef struct {
     char *scratch;  // This thread's own, aligned to 64 bytes.
@@ -19,7 +25,7 @@ typedef struct {
 typedef void Kernel(const void *arguments, const void *parameters, i64 begin, i64 end, Worker *worker);
 
 #define KERNEL(name, Arguments, Parameters) \
-    EXPORT void name(const Arguments *a, const Parameters *p, i64 begin, i64 end, Worker *worker)
+    EXPORT void name(Arguments const *a, Parameters const *p, i64 begin, i64 end, Worker *worker)
 
 enum { TYPE_F32, TYPE_F16, TYPE_BF16 };
 
