@@ -44,6 +44,9 @@ class DeviceInfo:
 class Buffer:
     """Device memory, freed when the last reference goes, from any thread, but not before queued work has used it."""
 
+    zeroed = False
+    """`allocate` knows that it gave zeros, so `ct.zeros` need not touch the memory."""
+
     def __init__(self, nbytes: int, host: Bytes | None = None) -> None:
         self.nbytes = nbytes
         self.host = host

@@ -26,11 +26,13 @@ class HostMemory(Device):
         if nbytes > self.info.memory_bytes:
             raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: it has {self.info.memory_bytes:,}")
         try:
-            memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
         except MemoryError:
             raise OutOfMemory(f"{self.name} cannot allocate {nbytes:,} bytes: the system refused") from None
         start = -memory.ctypes.data % _ALIGNMENT
-        return Buffer(nbytes, memory[start : start + nbytes])
+        buffer = Buffer(nbytes, memory[start : start + nbytes])
+        buffer.zeroed = True
+        return buffer
 
     def upload(self, source: Bytes, target: Region, *, blocking: bool = True) -> None:
         target.host[:] = source

@@ -70,6 +70,8 @@ def full(
     home = find_device(device)
     tensor = allocate(functions.shape_of(shape), dtype, home)
     buffer, _, nbytes = region_of(tensor.view.storage)
+    if buffer.zeroed and not flat_bytes(one).any():
+        return tensor
     piece = flat_bytes(np.full(min(nbytes, _FILL_BYTES) // dtype.itemsize, one))
     with calling(home):
         for start in range(0, nbytes, _FILL_BYTES):
