@@ -16,7 +16,7 @@ from crosstie.core.progress import progress
 
 KERNELS = Path(__file__).parent / "kernels"
 # Only an explicit fma is one, so that the same formula gives the same bits in every kernel.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings", "--device-as-default-execution-space")
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

@@ -1,5 +1,6 @@
 """A GPU's primary context: what makes it current, its errors, its modules, and the end of what it owns."""
 
+import ctypes
 import threading
 import weakref
 from collections import deque
@@ -75,6 +76,8 @@ class Context:
         # After a fault that ends a context, every call on it fails.
         if driver.cuMemGetInfo()[0]:
             self._lost = f"GPU {self.ordinal} stopped ({error}), and its memory is gone; start the program again"
+            # Never destroyed, or pycuda would print a warning for each thing that it then fails to free.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._retired))
             return DeviceLost(self._lost)
         if isinstance(error, pycuda.MemoryError):
             return OutOfMemory(f"GPU {self.ordinal} is out of memory: {error}")
