@@ -12,43 +12,43 @@
 
 FUNCTION uint subgroup_xor(uint value, int mask) {
     uint other;
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(value), "r"(mask));
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(value), "r"(mask));
     return other;
 }
 FUNCTION int ptx_dot4(uint a, uint b, int sum) {
     int total;
-    asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(total) : "r"(a), "r"(b), "r"(sum));
+    __asm__("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(total) : "r"(a), "r"(b), "r"(sum));
     return total;
 }
 FUNCTION float ptx_multiply(float a, float b) {
     float product;
-    asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+    __asm__("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
     return product;
 }
 FUNCTION float fast_exp(float x) {
     float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041f));
+    __asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041f));
     return power;
 }
 FUNCTION float half_to_float(uint bits) {
     float x;
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low; }" : "=f"(x) : "r"(bits));
+    __asm__("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low; }" : "=f"(x) : "r"(bits));
     return x;
 }
 FUNCTION uint float_to_half(float x) {
     uint bits;
-    asm("{ .reg .b16 low; cvt.rn.f16.f32 low, %1; cvt.u32.u16 %0, low; }" : "=r"(bits) : "f"(x));
+    __asm__("{ .reg .b16 low; cvt.rn.f16.f32 low, %1; cvt.u32.u16 %0, low; }" : "=r"(bits) : "f"(x));
     return bits;
 }
 FUNCTION uint4 ptx_load_once(GLOBAL const uint4 *address) {
     uint x, y, z, w;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    __asm__ volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(address));
     return UINT4(x, y, z, w);
 }
 FUNCTION uint ptx_permute(uint low, uint high, uint selectors) {
     uint bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
     return bytes;
 }
 FUNCTION uint ptx_look_up(uint codes, uint a, uint b, uint c, uint d) {
