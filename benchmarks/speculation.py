@@ -52,18 +52,24 @@ class Plugin:
 
 
 def text(options: argparse.Namespace) -> None:
-    """The settings take turns on each prompt, so that a change in the machine's speed falls on all alike."""
+    """The settings take turns, so that a change in the machine's speed falls on all alike."""
     file, drafts = open_model(options.model), [int(d) if d.isdigit() else d for d in options.drafts.split(",")]
     engines = {0: load(file, options.device, ctx=512)}
     draft_file = options.draft_model and open_model(options.draft_model)
     engines |= {draft: load(file, options.device, ctx=512, draft=draft, draft_model=draft_file) for draft in drafts}
     if file.tokenizer is None:
         raise ct.Error(f"{file.source} has no tokenizer")
+    # A device with a queue would work on during the others' turns.
+    turn = 4 if engines[0].devices[0].synchronous else options.tokens
     for kind in options.kinds.split(","):
         seconds, tokens = dict.fromkeys(engines, 0.0), 0
         for prompt in PROMPTS[kind]:
             ids = file.tokenizer.encode_chat([{"role": "user", "content": prompt}])
-            replies = {draft: engine.generate(ids, options.tokens) for draft, engine in engines.items()}
+            replies = {draft: engine.submit(ids, options.tokens) for draft, engine in engines.items()}
+            for length in [*range(turn, options.tokens, turn), options.tokens]:
+                for draft, reply in replies.items():
+                    while len(reply.ids) < length and not reply.finish:
+                        engines[draft].step()
             tokens += replies[0].stats.decoded_tokens
             for draft, reply in replies.items():
                 seconds[draft] += reply.stats.decode_seconds

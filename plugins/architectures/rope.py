@@ -29,7 +29,7 @@ class Rope:
 
         def load() -> NDArray[np.float32]:
             angles = np.outer(np.arange(context), frequencies)
-            return (np.stack([np.cos(angles), np.sin(angles)], axis=-1) * magnitude).astype(np.float32)
+            return np.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=-1) * magnitude, np.float32)
 
         if context not in self._tables:
             self._tables[context] = ct.lazy_constant(load, (context, len(frequencies), 2), ct.f32, "rope_table")

@@ -28,7 +28,8 @@ def bench(
         raise ContextExceeded(f"this benchmark needs a context (--ctx) of {needed:,}, not {engine.context:,}")
     if engine.busy:
         raise GenerationError("the engine has requests to finish before it can be timed")
-    rng, results, reuse = np.random.default_rng(0), {}, engine.reuse
+    rng, reuse = np.random.default_rng(0), engine.reuse
+    results: dict[str, float] = {}
 
     def random_ids(count: int) -> list[int]:
         return list(map(int, rng.integers(0, engine.vocabulary, count)))

@@ -118,18 +118,20 @@ class Decoder:
                 batch = continued(batch, tokens, snapshots=step.depth + 1)
             chosen = choose(session.logits(session.forward(batch)), batch.positions)
             if not step.depth:
-                self._move(cursor, chosen, 1, 0)
+                self._move(cursor, cells, chosen, 1, 0)
                 return chosen
             wrong = chosen[:, :-1] != batch.tokens[:, 1:]
             accepted = ct.min(ct.where(wrong, ct.arange(step.depth), step.depth), axis=1, keepdims=True)
             assert self._drafter
             self._drafter.settle(batch, accepted)
-            self._move(cursor, column_of(chosen, accepted), accepted + 1, step.depth - accepted[:, 0])
+            self._move(cursor, cells, column_of(chosen, accepted), accepted + 1, step.depth - accepted[:, 0])
             return ct.concat([chosen, accepted + 1], axis=1)
 
-    def _move(self, cursor: Cursor, tokens: Tensor, count: Tensor | int, rewind: Tensor | int) -> None:
-        after = cursor.positions + count
-        cursor.positions[...] = ct.where((cursor.positions >= 0) & (after < self._session.limits.context), after, -1)
+    def _move(self, cursor: Cursor, cells: Tensor, tokens: Tensor, count: Tensor | int, rewind: Tensor | int) -> None:
+        # New positions that come from the cells, not from the old positions, can be written without a copy.
+        context = self._session.limits.context
+        after = cells % context + count
+        cursor.positions[...] = ct.where((cells >= 0) & (after < context), after, -1)
         cursor.tokens[...] = tokens
         if self._session.slots[0].recurrent:
             cursor.rewind[...] = rewind

@@ -18,8 +18,8 @@ class Executables:
 
     def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
         """Only prompts may trade batch invariance for speed, since they always run alone and in the same chunks."""
-        streams = {"stream_weights": True} if prompt and len(self.devices) > 1 else {}
-        return ct.jit(function, self.devices, batch_invariant=not prompt, **self._options, **streams)
+        streams = prompt and len(self.devices) > 1
+        return ct.jit(function, self.devices, batch_invariant=not prompt, stream_weights=streams, **self._options)
 
     def get(self, key: Hashable, function: Callable[..., Any], *args: Any, prompt: bool = False) -> ct.Jitted:
         """`key` must tell apart all that makes a different graph."""

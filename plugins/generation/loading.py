@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import crosstie as ct
+from crosstie import Tensor
 from crosstie.plugins.architectures import build_model
+from crosstie.plugins.architectures.batch import Batch
 from crosstie.plugins.architectures.model import Model, weight_bytes
 from crosstie.plugins.files import ModelFile, open_model
 from crosstie.plugins.generation.drafting import MAX_DEPTH, Drafter
@@ -18,7 +20,7 @@ from crosstie.plugins.generation.slots import Limits
 Source = str | os.PathLike[str] | ModelFile
 
 DEFAULT_CONTEXT = 4096
-DEFAULT_CHUNK = 512
+ACCELERATOR_CHUNK, HOST_CHUNK, UNROLLED_CHUNK = 512, 128, 16
 AUTO_DEPTH = 4
 MAX_PARALLEL = 256
 MAX_CELLS = 2**31 - 1
@@ -68,8 +70,11 @@ def load(
         draft_file = None if draft_model is None else _open(draft_model, quant)
         guesser = _drafter(drafter, model, file, draft_file, required=draft != "auto")
         depth = min(depth, guesser.max_depth) if guesser else 0
-    chunk = min(whole_number("chunk", DEFAULT_CHUNK if chunk is None else chunk, 1), context)
-    limits, shortfall = Limits(parallel, context, chunk, depth + 1), ""
+    options = dict(
+        sync=sync, strict=strict, check=check, certified=certified, rules_off=tuple(rules_off), disable=tuple(disable)
+    )
+    chunk = _default_chunk(model, devices, options) if chunk is None else whole_number("chunk", chunk, 1)
+    limits, shortfall = Limits(parallel, context, min(chunk, context), depth + 1), ""
     sizes = _layer_sizes(model, limits, guesser, one_device=len(devices) == 1)
     by_device = {ct.find_device(name): nbytes for name, nbytes in (budgets or {}).items()}
     try:
@@ -78,9 +83,6 @@ def load(
         if must_fit:
             raise
         placement, shortfall = (devices[-1],) * len(sizes), str(error)
-    options = dict(
-        sync=sync, strict=strict, check=check, certified=certified, rules_off=tuple(rules_off), disable=tuple(disable)
-    )
     session = Session(model, placement, limits, Executables(devices, options))
     if guesser:
         guesser.attach(session)
@@ -105,6 +107,25 @@ def _drafter(
     if required:
         raise GenerationError(f"{file.source} has no heads to draft with; give a smaller model as --draft-model")
     return None
+
+
+def _default_chunk(model: Model, devices: Sequence[ct.Device], options: Mapping[str, Any]) -> int:
+    """The shortest chunk that costs little speed, since a shorter one means more reuse and a quicker cancel."""
+    mixers = [block.mixer for block in model.blocks if any(memory.recurrent for memory in block.mixer.memory)]
+
+    def mix(rows: int) -> Tensor:
+        each_row, each_sequence = ct.zeros((1, rows), ct.i32), ct.zeros(1, ct.i32)
+        batch = Batch(each_row, each_row, each_row, each_sequence, each_sequence, each_sequence, rows, rows)
+        state = [ct.zeros(memory.layout(1, rows, 1), memory.dtype) for memory in mixers[0].memory]
+        return mixers[0](ct.zeros((1, rows, model.width)), batch, state)
+
+    for device in devices if mixers else ():
+        # Without a kernel for the recurrence, a device runs it token by token, and its graph grows with the chunk.
+        probe = ct.jit(mix, device, **{**options, "check": False})
+        short, long = (len(probe.plan(rows).graph.nodes) for rows in (UNROLLED_CHUNK, 2 * UNROLLED_CHUNK))
+        if long - short >= UNROLLED_CHUNK:
+            return UNROLLED_CHUNK
+    return HOST_CHUNK if all(device.synchronous for device in devices) else ACCELERATOR_CHUNK
 
 
 def _layer_sizes(model: Model, limits: Limits, drafter: Drafter | None, one_device: bool) -> list[int]:

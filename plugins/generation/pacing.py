@@ -10,6 +10,8 @@ _ROUNDS_PER_CHOICE = 3
 _MEMORY = 0.96
 """The weight that a round leaves to the evidence before it."""
 _PRIOR_RIGHT, _PRIOR_TRIED = 1.5, 2.0
+_PROVEN = 3.0
+"""Until this much evidence says that drafts can be right, they stay one token long."""
 _VERIFY_COST = 0.05
 """A first guess at what one more row adds to a step."""
 _MARGIN = 1.04
@@ -69,6 +71,7 @@ class Pacer:
         if len(self._seconds[lanes, 0]) < _FEWEST_SAMPLES:
             return 0
         chance, costs = self._right / self._tried, self._costs(lanes)
+        costs = costs if self._right >= _PROVEN else costs[:2]
         rates = [sum(chance**place for place in range(depth + 1)) / cost for depth, cost in enumerate(costs)]
         best = max(range(len(rates)), key=lambda depth: rates[depth] * (_MARGIN if depth == self._depth else 1))
         if best and self._balance > -_MOST_OWED:

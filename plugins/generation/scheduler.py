@@ -62,7 +62,8 @@ class Scheduler:
         return bool(self._decoding or self._reading or self.waiting)
 
     def step(self) -> list[Update]:
-        if not self._reading and not self._decoding:
+        if not self._queued and not self._chunks:
+            # The devices have been idle since the last step, so that time is the caller's.
             self._lap()
         while self.waiting and self.idle:
             self._admit(self.waiting.popleft())
@@ -108,7 +109,11 @@ class Scheduler:
             stats.reused_tokens += slot.length
 
     def _release(self, running: _Running) -> None:
-        (self._reading if running in self._reading else self._decoding).remove(running)
+        if running in self._reading:
+            self._reading.remove(running)
+            self._chunks.clear()
+        else:
+            self._decoding.remove(running)
         self.idle.append(running.slot)
         if not self._decoding:
             self._queued.clear()
@@ -116,20 +121,19 @@ class Scheduler:
 
     def _read(self) -> list[Update]:
         running, self._steady = self._reading[0], False
-        request, slot, updates = running.request, running.slot, []
+        request, slot, tokens = running.request, running.slot, []
         self._chunks.append(self._session.read(slot, request.prompt_ids))
         if slot.length == len(request.prompt_ids):
-            token = self.decoder.first_token(slot.length - 1, request.sampling, request.key)
+            tokens.append(self.decoder.first_token(slot.length - 1, request.sampling, request.key))
             self._chunks.clear()
             self._decoding.append(self._reading.popleft())
-            updates.append(self._extend(running, [token]))
-        elif len(self._chunks) > len(self._session.executables.devices):
-            # Each device has a chunk to work on. Queuing more would only delay a cancellation.
+        elif self._ahead == 1 or len(self._chunks) > len(self._session.executables.devices):
+            # Once each device has a chunk to work on, queuing more would only delay a cancellation.
             self._chunks.popleft().result()
         seconds = self._lap()
         for stats in (self.stats, request.stats):
             stats.prompt_seconds += seconds
-        return updates
+        return [self._extend(running, tokens)] if tokens else []
 
     def _extend(self, running: _Running, tokens: list[int]) -> Update:
         update = running.request.extend(tokens)

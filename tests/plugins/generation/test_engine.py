@@ -69,6 +69,12 @@ def test_a_conversation_finds_its_slot_again(tmp_path):
     assert [engine.generate(prompts[which], 1).stats.reused_tokens for which in (0, 1, 1, 0)] == [0, 0, 16, 16]
 
 
+def test_the_default_chunk_suits_the_device(tmp_path):
+    path, unrolled = small(tmp_path, "qwen35", context=1024), ct.Disabled(frozenset({"op:gated_delta"}), "a test")
+    settings = [("reference", ()), (SimulatedDevice(Simulation(0)), ()), ("reference", [unrolled])]
+    assert [load(path, device, disable=off).session.limits.chunk for device, off in settings] == [128, 512, 16]
+
+
 def test_buckets_of_context_give_the_same_text(tmp_path):
     path, device = small(tmp_path, layers=1, context=600), SimulatedDevice(Simulation(0))
     device.capabilities = device.capabilities.without((ct.Disabled(frozenset({"device:live_context"}), "a test"),))
