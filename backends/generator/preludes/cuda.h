@@ -1,5 +1,6 @@
 typedef unsigned int uint;
 typedef long long wide_t;
+#define __asm__ asm
 #define GLOBAL
 #define FUNCTION static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -11,6 +12,7 @@ typedef long long wide_t;
 #define EXCHANGE exchange, THREAD,
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
+#define SHARED_ADDRESS(array) ((uint)__cvta_generic_to_shared(array))
 
 #define ct_exp expf
 #define ct_log logf
