@@ -1,5 +1,9 @@
 """What drafters propose. The text never shows a wrong draft, so these look at the drafts themselves."""
 
+import os
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -43,6 +47,29 @@ def test_heads_draft_as_a_plain_implementation_does(architecture):
         np.testing.assert_allclose(logits, plain.draft_logits(ids, 3), atol=0.01)
         lengths.append(len(ids))
     assert len(set(np.diff(lengths))) > 1, "every round kept as many drafts, so rolling back went untested"
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("architecture", TRAINED)
+@pytest.mark.parametrize(
+    "prompt", [b"Hello, World", b"zqj xkw", b"a prompt that is longer than the window", PROMPTS[0]]
+)
+def test_heads_draft_as_llama_cpp_does(tmp_path, architecture, prompt):
+    """Its log gives the three likeliest tokens of each draft, with their shares among the ten likeliest."""
+    program = os.environ.get("CROSSTIE_LLAMA_SPECULATIVE") or pytest.skip("CROSSTIE_LLAMA_SPECULATIVE is not set")
+    _, settings, tensors = contents(TRAINED[architecture])
+    tensors["output.weight"] = tensors["token_embd.weight"]
+    path = write_gguf(tmp_path / "untied.gguf", architecture, settings, tensors, "F32", tokenizer=True)
+    ours = list(rounds(load(path, "reference", draft=3), list(prompt), 32))
+    settings = "--spec-type draft-mtp --spec-draft-n-max 3 -n 96 --temp 0 -t 1 -c 256 -v"
+    log = subprocess.run([program, "-m", path, "-p", bytes(ours[0][0]), *settings.split()], capture_output=True).stderr
+    logits = np.concatenate([each for _, each in ours])
+    theirs = re.findall(rb"draft candidate +\d, pos +\d: +(\d+) \( *([\d.]+)\)", log)[: 3 * len(logits)]
+    tokens, shares = np.array(theirs, float).T.reshape(2, -1, 3)
+    tokens = tokens.astype(int)
+    assert tokens[:, 0].tolist() == logits.argmax(-1).tolist()
+    totals = np.exp(np.sort(logits)[:, -10:]).sum(-1, keepdims=True)
+    np.testing.assert_allclose(np.exp(np.take_along_axis(logits, tokens, -1)) / totals, shares, atol=0.01)
 
 
 @pytest.mark.parametrize("architecture", TRAINED)
