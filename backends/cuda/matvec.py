@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 
 from crosstie.backends.cuda import tiles
-from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Stream, Variant, divide_up
+from crosstie.backends.cuda.builder import (
+    MAX_GRID_Y,
+    Builder,
+    Chip,
+    Launch,
+    Scratch,
+    Setting,
+    Stream,
+    Variant,
+    divide_up,
+)
 from crosstie.backends.cuda.products import Product
 from crosstie.core.capabilities import Refusal
-from crosstie.core.graph import Node
+from crosstie.core.graph import Node, View
 from crosstie.core.ops import ExpertLinear, Linear
 
 RUN = 8
@@ -16,15 +26,33 @@ RING_BYTES = 76 << 10
 """The weights that a block keeps in flight."""
 _MAX_FOLDED = 8
 """The 16-byte pieces of x that a thread can hold while its block finds their norm."""
+_MAX_GROUPED_EXPERTS = 4096
 WARPS = 16
 TUNE = dict(COPY="start_streaming_copy", LATE=0, LEAD=2)
 
 
 def _refuse(node: Node, chip: Chip) -> Refusal | None:
     product = Product.of(node)
-    if divide_up(product.rows, 1 if product.ids else MAX_ROWS) > MAX_GRID_Y:
+    if _batches(product)[1] > MAX_GRID_Y:
         return Refusal("it has too many rows for one launch")
     return product.refusal()
+
+
+def _batches(product: Product) -> tuple[int, int]:
+    """The most rows that a block takes, and the blocks that all rows need. A block's rows have one expert."""
+    if not product.ids:
+        return MAX_ROWS, divide_up(product.rows, MAX_ROWS)
+    if product.rows < max(2 * product.experts, MAX_ROWS) or product.experts > _MAX_GROUPED_EXPERTS:
+        return 1, product.rows
+    return MAX_ROWS, product.rows // MAX_ROWS + product.experts
+
+
+def _group_rows(ids: View, experts: int, batches: Scratch, count: int, setting: Setting) -> Launch:
+    builder, threads = Builder(setting), 512
+    builder.define(THREADS=threads, ROWS=ids.size, INNER=ids.shape[1], EXPERTS=experts, BATCH=MAX_ROWS, BATCHES=count)
+    builder.views(ids=ids)
+    builder.pointer("batches", "int", batches)
+    return builder.launch("group_rows", (1,), threads, 8 * experts + 4)
 
 
 def _split(product: Product, chip: Chip, warps: int) -> tuple[int, int]:
@@ -38,7 +66,7 @@ def _split(product: Product, chip: Chip, warps: int) -> tuple[int, int]:
 
 def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     product, chip, builder = Product.of(node), setting.chip, Builder(setting)
-    units, batch = product.units, 1 if product.ids else MAX_ROWS
+    units, (batch, batches) = product.units, _batches(product)
     # Wide types need more registers than 16 warps can have while two blocks share a multiprocessor.
     most_warps = WARPS if product.unit_bytes < 4096 else 8
     slots, slices = _split(product, chip, most_warps)
@@ -52,7 +80,12 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
         before = product.read_halves(builder, RUN)
     blocks = product.blocks(slots)
     product.describe(builder, blocks)
-    if product.ids:
+    grouped = bool(product.ids) and batch > 1
+    if product.ids and grouped:
+        records = Scratch("batches", batches * (2 + batch) * 4)
+        builder.pointer("batches", "const int", records)
+        before.append(_group_rows(product.ids, product.experts, records, batches, setting))
+    elif product.ids:
         builder.views(ids=product.ids)
 
     fixed = held * (working * tiles.TILE * 4 + folded * ((units * tiles.UNIT + 32) * 2 + units * 4))
@@ -60,7 +93,7 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     run = divide_up(units, slices)
     stages = run if run * stage <= min(room, RING_BYTES * 1.25) else max(min(room, RING_BYTES) // stage, 1)
     builder.define(BATCH=batch, FOLDED=folded, WARPS=warps, SLOTS=slots, SLICES=slices, STAGES=stages)
-    builder.define(RESIDENT=2 if held <= 8 else 1, EXPERTS=product.weights[0].shape[0] if product.ids else 0, **TUNE)
+    builder.define(RESIDENT=2 if held <= 8 else 1, EXPERTS=product.experts, GROUPED=grouped, **TUNE)
     streams = [
         Stream(
             weight,
@@ -70,7 +103,7 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
         )
         for weight in (() if product.ids else product.weights)
     ]
-    grid = (sum(blocks), divide_up(product.rows, batch))
+    grid = (sum(blocks), batches)
     return [*before, builder.launch("matvec", grid, 32 * warps, fixed + stages * stage, streams, not product.ids)]
 
 

@@ -59,6 +59,10 @@ class Product:
         return self.x.shape[0] * self.x.shape[1]
 
     @property
+    def experts(self) -> int:
+        return self.weights[0].shape[0] if self.ids else 0
+
+    @property
     def units(self) -> int:
         return tiles.units(self.x.shape[2])
 
@@ -89,7 +93,7 @@ class Product:
         builder.views(**{f"out{index}": result.out for index, result in enumerate(self.results)})
         builder.operand_struct(self.operands)
         types = list(dict.fromkeys(weight.dtype for weight in self.weights))
-        at, count = "(row / INNER, row % INNER, column)", len(self.weights)
+        at, count = "(outer, inner, column)", len(self.weights)
         places, weights, known, fetches, finishes = [], [], [], [], []
         for index, (expr, out, products) in enumerate(self.results):
             chosen, first = f"result == {index}", sum(blocks[:index])
@@ -107,7 +111,7 @@ class Product:
             statements, value = render(expr, names | {count + i: f"operands.o{i}" for i in used})
             finishes.append((chosen, f"{statements}\na.out{index}{at} = {value};"))
         formats = [(f"format == {i}", f"use({tiles.struct_of(dtype)}{{}});") for i, dtype in enumerate(types)]
-        element = "const Arguments& a, int result, int row, int column"
+        element = "const Arguments& a, int result, int outer, int inner, int column"
         for head, body in (
             ("DEVICE Result result_of(int block)", _switch(places)),
             ("DEVICE Weight weight_of(const Arguments& a, int result, int product)", _switch(weights)),

@@ -10,6 +10,26 @@ constexpr int RING_BYTES = STAGES * STAGE_BYTES, PITCH = UNITS * UNIT + (FOLDED 
 constexpr int SUMS = SLOTS * SLICES * RING_BYTES, STAGED = SUMS + SLOTS * SLICES * HELD * TILE * 4;
 constexpr int SQUARES = STAGED + HELD * PITCH * 2, SHARE = divide_up(UNITS, WARPS);
 
+// The rows of a block, which have one expert.
+struct Batch {
+    int expert = 0, rows;
+#if GROUPED
+    const int* record;
+    DEVICE Batch(const Arguments& a) : record(a.batches + blockIdx.y * (2 + BATCH)) {
+        rows = record[1];
+        if (rows) expert = record[0];
+    }
+    DEVICE int row(int i) const { return record[2 + i]; }
+#else
+    DEVICE Batch(const Arguments& a) : rows(ROWS % HELD ? min(HELD, ROWS - row(0)) : HELD) {
+#if EXPERTS
+        expert = clamp(a.ids(row(0) / INNER, row(0) % INNER), 0, EXPERTS - 1);
+#endif
+    }
+    DEVICE int row(int i) const { return ROWS > BATCH ? blockIdx.y * BATCH + i : i; }
+#endif
+};
+
 #if FOLDED
 // The block narrows the activations for itself, which saves a launch.
 struct Narrowing {
@@ -21,12 +41,12 @@ struct Narrowing {
 #endif
     }
 
-    DEVICE const Half* run(const Arguments& a, int first_row) {
+    DEVICE const Half* run(const Arguments& a, const Batch& batch) {
         Half* staged = (Half*)(shared_memory() + STAGED);
         int warp = warp_index();
         float4 x[HELD][SHARE];
         UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++)
-            x[row][i] = load_four<X_ALIGNED>(a.x, warp + i * WARPS, (first_row + row) / INNER, (first_row + row) % INNER);
+            x[row][i] = load_four<X_ALIGNED>(a.x, warp + i * WARPS, batch.row(row) / INNER, batch.row(row) % INNER);
 #if NORMED
         float* squares = (float*)(shared_memory() + SQUARES);
         UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++) {
@@ -48,7 +68,7 @@ struct Narrowing {
 #else
 struct Narrowing {
     DEVICE void fetch(const Arguments&) {}
-    DEVICE const Half* run(const Arguments& a, int first_row) { return a.halves + (long long)first_row * PITCH; }
+    DEVICE const Half* run(const Arguments& a, const Batch&) { return a.halves; }
 };
 #endif
 
@@ -61,12 +81,13 @@ DEVICE void start_unit(char* stage, const char* unit, int bytes) {
 
 template <class Format>
 DEVICE void stream(const Arguments& a, float (&sums)[OCTETS][4], char* ring, const char* source, int units,
-                   const Half* x, int rows) {
+                   const Half* x, const Batch& batch) {
     int lane = lane_index();
     const Half* inputs[OCTETS];
     uint4 b[OCTETS][4];
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        inputs[octet] = x + min(8 * octet + lane / 4, rows - 1) * PITCH + lane % 4 * 8;
+        int row = min(8 * octet + lane / 4, batch.rows - 1);
+        inputs[octet] = x + (long long)(FOLDED ? row : batch.row(row)) * PITCH + lane % 4 * 8;
         UNROLL for (int j = 0; j < 4; j++) b[octet][j] = as<uint4>(inputs[octet] + 32 * j);
     }
     char* stage = ring;
@@ -101,7 +122,6 @@ DEVICE void stream(const Arguments& a, float (&sums)[OCTETS][4], char* ring, con
 
 KERNEL(WARPS * 32, RESIDENT) matvec(ARGUMENTS) {
     int lane = lane_index(), warp = warp_index(), slot = warp / SLICES, slice = warp % SLICES;
-    int first_row = blockIdx.y * BATCH, rows = ROWS % HELD ? min(HELD, ROWS - first_row) : HELD;
     Result result = result_of(blockIdx.x);
     int tiles = SLOTS / result.products, first_tile = result.block * tiles, tile = first_tile + slot / result.products;
     bool working = slot < tiles * result.products && tile * TILE < result.columns;
@@ -110,8 +130,11 @@ KERNEL(WARPS * 32, RESIDENT) matvec(ARGUMENTS) {
     Weight weight = weight_of(a, result.index, slot % result.products);
 #if EXPERTS
     wait_for_inputs();
-    tile += clamp(a.ids(first_row / INNER, first_row % INNER), 0, EXPERTS - 1) * divide_up(result.columns, TILE);
 #endif
+    Batch batch(a);
+    int rows = batch.rows;
+    if (rows == 0) return;
+    tile += batch.expert * divide_up(result.columns, TILE);
     const char* source = weight.data + ((long long)tile * UNITS + first_unit) * weight.unit_bytes;
     char* ring = shared_memory() + warp * RING_BYTES;
     Narrowing narrowing;
@@ -129,14 +152,18 @@ KERNEL(WARPS * 32, RESIDENT) matvec(ARGUMENTS) {
     auto row_of = [=](int output) { return HELD == 1 ? 0 : output / width; };
     auto column_of = [=](int output) { return first_tile * TILE + output - row_of(output) * width; };
     auto exists = [=](int output) { return output < rows * width && column_of(output) < result.columns; };
+    auto operands_for = [&](int output) {
+        int row = batch.row(row_of(output));
+        return operands_of(a, result.index, row / INNER, row % INNER, column_of(output));
+    };
     Operands operands = {};
-    if (exists(threadIdx.x)) operands = operands_of(a, result.index, first_row + row_of(threadIdx.x), column_of(threadIdx.x));
-    const Half* x = narrowing.run(a, first_row) + first_unit * UNIT;
+    if (exists(threadIdx.x)) operands = operands_for(threadIdx.x);
+    const Half* x = narrowing.run(a, batch) + first_unit * UNIT;
 
     auto partial = (float(*)[HELD][TILE])(shared_memory() + SUMS);
     if (working) {
         float sums[OCTETS][4] = {};
-        with_format(weight.format, [&](auto format) { stream<decltype(format)>(a, sums, ring, source, units, x, rows); });
+        with_format(weight.format, [&](auto format) { stream<decltype(format)>(a, sums, ring, source, units, x, batch); });
         UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int i = 0; i < 4; i++) {
             int row = 8 * octet + lane % 4 * 2 + i % 2;
             if (row < HELD) partial[warp][row][lane / 4 + i / 2 * 8] = sums[octet][i];
@@ -147,11 +174,11 @@ KERNEL(WARPS * 32, RESIDENT) matvec(ARGUMENTS) {
     _Pragma("unroll 1") for (int output = threadIdx.x; output < rows * width; output += WARPS * 32) {
         if (!exists(output)) continue;
         int row = row_of(output), column = column_of(output), first_slot = (column / TILE - first_tile) * result.products;
-        if (output >= WARPS * 32) operands = operands_of(a, result.index, first_row + row, column);
+        if (output >= WARPS * 32) operands = operands_for(output);
         float products[MOST_PRODUCTS] = {};
         UNROLL for (int product = 0; product < MOST_PRODUCTS; product++)
             if (product < result.products)
                 UNROLL for (int i = 0; i < SLICES; i++) products[product] += partial[(first_slot + product) * SLICES + i][row][column % TILE];
-        finish(a, result.index, first_row + row, column, products, operands);
+        finish(a, result.index, batch.row(row) / INNER, batch.row(row) % INNER, column, products, operands);
     }
 }

@@ -124,3 +124,44 @@ DEVICE void prefetch_bytes(const void* address, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Products of four warps together, which run on while the warps do other work. Each warp has its own 16 rows of a and
+// of the sums, held as for `multiply_tiles`. b is 16 columns of `OCTETS` * 8 rows in shared memory, where rows are 128
+// bytes, start from a multiple of 1,024, and have their 16-byte chunks exchanged by the row's number.
+#define OCTET_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define FOUR_OCTETS(i) OCTET_SUMS(i), OCTET_SUMS(i + 1), OCTET_SUMS(i + 2), OCTET_SUMS(i + 3)
+#define FIRST_SUMS                                                                                             \
+    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28," \
+    "%29,%30,%31"
+
+template <int OCTETS>
+DEVICE void start_product(float (&sums)[OCTETS][4], const u32 (&a)[4], const void* b) {
+    u64 matrix = (shared_address(b) & 0x3ffff) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+    if constexpr (OCTETS == 8)
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_SUMS "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+                     : FOUR_OCTETS(0), FOUR_OCTETS(4)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix));
+    else
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" FIRST_SUMS
+                     ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,"
+                     "%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
+                     : FOUR_OCTETS(0), FOUR_OCTETS(4), FOUR_OCTETS(8), FOUR_OCTETS(12)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix));
+}
+
+DEVICE void begin_product_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_product_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_PENDING>
+DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+// What this thread copied to shared memory becomes visible to products.
+DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Keeps the compiler from moving a register's uses across this point.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+#endif

@@ -89,10 +89,10 @@ def test_a_product_keeps_its_bits_in_any_batch(device, rng):
     assert alone.tobytes() == few.tobytes() == many.tobytes()
 
 
-@pytest.mark.parametrize("shared", [True, False])
-def test_experts(device, rng, shared):
-    experts, ids = weight(rng, "Q5_K", 5, 40, 256), np.array([[4, 0], [9, -1], [2, 2]], np.int32)
-    x = normal(rng, 3, 1 if shared else 2, 256)
+@pytest.mark.parametrize(("rows", "shared"), [(3, True), (3, False), (40, True)])
+def test_experts(device, rng, rows, shared):
+    experts, ids = weight(rng, "Q5_K", 5, 40, 256), rng.choice(np.int32([-1, 0, 2, 4, 9]), (rows, 2))
+    x = normal(rng, rows, 1 if shared else 2, 256)
     check(device, lambda x, ids: ct.expert_linear(x, experts, ids), x, ids, kernels=["tiled_matvec"])
 
 

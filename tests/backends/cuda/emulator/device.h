@@ -109,6 +109,23 @@ inline float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
 }
 inline void load_matrices_transposed(u32 (&pairs)[4], const void* row) { load_matrices(pairs, row, true); }
 
+// A product is done at once, so this cannot show that one is waited for too late.
+template <int OCTETS>
+[[gnu::noinline]] static void start_product(float (&sums)[OCTETS][4], const u32 (&a)[4], const void* b) {
+    for (int octet = 0; octet < OCTETS; octet++) {
+        auto pair = [&](int half) {
+            u64 address = (u64)b + (8 * octet + threadIdx.x % 32 / 4) * 128 + 16 * half + threadIdx.x % 4 * 4;
+            return *(const u32*)(address ^ (address >> 3 & 0x70));
+        };
+        multiply_tiles(sums[octet], a, pair(0), pair(1));
+    }
+}
+inline void begin_product_group() {}
+inline void end_product_group() {}
+template <int STILL_PENDING> inline void wait_for_products() {}
+inline void publish_copies() {}
+template <class T> inline void pin(T&) {}
+
 // The generator's.
 #define SUBGROUP 32
 #define MUL(a, b) ((a) * (b))
