@@ -70,12 +70,12 @@ class ModelOptions:
         if (self.device or self.split or self.budget) and not os.path.exists(self.model):
             self._placement()
         file = _preloading_tokenizer(open_model(self.model, self.quant), needs_text)
-        usual_ctx = min(DEFAULT_CONTEXT, file.metadata.integer("context_length", DEFAULT_CONTEXT))
+        trained = file.metadata.integer("context_length", self.ctx or DEFAULT_CONTEXT)
         engine = load(
             file,
             **self._placement(),
             quant=self.quant,
-            ctx=self.ctx or (least_ctx if least_ctx > usual_ctx else None),
+            ctx=self.ctx or (least_ctx if least_ctx > min(trained, DEFAULT_CONTEXT) else None),
             chunk=self.chunk,
             parallel=self.parallel,
             draft=draft,
@@ -88,6 +88,8 @@ class ModelOptions:
             rules_off=values.items(*self.no_rule or ()),
         )
         values.require_known_ops(disable)
+        if self.ctx and self.ctx > trained:
+            note(f"The model was trained for {trained:,} tokens, so its text may be poor beyond them.")
         return engine
 
     def _placement(self) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def run(
     engine = options.load(needs_text=prompt_ids is None)
     replier = Replier(engine, sampling, tokens, tuple(stop or ()), ignore_eos, as_json)
     if prompt is not None:
-        prompt_ids = _encode(_tokenizer(engine), _standard_input() if prompt == "-" else prompt, opening, raw)
+        prompt_ids = _encode(engine, _standard_input() if prompt == "-" else prompt, opening, raw)
     with timeline(trace):
         if prompt_ids is not None:
             replier.reply(prompt_ids)
@@ -65,12 +65,13 @@ def _tokenizer(engine: Engine) -> Tokenizer:
     return engine.tokenizer
 
 
-def _encode(tokenizer: Tokenizer, prompt: str, opening: list[dict[str, str]], raw: bool) -> list[int]:
+def _encode(engine: Engine, prompt: str, opening: list[dict[str, str]], raw: bool) -> list[int]:
+    tokenizer = _tokenizer(engine)
     if not raw and (opening or tokenizer.has_chat_template):
-        return tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}])
+        return tokenizer.encode_chat([*opening, {"role": "user", "content": prompt}], engine.context)
     if not raw:
         note("The model has no chat template, so it continues the prompt as raw text.")
-    return tokenizer.encode(prompt)
+    return tokenizer.encode(prompt, engine.context)
 
 
 def _standard_input() -> str:

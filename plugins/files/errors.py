@@ -9,3 +9,7 @@ class ModelFileError(ct.Error):
 
 class PromptError(ct.Error):
     """A text or a conversation cannot be turned into tokens."""
+
+
+class PromptTooLong(PromptError):
+    """A text is so far past the limit that it was not read to its end."""

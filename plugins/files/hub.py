@@ -37,37 +37,51 @@ def fetch(source: str) -> Path:
 
 
 def _download(source: str) -> tuple[list[Path], bool]:
-    import huggingface_hub as hub
+    """The files, and whether the hub confirmed that they are all."""
+    from huggingface_hub import hf_hub_download, model_info
+
+    repository, _, choice = source.partition(":")
+    # The types of the client's errors depend on its HTTP library, which has changed between releases.
+    try:
+        listing = model_info(repository, timeout=_TIMEOUT_SECONDS)
+    except Exception as error:
+        if files := _already_cached(source):
+            return files, False
+        raise _explained(source, error) from None
+    names = _choose(source, [file.rfilename for file in listing.siblings or ()], choice)
+    try:
+        # One at a time and on this thread, so that Ctrl-C stops it.
+        return [Path(hf_hub_download(repository, name)) for name in names], True
+    except Exception as error:
+        raise _explained(source, error) from None
+
+
+def _explained(source: str, error: Exception) -> ModelFileError:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        return ModelFileError(f"{source} is gated: accept its terms on the hub, then log in with `hf auth login`")
+    if isinstance(error, RepositoryNotFoundError):
+        return ModelFileError(
+            f"{source} is neither a path nor a model on the hub; check the name, or log in if it is private"
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return ModelFileError(
+        f"{source} is not a path, and cannot be fetched from the hub; check the name and the connection ({reason})"
+    )
+
+
+def _already_cached(source: str) -> list[Path]:
+    """What another program fetched of the model."""
+    from huggingface_hub import snapshot_download
 
     repository, _, choice = source.partition(":")
     try:
-        listing = hub.model_info(repository, timeout=_TIMEOUT_SECONDS)
-        names = _choose(source, [file.rfilename for file in listing.siblings or ()], choice)
-        folder = hub.snapshot_download(repository, allow_patterns=names)
-        return [Path(folder, name) for name in names], True
-    except ModelFileError:
-        raise
-    except GatedRepoError:
-        problem = f"{repository} is gated: accept its terms on the hub, then log in with `hf auth login`"
-    except RepositoryNotFoundError:
-        problem = f"{source} is neither a path nor a model on the hub; check the name, or log in if it is private"
-    except Exception as error:  # The type depends on the HTTP library of the installed client.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        problem = f"{source} is not a path, and cannot be fetched from the hub: {reason}"
-    if cached := _cached_folder(repository):
-        names = [str(file.relative_to(cached)) for file in cached.rglob("*") if file.is_file()]
-        return [cached / name for name in _choose(source, names, choice)], False
-    raise ModelFileError(problem)
-
-
-def _cached_folder(repository: str) -> Path | None:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
-    except (OSError, ValueError):
-        return None
+        folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+        return [folder / name for name in _choose(source, names, choice)]
+    except (OSError, ValueError, ModelFileError):
+        return []
 
 
 def _choose(source: str, names: Sequence[str], choice: str) -> list[str]:

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 import crosstie as ct
+from crosstie.plugins.files import PromptTooLong
 from crosstie.plugins.generation import ContextExceeded
 from crosstie.plugins.server import metrics
 from crosstie.plugins.server.errors import ApiError
@@ -53,6 +54,7 @@ class _Routes:
         assert worker.engine.tokenizer is not None
         self._worker, self._settings, self._tokenizer = worker, settings, worker.engine.tokenizer
         self._model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "crosstie"}
+        self._context = worker.engine.context
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def authorise(self, request: Request) -> None:
@@ -85,13 +87,18 @@ class _Routes:
         asked = parse(Chat, await self._body(request))
         messages = [message.for_template() for message in asked.messages]
         variables = asked.chat_template_kwargs
-        return await self._reply(request, asked, "messages", lambda: self._tokenizer.encode_chat(messages, **variables))
+        return await self._reply(
+            request, asked, "messages", lambda: self._tokenizer.encode_chat(messages, self._context, **variables)
+        )
 
     async def completion(self, request: Request) -> Response:
         asked = parse(Completion, await self._body(request))
         text = asked.prompt
         return await self._reply(
-            request, asked, "prompt", lambda: self._tokenizer.encode(text) if isinstance(text, str) else text
+            request,
+            asked,
+            "prompt",
+            lambda: self._tokenizer.encode(text, self._context) if isinstance(text, str) else text,
         )
 
     async def error(self, request: Request, error: Exception) -> Response:
@@ -135,7 +142,7 @@ class _Routes:
             prompt_ids = encode()
             self._worker.engine.validate(prompt_ids)
         except ct.Error as error:
-            code = "context_length_exceeded" if isinstance(error, ContextExceeded) else "invalid_value"
+            code = "context_length_exceeded" if isinstance(error, ContextExceeded | PromptTooLong) else "invalid_value"
             raise ApiError(400, code, str(error), param) from None
         return prompt_ids
 

@@ -56,7 +56,7 @@ class Worker:
         """Why it can take no more jobs."""
         self._capacity = engine.parallel + queue_limit
         self._open: set[Job] = set()
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[Request, Job] = {}
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._drive, name="engine", daemon=True)
 
@@ -123,7 +123,7 @@ class Worker:
         news = []
         for update in self.engine.step():
             request = update.request
-            job = self._jobs.pop(id(request)) if update.finish else self._jobs[id(request)]
+            job = self._jobs.pop(request) if update.finish else self._jobs[request]
             news.append((job, Piece(update.text, update.finish, len(request.ids), request.stats.reused_tokens)))
         if news:
             self._loop.call_soon_threadsafe(self._deliver, news)
@@ -151,8 +151,8 @@ class Worker:
             refusal = ApiError(400, "invalid_value", str(error))
             self._loop.call_soon_threadsafe(self._deliver, [(job, refusal)])
         else:
-            self._jobs[id(job.request)] = job
+            self._jobs[job.request] = job
 
     def _abandon(self, job: Job) -> None:
-        if job.request and self._jobs.pop(id(job.request), None):
+        if job.request and self._jobs.pop(job.request, None):
             self.engine.cancel(job.request)

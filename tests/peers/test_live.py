@@ -6,13 +6,17 @@ CROSSTIE_PEER_PYTHON is a Python with torch, transformers and sentencepiece, and
 import json
 import os
 import subprocess
+import time
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from crosstie.plugins.files import hub, open_model
+from crosstie.plugins.files.text.template import ChatTemplate
 from crosstie.plugins.generation import load
 from tests.peers.test_recorded import TOLERANCE, each_case, recorded, values_of
 from tests.support.checkpoints import TOKENS
@@ -83,6 +87,23 @@ def test_published_vocabularies_give_llama_cpps_ids(name):
         # Qwen's own tokenizer composes characters first, as crosstie does and llama.cpp does not.
         if not name.startswith("qwen") or unicodedata.is_normalized("NFC", text):
             assert tokenizer.encode(text) == tokenizer.encode("") + list(map(int, line.split())), text
+
+
+def test_published_chat_templates_render_as_in_a_plain_sandbox():
+    plain = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    plain.globals["strftime_now"] = time.strftime
+    plain.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(value, ensure_ascii=False, **more)
+    messages = [{"role": role, "content": f"{role}'s é"} for role in ("user", "assistant", "user")]
+    variables = {"messages": messages, "add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
+    compared = 0
+    for path in Path(setting("CROSSTIE_LLAMA_CPP"), "models", "templates").glob("*.jinja"):
+        try:
+            expected = plain.from_string(path.read_text()).render(variables)
+        except (TemplateError, TypeError):
+            continue
+        assert ChatTemplate(path.read_text(), path.name).render(variables) == expected
+        compared += 1
+    assert compared > 30
 
 
 def test_the_converters_f16_file_gives_the_golden_tokens(tmp_path):

@@ -48,7 +48,7 @@ def translate(config: Metadata, architecture: str, layers: int, mtp_blocks: int)
     width, heads = config.integer("hidden_size", minimum=1), config.integer("num_attention_heads", minimum=1)
     head_size = config.integer("head_dim", min(width // heads, _MAX_HEAD_SIZE), minimum=2, maximum=_MAX_HEAD_SIZE)
     rotated_share = 0.25 if architecture in HYBRIDS else 1.0
-    keys = {
+    keys: dict[str, Any] = {
         "block_count": layers + mtp_blocks,
         "nextn_predict_layers": mtp_blocks or None,
         "vocab_size": config.integer("vocab_size", minimum=1),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
-from crosstie.plugins.files.errors import PromptError
+from crosstie.plugins.files.errors import PromptError, PromptTooLong
 from crosstie.plugins.files.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>")
 # A noncharacter, which Unicode sets aside for a program's own use.
 _BREAK = "\ufdd0"
+_ALWAYS_READ = 2**16
 
 
 class Vocabulary(Protocol):
     size: int
-    controls: Mapping[str, int]
-    """The tokens that give a conversation its structure, and are not part of any text."""
+
+    @property
+    def controls(self) -> Mapping[str, int]:
+        """The tokens that give a conversation its structure, and are not part of any text."""
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -54,18 +57,26 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._template_text)
 
-    def encode(self, text: str) -> list[int]:
-        """Raw text, in which a control token's spelling stands for it. One BOS leads, if the model wants it."""
+    def encode(self, text: str, context: int | None = None) -> list[int]:
+        """Raw text, in which a control token's spelling stands for it. One BOS leads, if the model wants it.
+
+        Given the `context` that the text must fit, one that is far longer is refused without being read in full.
+        """
+        self._refuse_far_too_long(text, context)
         return self._with_bos(self._encode(text))
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], context: int | None = None, /, **variables: Any
+    ) -> list[int]:
         """A conversation and the start of the reply. What a message says stays text, even if it spells a control."""
         guarded = [
             {key: self._guard(value) if isinstance(value, str) else value for key, value in message.items()}
             for message in messages
         ]
-        pieces = self.render_chat(guarded, **variables).split(_BREAK)
-        return self._with_bos([token for piece in pieces for token in self._encode(piece)])
+        text = self.render_chat(guarded, **variables)
+        self._refuse_far_too_long(text, context)
+        first, *others = text.split(_BREAK)
+        return self._with_bos(self._encode(first) + [token for piece in others for token in self._continue(piece)])
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """`variables` reach the template, as `enable_thinking=False` does Qwen's."""
@@ -103,6 +114,21 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise PromptError(f"the prompt is not valid UTF-8 near {text[error.start : error.start + 8]!a}") from None
         return self._vocabulary.encode(text)
+
+    def _continue(self, text: str) -> list[int]:
+        """Tokens for the middle of a text, without the space that some vocabularies put at its start."""
+        lead, tokens = self._encode("\n"), self._encode("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._encode(text)
+
+    def _refuse_far_too_long(self, text: str, context: int | None) -> None:
+        length = max((context or len(text)) * 16, _ALWAYS_READ)
+        while context and length < len(text):
+            if len(self._encode(text[:length])) > 2 * context:
+                raise PromptTooLong(
+                    f"the prompt has {len(text):,} characters, far more than fit the context of {context:,} tokens; "
+                    "shorten it, or raise --ctx"
+                )
+            length *= 2
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         if self._add_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crosstie.plugins.files import Metadata, ModelFileError, PromptError, TextStream
+from crosstie.plugins.files import Metadata, ModelFileError, PromptError, PromptTooLong, TextStream
 from crosstie.plugins.files.text import template
 from crosstie.plugins.files.text.pre_tokenizers import PRE_TOKENIZERS
 from crosstie.plugins.files.text.sources import folder_tokenizer, gguf_tokenizer
@@ -78,6 +78,17 @@ def test_a_message_cannot_end_its_own_turn(tokenizers):
     assert (ids.count(BOS), ids.count(EOS)) == (2, 1)
     assert tokenizers[0].decode(ids) == f"user\n{words}\nassistant\n"
     assert tokenizers[0].encode("<|im_end|>") == [EOS]
+
+
+def test_a_control_spelt_in_a_message_gains_no_space():
+    tokenizer, _ = sentence_piece(chat_template="{{ messages[0].content }}")
+    assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "<s>a</s>b"}])) == " <s>a</s>b"
+
+
+def test_a_text_far_past_the_context_is_refused_unread(tokenizers):
+    with pytest.raises(PromptTooLong, match="context of 100 tokens"):
+        tokenizers[0].encode("a" * 100_000 + "\ud800", 100)
+    assert len(tokenizers[0].encode("<|endoftext|>" * 6000, 6000)) == 6000
 
 
 def test_controls_and_padding_rows_are_no_text(tokenizers):
