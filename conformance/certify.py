@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from crosstie.conformance import attachments
 from crosstie.conformance.catalogue import Case, Stage, UsageError, catalogue, matching, parse
 from crosstie.conformance.diagnosis import as_disabled, diagnose
 from crosstie.conformance.execution import Job
 from crosstie.conformance.features import features_of
 from crosstie.conformance.identity import identity_of
 from crosstie.conformance.shrinking import shrink
-from crosstie.conformance.supervisor import Opener, Pool, Worker
+from crosstie.conformance.supervisor import CannotReopen, Opener, Pool, Worker
 from crosstie.core import certificates
 from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
 from crosstie.core.device import Device
@@ -36,6 +37,8 @@ class Options:
     """Worker processes. By default, one for each core, up to 8."""
     timeout: float = 60.0
     shrink: bool = True
+    supervised: bool = True
+    """Without it, cases run in this process, where a debugger can reach them and a crash ends the run."""
 
 
 @dataclass
@@ -106,8 +109,8 @@ class Session:
         found = [each for each in known.disabled if _stage(each.cases[0]) < before]
         return [each for each in found if before > Stage.OPS or each.tags.startswith("device:")]
 
-    def run(self, cases: Sequence[Case], seen: Callable[[Result], None] = lambda result: None) -> None:
-        with progress(f"Testing {self.device}", len(cases)) as advance:
+    def run(self, cases: Sequence[Case], seen: Callable[[Result], None] = lambda result: None, title: str = "") -> None:
+        with progress(title or f"Testing {self.device}", len(cases)) as advance:
             for stage in Stage:
                 chosen = [each for each in cases if each.family.stage is stage]
                 for result in self._run_stage(stage, chosen) if chosen else ():
@@ -121,7 +124,8 @@ class Session:
             yield from (Result(c.id, c.feature, "not run", message="the device is disqualified") for c in cases)
             return
         disabled = as_disabled(findings)
-        jobs = [Job(batch, disabled) for batch in _batches(cases, 1 if stage is Stage.SPEED else len(self._pool))]
+        batches = _batches(cases, 1 if stage is Stage.SPEED else len(self._pool))
+        jobs = [Job(batch, disabled, attachments=attachments.for_cases(batch)) for batch in batches]
         # Timings are taken with the other workers idle.
         for some in [[job] for job in jobs] if stage is Stage.SPEED else [jobs]:
             for result in itertools.chain.from_iterable(self._pool.map(Worker.run, some)):
@@ -137,10 +141,10 @@ class Session:
             self.results[failure.case] = failure._replace(repeat=_command(self.device, smallest.case))
             self.shrunk[failure.case] = smallest
 
-    def store(self, complete: bool = False, rows: bool = True) -> Run:
+    def store(self, complete: bool = False) -> Run:
         results, problem = list(self.results.values()), ""
         try:
-            certificates.update(self.device, lambda earlier: merged(earlier, self.device, results, complete, rows))
+            certificates.update(self.device, lambda earlier: merged(earlier, self.device, results, complete))
         except CertificateError as error:
             problem = str(error)
         certificate = certificates.load(self.device)
@@ -167,7 +171,8 @@ def merged(
         results = {case: r._replace(stale=True) for case, r in results.items() if r.outcome in FAILURES}
     fresh = list(fresh)
     if complete:
-        results = {each.case: results[each.case] for each in fresh if each.case in results}
+        retested = {each.case for each in fresh}
+        results = {case: r for case, r in results.items() if case in retested or r.outcome not in FAILURES}
     for result in fresh:
         if result.outcome != "not run" or result.case not in results:
             results[result.case] = result
@@ -179,10 +184,29 @@ def merged(
         if cases := cases or [each.case for each in stale if each.case in finding.cases]:
             disabled.setdefault(finding.tags, finding._replace(cases=tuple(cases[: len(finding.cases)])))
     findings = tuple(sorted(disabled.values()))
-    same = earlier.features if earlier and (earlier.identity, earlier.disabled) == (identity, findings) else ()
-    features = features_of(catalogue(device), results, findings) if rows else same
+    features = features_of(catalogue(device), results, findings) if rows else ()
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return Certificate(identity, device.name, device.info.software, date, results, findings, features)
+
+
+def in_session(
+    device: Device, opener: Opener | None, options: Options, work: Callable[[Session], None], complete: bool = False
+) -> Run:
+    """Do the work in workers where they can open the device, and otherwise here. An interrupted run is stored too."""
+    with Session(device, opener if options.supervised else None, options) as session:
+        try:
+            work(session)
+        except KeyboardInterrupt:
+            session.store()
+            raise
+        except CannotReopen as error:
+            if session.results:
+                session.store()
+                raise
+            certificates.warn(f"{error}. It is tested in this process instead")
+        else:
+            return session.store(complete)
+    return in_session(device, None, options, work, complete)
 
 
 def run_suite(
@@ -197,13 +221,11 @@ def run_suite(
     options = options or Options()
     opened = device() if callable(device) else find_device(device)
     cases = select(opened, options)
-    with Session(opened, device if callable(device) else opener_of(opened), options) as session:
-        try:
-            session.run(cases, seen)
-        except KeyboardInterrupt:
-            session.store()
-            raise
-    return session.store(complete=not (options.quick or options.match or options.cases))
+    opener, complete = (
+        device if callable(device) else opener_of(opened),
+        not (options.quick or options.match or options.cases),
+    )
+    return in_session(opened, opener, options, lambda session: session.run(cases, seen), complete)
 
 
 def certify(device: str | Device | Callable[[], Device], options: Options | None = None) -> Certificate:

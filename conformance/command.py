@@ -42,6 +42,7 @@ def conform(
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=0, max=256, help="Workers; 0 is one a core, up to 8.")] = 0,
     timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds before a case counts as hung.")] = 60,
     shrink: Annotated[bool, typer.Option(help="Look for the simplest form of each failure.")] = True,
+    in_process: Annotated[bool, typer.Option("--in-process", help="Use no workers, for a debugger.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print every case that does not pass.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     junit: Annotated[Path | None, _option("--junit", "FILE", "Write JUnit XML.")] = None,
@@ -59,7 +60,7 @@ def conform(
     ray: Annotated[str | None, _option("--ray", "ADDRESS", "Test the devices of every node of a Ray cluster.")] = None,
 ) -> None:
     """Test devices, and store their certificates. The status is 1 when something that a device declares fails."""
-    options = Options(quick, tuple(match or ()), tuple(case or ()), jobs, timeout, shrink)
+    options = Options(quick, tuple(match or ()), tuple(case or ()), jobs, timeout, shrink, not in_process)
     if model and (ray or show or quick or match or case):
         raise UsageError(
             "--model chooses its own cases on this machine; leave out --quick, -k, --case, --list and --ray"
@@ -80,7 +81,11 @@ def conform(
                 f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist")
             )
     done, started = [], time.monotonic()
+    lost = []
     for name, run in _runs(device, options, model, ray, verbose):
+        if isinstance(run, ct.Error):
+            lost.append(f"{name} could not be tested: {run}")
+            continue
         backend = run.certificate.identity.backend
         if baseline and backend not in before:
             certificates.warn(f"the baseline {baseline} has nothing for {backend}")
@@ -88,7 +93,7 @@ def conform(
         started = time.monotonic()
         if not as_json:
             print("\n".join(map(reports.printable, done[-1].lines())), flush=True)
-    _finish(done, as_json, junit, out)
+    _finish(done, lost, as_json, junit, out)
 
 
 def _devices(names: str | None) -> Sequence[Device]:
@@ -97,7 +102,7 @@ def _devices(names: str | None) -> Sequence[Device]:
 
 def _runs(
     names: str | None, options: Options, model: str | None, ray: str | None, verbose: bool
-) -> Iterator[tuple[str, Run]]:
+) -> Iterator[tuple[str, Run | ct.Error]]:
     if ray:
         from crosstie.plugins.remote import on_every_device
 
@@ -105,13 +110,16 @@ def _runs(
             ray, functools.partial(run_suite, options=options), names.split(",") if names else []
         )
     elif model:
-        from crosstie.conformance.model_check import check_model
+        from crosstie.conformance.graph_check import check_model
 
         for device in ct.find_devices(names):
             yield device.name, check_model(model, device, options, _printer(verbose))
     else:
         for device in _devices(names):
-            yield device.name, run_suite(device, options, _printer(verbose or bool(options.cases)))
+            try:
+                yield device.name, run_suite(device, options, _printer(verbose or bool(options.cases)))
+            except ct.DeviceUnavailable as error:
+                yield device.name, error
 
 
 def _printer(verbose: bool) -> Callable[[Result], None]:
@@ -121,7 +129,8 @@ def _printer(verbose: bool) -> Callable[[Result], None]:
     def show(result: Result) -> None:
         kind = result.message.partition("]")[0] if result.message.startswith("[") else result.case.partition("/")[0]
         shown[kind] += result.outcome in FAILURES
-        if result.outcome != "pass" and verbose or result.outcome in FAILURES and shown[kind] <= _SHOWN_PER_KERNEL:
+        failed = result.outcome in FAILURES and shown[kind] <= _SHOWN_PER_KERNEL
+        if failed or (result.message and (verbose or result.outcome == "pass")):
             print(reports.line(result), file=sys.stderr, flush=True)
 
     return show
@@ -135,14 +144,16 @@ def _set_by_hand(devices: Sequence[Device], disable: Sequence[str], enable: Sequ
         for tags in (" ".join(sorted(each.replace(",", " ").split())) for each in enable):
             if tags.lower() not in (known := {each.lower(): each for each in certificates.by_hand(device)}):
                 raise UsageError(
-                    f"{tags!r} is not disabled by hand on {device}, which has: {'; '.join(known.values()) or 'nothing'}. "
+                    f"{tags!r} is not among what is disabled by hand on {device}: {list(known.values())}. "
                     "What failed a case is enabled by passing it"
                 )
             certificates.set_by_hand(device, known[tags.lower()], False)
             print(f"{device}: enabled {tags}")
 
 
-def _finish(done: Sequence[reports.Report], as_json: bool, junit: Path | None, out: Path | None) -> None:
+def _finish(
+    done: Sequence[reports.Report], lost: list[str], as_json: bool, junit: Path | None, out: Path | None
+) -> None:
     if as_json:
         print(json.dumps([report.as_json() for report in done]))
     if skipped := reports.never_run(done):
@@ -155,8 +166,10 @@ def _finish(done: Sequence[reports.Report], as_json: bool, junit: Path | None, o
         assert out is not None
         name = f"{report.run.certificate.identity.backend}-{place}.json"
         certificates.write(report.run.certificate, out / name if out.is_dir() or len(done) > 1 else out)
-    for report in done:
-        if report.run.not_stored:
-            raise ct.Error(f"the results for {report.device} were not stored: {report.run.not_stored}")
+    lost += [
+        f"the results for {each.device} were not stored: {each.run.not_stored}" for each in done if each.run.not_stored
+    ]
+    if lost:
+        raise ct.Error("\n".join(lost))
     if any(report.failed for report in done):
         raise typer.Exit(1)

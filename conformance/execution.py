@@ -2,10 +2,11 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from crosstie.conformance import attachments
 from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.catalogue import Case, UsageError, parse
 from crosstie.conformance.diagnosis import SPECIAL_VALUES
@@ -33,6 +34,7 @@ class Job:
     so_far: Result | None = None
     first_variant: int = 0
     """Where to go on with a case after one of its variants killed a worker."""
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
 
 class Risk(NamedTuple):
@@ -82,6 +84,7 @@ class Execution:
         self._piecemeal = any(each.tags == NO_REPLAY for each in job.disabled)
 
     def results(self) -> Iterable[Result]:
+        attachments.receive(self._job.attachments)
         batch: list[_Planned] = []
         for case in map(parse, self._job.cases):
             planned = self._plan(case) if case.family.traced else self._keep_promise(case)
@@ -104,6 +107,10 @@ class Execution:
             return result._replace(message=str(reason))
         except (TraceError, ValueError, ZeroDivisionError, IndexError) as error:
             raise UsageError(f"{case.id} is not a valid case: {error}") from None
+        except UsageError:
+            raise
+        except Exception as error:
+            return with_outcome(result, "crash", f"while tracing: {_describe(error)}")
         if not graph.nodes and not bench.routed:
             raise UsageError(f"{case.id} is not a valid case: it has nothing to compute")
         asked = sorted({tag for node in graph.nodes for tag in tags_of(node, "")} - {"kernel:"})
@@ -218,19 +225,20 @@ class Execution:
 
             blame("")
             disabled = (*self._job.disabled, *(Disabled(frozenset({tag}), "it is suspected") for tag in more))
+            rig = Rig(self._device, case.rng(), disabled, blame)
             try:
-                case.family.function(Rig(self._device, case.rng(), disabled, blame), **case.parameters)
+                case.family.function(rig, **case.parameters)
+            except (attachments.Unavailable, OutOfMemory) as error:
+                return "not run", str(error), ""
             except (Declined, PlanError) as reason:
                 return "unsupported", str(reason), ""
-            except OutOfMemory as error:
-                return "not run", str(error), ""
             except UsageError:
                 raise
             except Wrong as error:
                 return "wrong", str(error), blamed[-1]
             except Exception as error:
                 return "crash", _describe(error), blamed[-1]
-            return "pass", "", blamed[-1]
+            return "pass", rig.note, blamed[-1]
 
         outcome, message, tags = once()
         if outcome not in FAILURES:

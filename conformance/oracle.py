@@ -118,25 +118,26 @@ class Oracle:
         results = ORACLES[type(node.op)](node.op, *operands)
         for view, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):
             if isinstance(node.op, ops.Map):
-                slack = tolerances.elementwise(node.op, operands, slacks)
+                slack = tolerances.elementwise(node.op, result, operands, slacks)
             else:
                 bound = tolerances.BOUNDS.get(type(node.op))
                 slack = bound(node, result, *operands) if bound else 0.0
                 slack = np.where(np.isfinite(result), slack + tolerances.inherited(result, operands, slacks), 0.0)
             self._round(view, result, slack)
 
-    def departure(self, view: View, found: Array) -> str:
+    def departure(self, view: View, found: Array, was_poisoned: bool = True) -> str:
         """How a device's raw output differs from what it should be. Empty when it is right."""
         wanted = self.raw(view)
         if view.dtype is boolean:
             wanted, found = wanted.view(np.uint8), found.view(np.uint8)
         elif view.dtype.floating:
             bits = f"u{view.dtype.itemsize}"
-            untouched = (found.view(bits) == np.iinfo(bits).max) & (wanted.view(bits) != found.view(bits))
-            if untouched.any():
+            untouched = found.view(bits) == np.iinfo(bits).max
+            wanted, found = numbers(wanted, view.dtype), numbers(found, view.dtype)
+            untouched = untouched & ~np.isnan(wanted)
+            if was_poisoned and untouched.any():
                 first = [int(index) for index in np.argwhere(untouched)[0]]
                 return f"{untouched.sum()} of {found.size} outputs were not written, or took in a gap; first {first}"
-            wanted, found = numbers(wanted, view.dtype), numbers(found, view.dtype)
         return difference(found, wanted, self.slack(view))
 
 

@@ -14,3 +14,10 @@ def crosstie_commands() -> list[Command]:
         Command("matrix", "crosstie.conformance.matrix.command:matrix", "Report what devices do, from certificates."),
         Command("new-backend", "crosstie.conformance.kit.command:new_backend", "Write the package of a new backend."),
     ]
+
+
+@hookimpl
+def crosstie_check(device: Device, nodes: Sequence[Node]) -> None:
+    from crosstie.conformance.first_use import check
+
+    check(device, nodes)

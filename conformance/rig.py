@@ -29,6 +29,8 @@ class Rig:
     blame: Callable[[str], None]
     """Name the tags that a failure from here on counts against, be it a wrong result, a crash or a hang."""
     reference: Device = field(default_factory=lambda: ReferenceDevice("judge"))
+    note: str = ""
+    """Said with a pass."""
 
     @property
     def capabilities(self) -> Capabilities:

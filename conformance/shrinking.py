@@ -18,7 +18,7 @@ def _simpler(case: Case, name: str) -> Iterator[Any]:
     value, default = case.parameters[name], case.family.defaults[name]
     if isinstance(value, int):
         yield from dict.fromkeys(each for each in (min(default, 1), default, value // 2) if each < value)
-    elif value != default and name not in ("rule", "digest", "architecture"):
+    elif value != default and name not in ("rule", "digest", "op"):
         yield default
 
 

@@ -22,6 +22,8 @@ ROUNDING = {f32: ULP / 2, f16: 2.0**-11, bf16: 2.0**-8}
 SMALLEST_NORMAL = 2.0**-126
 """GPUs may flush what is below it to zero."""
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 Slack = Array | float
 
 # The error of one function on exact arguments, given its result. Arithmetic is rounded correctly, or left unrounded
@@ -32,6 +34,7 @@ _FUNCTION_ERRORS: dict[str, Callable[..., Slack]] = {
     **dict.fromkeys(("div", "sqrt"), lambda y, *_: 4 * ULP * abs(y)),
     **dict.fromkeys(("log", "log1p", "tanh"), lambda y, x: ULP * (8 + 4 * abs(y))),
     **dict.fromkeys(("sin", "cos"), lambda y, x: ULP * (16 + 2 * abs(x))),
+    "f32_from_bits": lambda y, bits: 0.0,
     "exp": lambda y, x: ULP * abs(y) * (4 + 2 * np.minimum(abs(x), 200)),
     "pow": lambda y, x, p: ULP * abs(y) * (8 + 4 * abs(p) + 8 * abs(np.log(abs(y) + SMALLEST_NORMAL))),
 }
@@ -81,8 +84,11 @@ def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: lis
     return slack
 
 
-def elementwise(op: ops.Map, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
-    """Carries each function's error, and the operands' own, through the expression."""
+def elementwise(op: ops.Map, exact: Array, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
+    """Carries each function's error, and the operands' own, through the expression.
+
+    A step may also overflow in f32 where it does not in the oracle, and either outcome is right.
+    """
     values: dict[Expr, Array] = {}
     found: dict[Expr, Slack] = {}
     for step in op.expr.steps:
@@ -93,12 +99,14 @@ def elementwise(op: ops.Map, operands: Sequence[Array], slacks: Sequence[Slack])
 
         def apply(*args: Array, step: Expr = step) -> Array:
             value = _rounded(args[0], step.value) if step.op == "cast" else FUNCTIONS[step.op](*args)
+            if step.dtype.floating:
+                value = np.where(np.abs(value) > _LARGEST, np.copysign(np.inf, value), value)
             return np.asarray(value).astype(np.float64 if step.dtype.floating else step.dtype.stored_as, copy=False)
 
         args = [values[each] for each in step.args]
         values[step] = apply(*args)
         found[step] = _step_slack(step, apply, values[step], args, [found[each] for each in step.args])
-    return found[op.expr]
+    return found[op.expr] + _distance(_rounded(values[op.expr], op.expr.dtype), _rounded(exact, op.expr.dtype))
 
 
 def _summing(terms: int) -> float:
@@ -139,10 +147,16 @@ def _expert_linear(node: Node, y: Array, x: Array, weights: Array, ids: Array) -
 def _attention(node: Node, y: Array, q: Array, k: Array, v: Array, *rest: Array) -> Slack:
     """An error in a score is a relative error in its weight. Queries and weights may take the keys' precision."""
     op: Any = node.op
-    size, longest = q.shape[-1], np.quantile(_length(k[np.isfinite(k).all(-1)]), 0.5) * 2
-    scores = abs(op.scale) * _length(q) * longest
+    if isinstance(op, ops.CachedAttention):
+        slots, ends = np.clip(rest[0], 0, len(k) - 1), np.maximum(rest[1].max(-1) + 1, 0)
+        seen = [k[slot, :end] for slot, end in zip(slots, ends, strict=True)]
+    else:
+        seen = [k]
+    size = q.shape[-1]
+    largest = np.max([abs(keys).reshape(-1, size).max(0, initial=0.0) for keys in seen], axis=0)
+    scores = abs(op.scale) * _length(q * largest)
     narrow = max((ROUNDING[view.dtype] for view in node.inputs[:3] if view.dtype is not f32), default=0.0)
-    relative = _summing(size) * scores + _summing(max(k.shape[1:3])) + narrow * (3 + scores / math.sqrt(size))
+    relative = 4 * _summing(size) * scores + _summing(max(k.shape[1:3])) + narrow * (3 + scores)
     return np.asarray(relative * ORACLES[type(op)](op, q, k, abs(v), *rest))
 
 

@@ -1,1 +1,68 @@
-"""Tiny whole models."""
+"""Whole models, through the same engine that users run."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crosstie.conformance import attachments
+from crosstie.conformance.catalogue import Stage, grid, promise, rows_of
+from crosstie.conformance.data import Array
+from crosstie.conformance.rig import Rig, Wrong
+from crosstie.conformance.shadow import Shadow
+from crosstie.core.device import Device
+from crosstie.core.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
+
+_ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "step35"]
+_TOKENS, _DECODED = 14, 3
+
+
+def _engine(rig: Rig, source: str | Path, device: Device, **options: Any) -> Any:
+    from crosstie.plugins.generation import load
+
+    disabled = () if device is rig.reference else rig.disabled
+    return load(source, device, strict=True, certified=False, disable=disabled, **options)
+
+
+@promise(
+    "{architecture}",
+    rows_of("architecture dtype", ("llama", f32), ("qwen35", Q4_0)),
+    grid(architecture=_ARCHITECTURES)
+    + rows_of("architecture dtype", ("llama", f16), ("llama", Q4_K), ("qwen3", Q8_0), ("qwen3moe", Q4_K)),
+    group="Programs",
+    stage=Stage.PROGRAMS,
+)
+def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> None:
+    """A prompt and a few decode steps give the reference's logits.
+
+    With f32 weights only the f16 cache blurs them, and with others the rounding of activations in every product. A
+    near tie between experts may go either way, so a quarter of the tokens may be further off.
+    """
+    from crosstie.plugins.architectures.tiny import write_tiny
+
+    ids = rig.rng.integers(0, 256, _TOKENS).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_tiny(Path(folder, "tiny.gguf"), architecture, dtype.name.upper())
+
+        def logits(device: Device) -> Array:
+            return np.asarray(_engine(rig, path, device, ctx=64).logits(ids, decode=_DECODED))
+
+        wanted, found = logits(rig.reference), logits(rig.device)
+        errors = np.nan_to_num(np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1), nan=np.inf)
+        allowed = 0.01 if dtype is f32 else 0.1
+        usual = max(np.sort(errors[:-_DECODED])[-3], np.sort(errors[-_DECODED:])[-2])
+        if usual > allowed or errors.max() > 1:
+            logits(Shadow(rig))
+            raise Wrong(f"logits are off by {usual:.2g} of their size, past {allowed}, though each node alone is right")
+
+
+@promise("own models", (), group="Programs", stage=Stage.PROGRAMS)
+def own_model(rig: Rig, digest: str = "") -> None:
+    """Every node of a prompt and of a decode step, on the model's real weights and activations."""
+    shadow = Shadow(rig)
+    engine = _engine(rig, attachments.get(digest), shadow)
+    ids = rig.rng.integers(0, engine.vocabulary, min(20, engine.context - 3)).tolist()
+    engine.generate(ids, max_tokens=2, ignore_eos=True)
+    rig.expect(shadow.checked > 0, "no node ran")
+    rig.note = f"{shadow.checked} nodes agree with the reference"

@@ -1,0 +1,54 @@
+"""What a case needs beyond its id: a node of a user's graph, or the path of a model.
+
+They travel to workers with their jobs, and are kept in the cache so that a failure can be repeated later.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from crosstie.conformance.bench import Declined
+from crosstie.core import cache
+
+_KIND = "checked-nodes-1"
+_held: dict[str, Any] = {}
+_pickled: dict[str, bytes] = {}
+
+
+def put(digest: str, value: object) -> bool:
+    """Whether another process can read it, which it cannot when it holds an op defined in the user's script."""
+    _held[digest] = value
+    try:
+        data = pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    if b"__main__" in data:
+        return False
+    _pickled[digest] = data
+    cache.store(_KIND, digest, data)
+    return True
+
+
+def for_cases(cases: Iterable[str]) -> dict[str, bytes]:
+    digests = (case.rpartition("digest=")[2] for case in cases)
+    return {digest: _pickled[digest] for digest in digests if digest in _pickled}
+
+
+def receive(pickled: Mapping[str, bytes]) -> None:
+    _pickled.update(pickled)
+
+
+def get(digest: str) -> Any:
+    if digest in _held:
+        return _held[digest]
+    data = _pickled.get(digest) or cache.lookup(_KIND, digest)
+    if data is None:
+        raise Unavailable("what it tests is no longer in the cache")
+    try:
+        return pickle.loads(data)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise Unavailable(f"what it tests cannot be loaded: {error}") from None
+
+
+class Unavailable(Declined):
+    """The case cannot run, which says nothing about the device."""

@@ -1,0 +1,78 @@
+"""The check on a device's first use. This module is light: once the answer is remembered, nothing more is imported."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Sequence
+
+from crosstie.backends.reference.device import ReferenceDevice
+from crosstie.conformance.identity import identity_of
+from crosstie.core import certificates
+from crosstie.core.capabilities import tags_of
+from crosstie.core.certificates import Result
+from crosstie.core.device import Device
+from crosstie.core.graph import Node
+
+CONTRACT_CASES = (
+    "upload_writes_its_region_alone/size=4099,offset=3",
+    "download_reads_its_region_alone/size=4099,offset=3",
+    "copy_moves_its_region_alone/size=4099,source=3,target=6",
+    "copies_take_effect_in_order/size=1048576",
+    "pinned_memory_holds_its_bytes/size=4099",
+    "async_copies_keep_queue_order/size=4099,offset=5",
+    "synchronize_ends_queued_copies",
+    "event_frees_the_source_of_an_upload/size=65536",
+    "event_completes_a_download/size=65536",
+    "peer_copy_moves_its_region_alone/size=4099,offset=3",
+    "wait_holds_work_until_a_peer_is_done",
+    "replay_equals_one_node_at_a_time/size=256",
+)
+"""What every graph relies on, whatever its nodes."""
+
+_checking = threading.RLock()
+
+
+def case_for(node: Node, tags: frozenset[str]) -> str:
+    digest = hashlib.sha256(" ".join(sorted(tags)).encode()).hexdigest()[:12]
+    return f"node/op={node.op.name},digest=x{digest}"
+
+
+def _split(tags: Iterable[str]) -> tuple[frozenset[str], frozenset[str]]:
+    functions = frozenset(tag for tag in tags if tag.startswith("function:"))
+    return frozenset(tags) - functions, functions
+
+
+def _seen_to_pass(results: Iterable[Result]) -> dict[frozenset[str], set[str]]:
+    """For each combination of tags but for functions, the functions that passed with it."""
+    seen: dict[frozenset[str], set[str]] = {}
+    for words in {check.tags for result in results for check in result.checks if check.outcome == "pass"}:
+        rest, functions = _split(words.split())
+        seen.setdefault(rest, set()).update(functions)
+    return seen
+
+
+def untested(device: Device, nodes: Sequence[Node]) -> tuple[list[str], dict[str, Node]]:
+    """The contract cases that have not run, and for each class of node that has not, its largest member."""
+    certificate = certificates.load(device)
+    current = certificate.results if certificate and certificate.identity == identity_of(device) else {}
+    distinct = {(node.op, node.kernel, node.rules, *(view[1:] for view in node.views)): node for node in nodes}
+    classes: dict[frozenset[str], Node] = {}
+    for node in sorted(distinct.values(), key=lambda node: sum(view.size for view in node.views)):
+        classes[tags_of(node, node.kernel)] = node
+    unknown = {tags: node for tags, node in classes.items() if case_for(node, tags) not in current}
+    seen, missing = _seen_to_pass(current.values()) if unknown else {}, {}
+    for tags, node in unknown.items():
+        rest, functions = _split(tags)
+        if rest not in seen or not functions <= seen[rest]:
+            missing[case_for(node, tags)] = node
+    return [case for case in CONTRACT_CASES if case not in current], missing
+
+
+def check(device: Device, nodes: Sequence[Node]) -> None:
+    if type(device) is ReferenceDevice:
+        return
+    with _checking:
+        contract, missing = untested(device, nodes)
+        if contract or missing:
+            from crosstie.conformance.graph_check import check_nodes
+
+            check_nodes(device, contract, missing)
