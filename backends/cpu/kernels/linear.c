@@ -69,10 +69,10 @@ INLINE void quantise(const float *values, Quantised *out) {
         STORE(out->levels + i * LANES, CONVERT((vuint)shifted, vbyte));
         halves[2 * i / VECTORS] += shifted - ROUND;
     }
-    float first = sum_lanes(halves[0]), second = sum_lanes(halves[1]);
+    out->half_sums[0] = sum_lanes(halves[0]), out->half_sums[1] = sum_lanes(halves[1]);
+    out->sum = out->half_sums[0] + out->half_sums[1];
     // A value that is not finite makes the sums NaN, and through them the scale.
-    float scale = out->scale = largest * (1.0f / 127) + (first + second) * 0;
-    out->sum = (first + second) * scale, out->half_sums[0] = first * scale, out->half_sums[1] = second * scale;
+    out->scale = largest * (1.0f / 127) + out->sum * 0;
 }
 
 // Makes a row of x the group's `token`. `eps` is null for no norm.

@@ -31,10 +31,12 @@ INLINE void accumulate(const Run *run, const Quantised *x, int tokens, vfloat *s
         vint totals[TOGETHER];
         dot(run->codes + g * GROUP / 4, GROUP / 4, BITS, x->levels + g * GROUP, sizeof *x, tokens, totals);
         UNROLL for (int t = 0; t < tokens; t++) {
-            vfloat *sum = sums + t * STRIP / LANES;
+            vfloat *sum = sums + t * STRIP / LANES, product = real(totals[t]);
             vfloat level_sum = splat(GROUPS == 1 ? x[t].sum : x[t].half_sums[g]);
-            vfloat before = HAS_OFFSET + ZERO > 0 ? multiply_add(run->offset[g], level_sum, *sum) : *sum;
-            *sum = multiply_add(real(totals[t]), run->scale[g] * x[t].scale, before);
+            // These are whole numbers below 2^24, so the zero comes off exactly.
+            if (ZERO > 0) product = multiply_add(level_sum, splat(-ZERO), product);
+            if (HAS_OFFSET) *sum = multiply_add(multiply_add(product, run->scale[g], level_sum * run->offset[g]), splat(x[t].scale), *sum);
+            else *sum = multiply_add(product, run->scale[g] * x[t].scale, *sum);
         }
     }
 }
@@ -43,7 +45,6 @@ INLINE void start_run(const char *block, int index, Run *run) {
     UNROLL for (int line = 0; line < TILE_BLOCK / RUNS; line += 64)
         __builtin_prefetch(block + index * (TILE_BLOCK / RUNS) + line + READ_AHEAD);
     decode_run(block, index, run);
-    UNROLL for (int g = 0; g < GROUPS; g++) if (ZERO > 0) run->offset[g] = run->scale[g] * (float)-ZERO;
 }
 
 static void multiply(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums) {

@@ -18,7 +18,7 @@ enum {
 typedef struct {
     int8_t levels[RUN];
     float scale;
-    float sum, half_sums[2];  // Of the scaled levels.
+    float sum, half_sums[2];  // Of the levels.
 } Quantised;
 
 typedef struct {
