@@ -82,7 +82,7 @@ class Model(Executable):
                 memory.put(node.outputs[0], cached_attention(node, memory, self._windows if dynamic_shapes else None))
             else:
                 lower(node, memory)
-        writes = memory.results()
+        writes, self._constants = memory.results(), memory.constants
         values = {id(value): value for write in writes for value in (write.output, write.ids) if value is not None}
         late = [parameter for window in self._windows for parameter in window.parameters]
         self.main = _Request(list(values.values()), memory.feeds, late, compiler) if writes else None

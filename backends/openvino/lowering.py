@@ -146,7 +146,7 @@ def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
     arguments = products(x, [Matrix(weight, memory) for weight in parts.weights])
     arguments += [memory.load(view, repeats=False) for view in parts.operands]
     for target, result in zip(node.outputs, spec.results, strict=True):
-        memory.store(target, scalars.translate(result, arguments))
+        memory.store(target, scalars.translate(result, arguments, epilogue=True))
 
 
 def _expert_linear(node: Node, spec: ops.ExpertLinear, memory: Memory) -> None:

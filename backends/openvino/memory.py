@@ -66,6 +66,8 @@ class Memory:
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
         self.feeds: list[Feed] = []
+        self.constants: list[NDArray[Any]] = []
+        """Arrays that the model reads in place. OpenVINO does not keep them alive."""
         self.writes: dict[Storage, list[Write]] = defaultdict(list)
         self._made: dict[Hashable, Any] = {}
 

@@ -219,7 +219,7 @@ def _literal(step: Expr) -> Value:
     return floats(step.number) if step.dtype is f32 else integers(step.number)
 
 
-def translate(expr: Expr, arguments: Sequence[Value]) -> Value:
+def translate(expr: Expr, arguments: Sequence[Value], *, epilogue: bool = False) -> Value:
     done: dict[Expr, Value] = {}
     for step in expr.steps:
         operands = [done[operand] for operand in step.args]
@@ -229,8 +229,8 @@ def translate(expr: Expr, arguments: Sequence[Value]) -> Value:
             done[step] = _literal(step)
         elif step.op == "cast":
             done[step] = cast(operands[0], step.args[0].dtype, step.value)
-        elif step.op == "div" and step.args[1] is apply("exp", -step.args[0]) + 1:
-            # SiLU, which OpenVINO can then apply inside the product that feeds it.
+        elif epilogue and step.op == "div" and step.args[1] is apply("exp", -step.args[0]) + 1:
+            # OpenVINO's own SiLU is one kernel instead of six, but gives 0 for results below 1e-36.
             done[step] = op.swish(operands[0])
         else:
             done[step] = _FUNCTIONS[step.args[-1].dtype][step.op](*operands)

@@ -154,5 +154,6 @@ def products(x: Value, matrices: Sequence[Matrix]) -> list[Value]:
     if not (matrices[1:] and alike and small):
         return [each.times(x) for each in matrices]
     planes = zip(*((each.scales, each.offsets, each.codes) for each in matrices), strict=True)
-    stacked = _times(x, first.coding, *map(np.concatenate, planes))
+    first.memory.constants += map(np.concatenate, planes)
+    stacked = _times(x, first.coding, *first.memory.constants[-3:])
     return list(op.variadic_split(stacked, integers(1), integers([each.shape[0] for each in matrices])).outputs())
