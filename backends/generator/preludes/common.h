@@ -8,6 +8,9 @@
 //   ct_exp, ct_log, ct_log1p, ct_sin, ct_cos, ct_tanh and ct_pow, which math.h can supply; fast_exp
 // and, where the hardware has them, dot4(uint, uint, int) and, with SUBGROUP, subgroup_xor(uint value, int mask).
 
+#ifndef DIV
+#define DIV(a, b) ((a) / (b))
+#endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
 

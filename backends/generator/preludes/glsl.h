@@ -50,6 +50,13 @@ float MUL(float a, float b) {
     precise float product = a * b;
     return product;
 }
+// Division may multiply by a reciprocal, which is flushed to zero for the largest divisors.
+#define DIV divided
+float divided(float a, float b) {
+    float scale = abs(b) > 8e37 ? 0.25 : 1.0;
+    precise float quotient = (a * scale) / (b * scale);
+    return quotient;
+}
 float half_to_float(uint bits) { return unpackHalf2x16(bits).x; }
 
 // packHalf2x16 may round in any direction.

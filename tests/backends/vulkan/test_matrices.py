@@ -1,4 +1,4 @@
-"""The cooperative-matrix product, which needs a GPU that has them or lavapipe from Mesa 25.2 on, and a recent glslang."""
+"""The cooperative-matrix product. It needs a device that has them, as a recent lavapipe does, and a recent glslang."""
 
 import numpy as np
 import pytest
