@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from crosstie.core.capabilities import Disabled
-from crosstie.core.certificates import FAILURES, Finding, Result
+from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
 
 Tags = frozenset[str]
 SPECIAL_VALUES = "values:special"
@@ -116,7 +116,8 @@ def diagnose(results: Iterable[Result]) -> tuple[Finding, ...]:
             words = " ".join(sorted(tags))
             reason = f"{words} is disabled, because the case {cases[0]} failed ({outcome})"
             findings.append(Finding("disabled", words, reason, tuple(cases[:_MOST_CASES])))
-    return tuple(sorted(findings))
+    # Every other failure may follow from a broken copy.
+    return tuple(sorted([each for each in findings if each.tags == WHOLE_DEVICE] or findings))
 
 
 def as_disabled(findings: Iterable[Finding]) -> tuple[Disabled, ...]:
