@@ -69,7 +69,7 @@ def sampling(device: Device) -> None:
 
 
 def layer_products(kind: str) -> dict[str, tuple[int, int, Callable[[ct.Tensor], Any]]]:
-    """For each product: its depth, its weights' bytes, and a function that runs it on more weights than a cache holds."""
+    """For each product: its depth, its weights' bytes, and a function that runs it on more weights than L2 holds."""
     norm = ct.constant(np.ones(WIDTH, np.float32))
 
     def product(depth: int, widths: list[int], join: Callable[..., Any]) -> tuple[int, int, Callable[..., Any]]:

@@ -47,6 +47,11 @@ class Dialect(ABC):
     wide_indices: ClassVar[bool] = True
     max_arguments: ClassVar[int] = 64
 
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether kernels may use the matrix instructions of `preludes/ptx.h`."""
+        return False
+
     @abstractmethod
     def prelude(self, target: Target) -> str:
         """What every kernel may use. `preludes/common.h` lists it."""
@@ -112,6 +117,12 @@ class Cuda(Dialect):
     name = "cuda"
     entry: str = ""
     """A statement that every kernel starts with."""
+    matrices: bool = False
+    """The GPU has compute capability 8.0 or later."""
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.matrices
 
     def prelude(self, target: Target) -> str:
         return _join("cuda", "pointers", "ptx", "common", "lanes")
@@ -137,6 +148,10 @@ class OpenCL(Dialect):
     name = "opencl"
     ptx: bool = False
     """The compiler takes NVIDIA's inline assembly, for compute capability 8.0 or later."""
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.ptx
 
     def prelude(self, target: Target) -> str:
         shuffles = ["ptx"] if self.ptx else ["subgroups"] if target.subgroup else []

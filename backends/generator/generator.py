@@ -16,6 +16,7 @@ from crosstie.backends.generator import (
     recurrent,
     rope,
     rows,
+    tiles,
 )
 from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
 from crosstie.backends.generator.dialects import Target
@@ -25,7 +26,7 @@ from crosstie.core.graph import PLAIN, Constant, Node, Storage
 from crosstie.core.rules import Rule
 
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
-TUNED = (*matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
+TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES
 
 

@@ -3,7 +3,7 @@
 A row is cut into units of 32 weights, and holds one plane after another, each with one item per unit:
 
 - codes, in planes of 4, 2 or 1 bits, lowest bits first. An item of a plane of w bits is w words. Quad q, the weights
-  4q to 4q + 3, has a byte each in word q % w, at bit w * (q // w). Codes of 8 bits are signed, in two planes of 16 bytes.
+  4q to 4q + 3, has a byte each in word q % w, at bit w * (q // w). Codes of 8 bits are signed, in two 16-byte planes.
 - factors, for formats whose blocks have several scales: an int8 for each scale of the unit, then for each minimum.
 - bases, with an item per block: the 16-bit float that multiplies the scales, then that of the minima.
 
@@ -71,6 +71,11 @@ class Planes:
     def zero(self) -> int:
         """What to subtract from each signed byte of a quad."""
         return 0 if self.format.bits == 8 else self.format.zero
+
+    @property
+    def signed(self) -> bool:
+        """Whether the bytes of a quad can be negative."""
+        return self.format.bits == 8 or self.format.table is not None
 
     @property
     def groups(self) -> int:

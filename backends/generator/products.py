@@ -10,7 +10,7 @@ from crosstie.backends.generator.rows import items_per_group
 from crosstie.core.graph import Node, Shape, View
 from crosstie.core.ops import ExpertLinear, Linear, Matmul
 
-_PRODUCT = Rendered("", "w0_product")
+PRODUCT = Rendered("", "w0_product")
 
 
 def transposed(view: View) -> View:
@@ -25,7 +25,7 @@ def _dot(
     y: View,
     weights: Mapping[str, View],
     strides: Mapping[str, Shape],
-    epilogue: Rendered = _PRODUCT,
+    epilogue: Rendered = PRODUCT,
     eps: float | None = None,
 ) -> Launch:
     k.read("x", x)

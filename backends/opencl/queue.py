@@ -62,12 +62,15 @@ class Queue:
         try:
             yield
         except cl.Error as error:
-            if error.code in _FATAL:
-                self._lost = f"{self.name} was lost ({error}); start the program again"
-                raise DeviceLost(self._lost) from None
-            if error.code in _EXHAUSTED:
-                raise OutOfMemory(f"{self.name} is out of memory ({error})") from None
-            raise DeviceError(f"{self.name}: {error}") from None
+            raise self.failure(error.code, str(error)) from None
+
+    def failure(self, status: int, description: str) -> DeviceError:
+        if status in _FATAL:
+            self._lost = f"{self.name} was lost ({description}); start the program again"
+            return DeviceLost(self._lost)
+        if status in _EXHAUSTED:
+            return OutOfMemory(f"{self.name} is out of memory ({description})")
+        return DeviceError(f"{self.name}: {description}")
 
     def free_bytes(self) -> int:
         """What this process has not taken. OpenCL does not tell what others have."""

@@ -10,6 +10,7 @@ typedef long wide_t;
 #define MUL(a, b) ((a) * (b))
 #define EXCHANGE_PARAMETER __local uint *exchange, int THREAD,
 #define EXCHANGE exchange, THREAD,
+#define SHARED_ADDRESS(array) ((uint)(size_t)(array))
 
 #define ct_exp exp
 #define ct_log log

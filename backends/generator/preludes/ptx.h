@@ -55,3 +55,20 @@ FUNCTION uint ptx_look_up(uint codes, uint a, uint b, uint c, uint d) {
     uint nibbles = ptx_permute(codes | codes >> 4, 0u, 0x20u), within = nibbles & 0x7777u;
     return ptx_permute(ptx_permute(a, b, within), ptx_permute(c, d, within), 0x3210u | (nibbles >> 1 & 0x4444u));
 }
+
+// Four 8 x 8 matrices of 16-bit numbers from shared memory; lane l gives the address of row l % 8 of matrix l / 8.
+#define LOAD_MATRICES(m, address) \
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" \
+        : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory")
+// c[16 x 8] += a[16 x 16] b[16 x 8], where `type` is "f16" or "bf16".
+#define MULTIPLY_MATRICES(type, c, a, b0, b1) \
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define ROUND_PAIR(type, pair, low, high) __asm__("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low))
+
+// Byte `place` of a word, less `zero`, as a float. The byte becomes the low digits of 2^23, which needs no conversion.
+FUNCTION float byte_less(uint word, uint place, float zero) {
+    return as_float(ptx_permute(word, 0x4b000000u, 0x7440u + place)) - (8388608.0f + zero);
+}

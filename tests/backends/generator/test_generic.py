@@ -93,10 +93,10 @@ def test_every_weight_type_is_decoded(device):
     weights = [random_weights(dtype, 5, 512) for dtype in (ct.f16, *QUANTISED_TYPES)]
 
     def read(x, ids):
-        # A slice of a constant is read as its file holds it.
-        return [r for w in weights for r in (ct.linear(x, w[1:]), ct.embed(w[1:], ids), ct.dequantize(w[1:]))]
+        # A slice of a constant is read as its file holds it, and strided rows are not rounded.
+        return [r for w in weights for r in (ct.linear(x[:, ::2], w[1:]), ct.embed(w[1:], ids), ct.dequantize(w[1:]))]
 
-    agree(device, read, normal(3, 512), np.int32([2, 9, -1]), atol=1e-4)
+    agree(device, read, normal(3, 1024), np.int32([2, 9, -1]), atol=1e-4)
 
 
 def test_fused_linear_and_experts(device):

@@ -44,15 +44,16 @@ def test_every_weight_type_multiplies(grouped_device):
     assert_close(grouped_device, lambda x: [ct.linear(x, w) for w in weights], normal(1, 1280), kernel="matvec")
 
 
-def test_a_row_keeps_its_bits_among_any_others(grouped_device):
-    gate, up, third = (random_weights(dtype, n, 512) for dtype, n in ((Q4_K, 70), (Q6_K, 70), (ct.bf16, 9)))
-    norm, bias = ct.constant(normal(512, seed=1)), ct.constant(normal(9))
+@pytest.mark.parametrize("depth", [256, 1280])
+def test_a_row_keeps_its_bits_among_any_others(grouped_device, depth):
+    gate, up, third = (random_weights(dtype, n, depth) for dtype, n in ((Q4_K, 70), (Q6_K, 70), (ct.bf16, 9)))
+    norm, bias = ct.constant(normal(depth, seed=1)), ct.constant(normal(9))
 
     def layer(x):
         h = ct.rms_norm(x, norm)
         return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third, bias)]
 
-    x = normal(3, 512)
+    x = normal(3, depth)
     assert_close(grouped_device, layer, x, kernel="matvec", within=0.03)
     for alone, together in zip(run(grouped_device, layer, x[2:]), run(grouped_device, layer, x), strict=True):
         np.testing.assert_array_equal(alone[0], together[2])
@@ -70,3 +71,21 @@ def test_experts_and_weights_that_are_not_whole_constants(grouped_device):
         ]
 
     assert_close(grouped_device, products, normal(2, 2, 64), np.int32([[2, 0], [7, -1]]), kernel="matvec")
+
+
+def test_prompts_in_tiles(grouped_device):
+    gate, up, values = (random_weights(dtype, 70, 256, seed) for seed, dtype in enumerate((Q4_K, Q4_K, Q8_0)))
+    halves, brains, singles = (random_weights(dtype, 150, 256) for dtype in (ct.f16, ct.bf16, ct.f32))
+    norm = ct.constant(normal(256, seed=1))
+
+    def layer(x, residual):
+        h = ct.rms_norm(x, norm)
+        fused = [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, values) + residual, ct.linear(h, halves)]
+        return [
+            *fused,
+            ct.linear(x * 1e5, brains),
+            ct.linear(ct.rms_norm(x + 1, norm), singles),
+            x[:, :77] @ x[::-1, 3:80].T,
+        ]
+
+    assert_close(grouped_device, layer, normal(133, 256), normal(133, 70), kernel=None, within=0.03)

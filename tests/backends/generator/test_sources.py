@@ -105,7 +105,7 @@ def test_far_elements_get_wide_indices_or_a_refusal():
 @pytest.mark.slow
 def test_nvidia_kernels_compile():
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    device, table = Planner(replace(NVIDIA, dialect=Cuda())), random_weights(Q4_K, 4, 256)
+    device, table = Planner(replace(NVIDIA, dialect=Cuda(matrices=True))), random_weights(Q4_K, 4, 256)
 
     def sampling(x):
         ids = ct.top_k(x, 1)[1]

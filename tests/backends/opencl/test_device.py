@@ -1,0 +1,98 @@
+import gc
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.core import cache
+from crosstie.core.device import Partition, Region
+from crosstie.core.graph import Node, Storage, View
+from crosstie.core.ops import Copy
+from tests.support.devices import require_device
+
+
+def fresh():
+    """A device of the test's own, with nothing compiled or allocated."""
+    found = require_device("opencl")
+    return type(found)(100, found.handle)
+
+
+def doubled(device):
+    return np.asarray(ct.jit(lambda x: x * 2, device, certified=False)(np.float32([1, 2]))).tolist()
+
+
+def test_a_machine_without_a_driver_is_told_what_to_install(tmp_path):
+    code = "import crosstie as ct; print([each.reason for each in ct.devices() if each.backend == 'opencl'])"
+    environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    printed = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stdout
+    assert "pocl-opencl-icd" in printed or "crosstie[opencl]" in printed
+
+
+@pytest.mark.parametrize("kernel", ["driver", "vector", "generic", "pitched"])
+@pytest.mark.parametrize(("one_buffer", "source_pitch"), [(False, 512), (True, 512), (True, 768)])
+def test_every_route_of_a_pitched_copy_spares_the_gaps(kernel, one_buffer, source_pitch):
+    device, shape = require_device("opencl"), (1024, 64)
+    # Each view ends on the last byte of its storage.
+    views = [View(Storage(1023 * pitch + 272), ct.f32, shape, (pitch, 4), 16) for pitch in (source_pitch, 768)]
+    sizes = [view.storage.nbytes for view in views]
+    buffers = [device.allocate(sum(sizes))] * 2 if one_buffer else [device.allocate(size) for size in sizes]
+    regions = [Region(buffers[0], 0, sizes[0]), Region(buffers[1], sizes[0] * one_buffer, sizes[1])]
+    memory = [np.random.default_rng(size).integers(0, 100, size, np.uint8) + place for place, size in enumerate(sizes)]
+    for data, region in zip(memory, regions, strict=True):
+        device.upload(data, region)
+    node = Node(Copy(), (views[0],), (views[1],))
+    assert kernel in device.kernels(node)
+    placed = {view.storage: region for view, region in zip(views, regions, strict=True)}
+    device.compile(Partition((replace(node, kernel=kernel),), placed, frozenset(placed), frozenset(placed))).launch()
+    found = np.empty_like(memory[1])
+    device.download(regions[1], found)
+    views[1].numpy(memory[1])[...] = views[0].numpy(memory[0])
+    np.testing.assert_array_equal(found, memory[1])
+
+
+def test_binaries_are_reused_and_damaged_ones_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+    assert doubled(fresh()) == [2, 4]
+    warm = fresh()
+    warm.generator.unit = lambda kernels: pytest.fail("a cached kernel was compiled again")
+    assert doubled(warm) == [2, 4]
+    binary = max((tmp_path / "opencl").iterdir(), key=lambda path: path.stat().st_size)
+    binary.write_bytes(binary.read_bytes()[:100])
+    assert doubled(fresh()) == [2, 4]
+    assert cache.cache_folder() == tmp_path and binary.stat().st_size > 100
+
+
+def test_a_kernel_that_does_not_compile_reports_the_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+    device = fresh()
+    device.generator.unit = lambda kernels: "__kernel void broken() { no_such_name; }"
+    with pytest.raises(ct.DeviceError, match="no_such_name"):
+        doubled(device)
+
+
+def test_too_large_an_allocation_leaves_the_device_usable():
+    device = fresh()
+    with pytest.raises(ct.OutOfMemory, match="cannot allocate"):
+        device.allocate(device.info.memory_bytes + 1)
+    buffer = device.allocate(1 << 20)
+    assert device.free_memory() == device.info.memory_bytes - (1 << 20)
+    del buffer
+    gc.collect()
+    assert device.free_memory() == device.info.memory_bytes
+    assert doubled(device) == [2, 4]
+
+
+def test_a_lost_device_stays_lost(monkeypatch):
+    device = fresh()
+    array = ct.asarray(np.float32([1, 2]), device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr("crosstie.backends.opencl.executable._enqueue", lambda *arguments: -5)
+        with pytest.raises(ct.DeviceLost):
+            doubled(device)
+    for call in (device.synchronize, device.record, lambda: device.allocate(4), lambda: np.asarray(array)):
+        with pytest.raises(ct.DeviceLost):
+            call()
