@@ -12,6 +12,7 @@ from crosstie.conformance.rig import Rig
 from crosstie.conformance.trials import Loaded
 from crosstie.core.device import Device, Region
 from crosstie.core.graph import Bytes
+from crosstie.core.registry import registry
 
 _ROUNDS = 6
 _SLOW_BYTES = 2**22
@@ -123,10 +124,10 @@ def waiting_for_its_own_event_is_harmless(rig: Rig) -> None:
 
 
 def _peer(rig: Rig) -> Device:
-    siblings = (each.device for each in ct.devices() if each.backend == rig.device.backend)
-    for other in siblings:
-        if other and other is not rig.device and rig.device.is_peer(other):
-            return other
+    for opened in (registry().open(each) for each in registry().backends() if each.name == rig.device.backend):
+        for other in () if isinstance(opened, str) else opened:
+            if other is not rig.device and rig.device.is_peer(other):
+                return other
     raise Declined("no peer of it is present")
 
 
