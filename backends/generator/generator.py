@@ -82,16 +82,19 @@ class Generator:
         answers = [(v.name, v.refuse(node, self.target)) for v in self._variants if isinstance(node.op, v.op)]
         names = list(dict.fromkeys(name for name, refusal in answers if refusal is None))
         if dialect.grouped and copies.pitched(node):
-            return ["pitched", *names, *["driver"] * self._driver_copies]
+            return ["pitched", *self.copy_kernels(node)]
         return names or (answers and answers[-1][1]) or Refusal(f"it has no kernel for {node.op.name}")
+
+    def copy_kernels(self, node: Node) -> list[str]:
+        """The ways to run a pitched copy, in the order of their usual speed."""
+        names = [each.name for each in copies.VARIANTS if not each.refuse(node, self.target)]
+        return names + ["driver"] * self._driver_copies
 
     def settled(self, node: Node) -> Node:
         """The node, with the kernel "pitched" replaced by the one that is fastest for it on this device."""
         if node.kernel != "pitched":
             return node
-        kernels = self.kernels(node)
-        assert not isinstance(kernels, Refusal)
-        return replace(node, kernel=copies.fastest(self.device, node, kernels[1:]))
+        return replace(node, kernel=copies.fastest(self.device, node, self.copy_kernels(node)))
 
     def launches(self, node: Node) -> Sequence[Launch]:
         """What to run, in order, for `node.kernel`. Nodes that differ only in their storages share the work of this."""

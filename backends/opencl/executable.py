@@ -28,12 +28,12 @@ class Command(NamedTuple):
 
 
 def _driver_copies(node: Node, partition: Partition) -> list[Callable[[cl.CommandQueue], cl.Event]]:
-    """The driver's own copy, or none: within one buffer, OpenCL allows it only between equal pitches."""
+    """The driver's own copy, or none: within one buffer, drivers refuse unlike pitches and see overlaps that are not."""
     block = pitched(node)
     assert block is not None
     rows, width, source_pitch, target_pitch = block
     (source, source_at), (target, target_at) = map(partition.locate, node.views)
-    if source is target and source_pitch != target_pitch:
+    if source is target:
         return []
     copy, copies = partial(cl.enqueue_copy, dest=handle_of(target), src=handle_of(source)), []
     # NVIDIA's driver wants a whole pitch for the last row too.
@@ -60,7 +60,7 @@ class Commands(Executable):
         if node.kernel != "driver":
             return self._generator.launches(node)
         copies = [Command(partial(copy, self._queue.handle), copy) for copy in _driver_copies(node, self._partition)]
-        return copies or self._generator.launches(replace(node, kernel="generic"))
+        return copies or self._generator.launches(replace(node, kernel=self._generator.copy_kernels(node)[0]))
 
     def _bind(self, launch: Launch) -> Command:
         kernel, bounds = self._programs.instance(launch.kernel), self._generator.locate(launch, self._partition)
