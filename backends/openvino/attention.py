@@ -45,6 +45,8 @@ class Window:
         """The slot of each sequence, its first cell and the number of its cells."""
         self._shown: tuple[Any, ...] = ()
         self._arrays: list[NDArray[Any]] = []
+        self._bound: list[NDArray[Any]] = []
+        """Kept while the model may read them."""
 
     @property
     def parameters(self) -> list[Value]:
@@ -67,7 +69,7 @@ class Window:
         fresh, self._shown = shown != self._shown, shown
         if fresh:
             self._arrays = [
-                cache[shown[1] : shown[1] + 1, shown[2] : shown[2] + length]
+                cache[slots[0], starts[0] : starts[0] + length][None]
                 if in_place
                 else np.zeros((len(slots), length, *cache.shape[2:]), cache.dtype)
                 for _, cache in self.caches
@@ -78,7 +80,7 @@ class Window:
                     live = cache[slot, start : start + length]
                     row[: len(live)] = live
         arrays = [seen, bounds, *(self._arrays if fresh else [])]
-        self._current = arrays[:2]
+        self._bound = arrays
         return [shared(array, each.get_element_type()) for array, each in zip(arrays, self.parameters, strict=False)]
 
 

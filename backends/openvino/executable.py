@@ -36,7 +36,7 @@ class _Request:
                 array = np.empty(array.shape, array.dtype)
                 self._staged.append((array, feed.source))
             self.request.set_input_tensor(index, shared(array, feed.parameter.get_element_type()))
-        self.arrays = [tensor.data for tensor in self.request.output_tensors]
+        self.arrays: list[Array] = [tensor.data for tensor in self.request.output_tensors]
         # An input that passes straight through shares its memory with the output, and may be written before it is used.
         self._detached: list[tuple[Array, Array]] = []
         for index, array in enumerate(self.arrays):

@@ -58,7 +58,8 @@ def compressed_bytes(constant: Constant) -> int:
 
 def _planes(buffer: Buffer, coding: Coding, shape: tuple[int, ...]) -> list[NDArray[Any]]:
     assert buffer.host is not None
-    planes, start = [], 0
+    planes: list[NDArray[Any]] = []
+    start = 0
     for plane, kind in coding.planes(*_matrix_shape(shape)):
         end = start + math.prod(plane) * np.dtype(kind).itemsize
         planes.append(buffer.host[start:end].view(kind).reshape(plane))

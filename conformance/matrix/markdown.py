@@ -40,17 +40,18 @@ def _cell(cell: Record) -> str:
 
 def _limits(report: Record, column: int) -> Iterator[str]:
     limits: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    failures = {}
+    failures: dict[str, Record] = {}
     for feature in report["features"]:
         cell = feature["cells"][column]
         failures |= {each["case"]: each for each in cell["failures"]}
         for limit in cell["limits"]:
-            limits[" ".join(limit["tags"]) or "any", limit["status"], limit["reason"]].append(feature["name"])
+            untagged = f"such as {limit['cases'][0]}" if cell["status"] == "partial" and limit["cases"] else "all"
+            limits[" ".join(limit["tags"]) or untagged, limit["status"], limit["reason"]].append(feature["name"])
     if limits or failures:
         yield from (f"### {_text(report['devices'][column]['label'])}", "")
     if limits:
         rows = (map(_text, (", ".join(dict.fromkeys(names)), *limit)) for limit, names in limits.items())
-        yield from _table(("Features", "Work with these tags", "Is", "Because"), rows)
+        yield from _table(("Features", "Work", "Is", "Because"), rows)
     if failures:
         rows = (map(_text, (f["case"], f["outcome"], f["message"], f["repeat"])) for f in failures.values())
         yield from _table(("Failing case", "Outcome", "What happened", "To repeat it"), rows)

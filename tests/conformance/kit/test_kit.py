@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -13,6 +14,7 @@ import pytest
 import crosstie as ct
 from crosstie import backends
 from crosstie.conformance.kit.command import write_package
+from crosstie.plugins.architectures.tiny import write_tiny
 
 ROOT = Path(__file__).parents[3]
 
@@ -127,3 +129,21 @@ def test_the_tutorial_works_as_written(tmp_path):
     assert cells["linear Q4_K"]["status"] == "native"
     assert cells["cached_attention"]["failures"]
     assert all("window" in failure["case"] for failure in cells["cached_attention"]["failures"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("uv") and not os.environ.get("CI"), reason="it needs uv")
+def test_in_a_clean_environment_it_installs_passes_the_suite_and_runs_a_model(tmp_path):
+    python, command = (tmp_path / "environment/bin" / name for name in ("python", "crosstie"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    clean = {"cwd": tmp_path, "env": environment | {"CROSSTIE_CACHE": str(tmp_path / "cache"), "CROSSTIE_CHECK": "1"}}
+    run("uv", "venv", "--python", sys.executable, "environment", **clean)
+    run("uv", "pip", "install", "--python", python, ROOT, **clean)
+    run(command, "new-backend", "abacus", **clean)
+    run("uv", "pip", "install", "--python", python, "./abacus[test]", **clean)
+    summary = run(python, "-m", "pytest", "-q", "abacus", **clean).splitlines()[-1]
+    assert int(re.match(r"(\d+) passed", summary)[1]) > 2000
+    model = write_tiny(tmp_path / "tiny.gguf", "qwen35", "Q4_0")
+    generate = (command, "run", model, "--ids", "1,2,3", "-n", 8, "--temp", 0, "--ignore-eos", "--strict", "--json")
+    found, expected = (json.loads(run(*generate, "--device", name, **clean))["ids"] for name in ("abacus", "reference"))
+    assert len(found) == 8 and found == expected
