@@ -1,0 +1,37 @@
+"""Builds the kernels of whole models with NVRTC, for a chip that need not be present, and prints their names."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import crosstie as ct
+from crosstie.plugins.architectures.tiny import WEIGHT_TYPES, write_tiny
+from crosstie.plugins.files import open_model
+from crosstie.plugins.generation import Sampling, load
+from tests.backends.cuda.emulator import Driver
+
+CHIPS = {"hopper": ((9, 0), 132, 228 << 10), "ada": ((8, 9), 24, 100 << 10), "turing": ((7, 5), 40, 64 << 10)}
+
+
+def main(chip, folder):
+    driver = Driver(*CHIPS[chip], runs=False).install()
+    path = write_tiny(folder / "hybrid.gguf", "qwen35moe", "Q4_K", head_size=256)
+    engine = load(path, "cuda", strict=True, check=False, chunk=64)
+    engine.logits([1] * 65, decode=1)
+    engine.decoder.warm_up(1, Sampling(temperature=1, top_k=40))
+    if chip == "hopper":
+        for weight_type in WEIGHT_TYPES:
+            table = open_model(write_tiny(folder / f"{weight_type}.gguf", "llama", weight_type, layers=1)).tensor(
+                "output.weight", (320, 256)
+            )
+            step = ct.jit(lambda ids, table=table: ct.linear(ct.embed(table, ids), table), "cuda", check=False)
+            step.compile(np.zeros(2, np.int32))
+    print(json.dumps(sorted({name for name, _ in driver.launches})))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1], Path(scratch))

@@ -1,0 +1,39 @@
+"""What can be known of the CUDA backend on any machine: that its kernels compile, and what they compute."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import crosstie.backends.cuda
+
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
+
+
+def python(*arguments):
+    pytest.importorskip("cuda.bindings", reason="it needs cuda-bindings and NVRTC, from the ci group")
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=HERE.parents[2])
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("chip", ["hopper", "ada", "turing"])
+def test_nvrtc_builds_every_kernel(chip):
+    built = set(json.loads(python("-m", "tests.backends.cuda.every_kernel", chip)))
+    tuned = {path.stem for path in Path(crosstie.backends.cuda.__file__).parent.glob("kernels/*.cu")}
+    assert built & tuned == (set() if chip == "turing" else tuned)
+    assert built - tuned, "the generator's kernels were left out"
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
+)
+def test_the_gpu_tests_pass_under_the_emulator():
+    files = [str(HERE / name) for name in ("test_device.py", "test_kernels.py")]
+    summary = python("-m", "tests.backends.cuda.emulator", "-q", "-k", "not torch", *files).splitlines()[-1]
+    assert " passed" in summary and "skipped" not in summary
