@@ -28,7 +28,7 @@ class Command(NamedTuple):
 
 
 def _driver_copies(node: Node, partition: Partition) -> list[Callable[[cl.CommandQueue], cl.Event]]:
-    """The driver's own copy, or none: within one buffer, drivers refuse unlike pitches and see overlaps that are not."""
+    """The driver's own copy, or none: within one buffer, drivers refuse unlike pitches and report false overlaps."""
     block = pitched(node)
     assert block is not None
     rows, width, source_pitch, target_pitch = block

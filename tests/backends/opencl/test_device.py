@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core import cache
 from crosstie.core.device import Partition, Region
 from crosstie.core.graph import Node, Storage, View
 from crosstie.core.ops import Copy
@@ -19,6 +18,12 @@ def fresh():
     """A device of the test's own, with nothing compiled or allocated."""
     found = require_device("opencl")
     return type(found)(100, found.handle)
+
+
+def without_a_compiler():
+    device = fresh()
+    device.generator.unit = lambda kernels: pytest.fail("a cached kernel was compiled again")
+    return device
 
 
 def doubled(device):
@@ -56,14 +61,10 @@ def test_every_route_of_a_pitched_copy_spares_the_gaps(kernel, one_buffer, sourc
 
 def test_binaries_are_reused_and_damaged_ones_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
-    assert doubled(fresh()) == [2, 4]
-    warm = fresh()
-    warm.generator.unit = lambda kernels: pytest.fail("a cached kernel was compiled again")
-    assert doubled(warm) == [2, 4]
+    assert doubled(fresh()) == doubled(without_a_compiler()) == [2, 4]
     binary = max((tmp_path / "opencl").iterdir(), key=lambda path: path.stat().st_size)
     binary.write_bytes(binary.read_bytes()[:100])
-    assert doubled(fresh()) == [2, 4]
-    assert cache.cache_folder() == tmp_path and binary.stat().st_size > 100
+    assert doubled(fresh()) == doubled(without_a_compiler()) == [2, 4]
 
 
 def test_a_kernel_that_does_not_compile_reports_the_log(tmp_path, monkeypatch):
