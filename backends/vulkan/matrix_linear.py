@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 
 TILINGS = [
-    Tiling(128, 128, 32, 2, 4, 2),
+    Tiling(128, 128, 64, 2, 4, 1),
     Tiling(128, 128, 32, 2, 2, 1),
     Tiling(64, 64, 64, 2, 2, 2),
     Tiling(32, 64, 64, 2, 2, 2),
