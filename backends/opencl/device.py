@@ -1,5 +1,6 @@
 """OpenCL devices: finding them, and what each declares."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -140,6 +141,8 @@ class OpenCLDevice(Device):
 
 def open_devices() -> list[OpenCLDevice]:
     """Every usable device of every platform, hardware first."""
+    # PoCL would compile each kernel twice: for the binary that is cached, and again for the shape of its launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     handles: list[cl.Device] = []
     faults: list[str] = []
     try:
