@@ -6,14 +6,14 @@ from typing import Any
 
 import vulkan as vk
 
-from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, ffi, lib, listed, text
+from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, extension, ffi, listed, text
+from crosstie.backends.vulkan.instance import create_instance, validating
 from crosstie.core.errors import DeviceError, DeviceUnavailable
 
 OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "cooperative_matrix")
 _VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _MATRIX_EXTENSION, _BUDGET_EXTENSION = "VK_KHR_cooperative_matrix", "VK_EXT_memory_budget"
 _PUSH_EXTENSION = "VK_KHR_push_descriptor"
-_VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 _SUBGROUP_OPERATIONS = (
     vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
 )
@@ -109,7 +109,7 @@ def find_adapters() -> list[Adapter]:
     """Those that can run the kernels, discrete ones first and software ones last."""
     switched_off = _switched_off()
     try:
-        instance = _instance()
+        instance = create_instance()
         handles = list(listed("vkEnumeratePhysicalDevices", "VkPhysicalDevice", instance))
     except DeviceError as error:
         raise DeviceUnavailable(f"{error}; {_GET_A_DRIVER}") from None
@@ -118,27 +118,6 @@ def find_adapters() -> list[Adapter]:
     if not adapters:
         raise DeviceUnavailable(f"{'; '.join(map(str, found)) or 'no driver has a device'}; {_GET_A_DRIVER}")
     return sorted(adapters, key=lambda adapter: _PREFERRED_TYPES.index(adapter.kind))
-
-
-def _validating() -> bool:
-    return os.environ.get("CROSSTIE_VULKAN_VALIDATE", "0") not in ("", "0")
-
-
-def _instance() -> Handle:
-    application = vk.VkApplicationInfo(pApplicationName="crosstie", apiVersion=_VULKAN_1_3)
-    if not _validating():
-        return create("vkCreateInstance", "VkInstance", vk.VkInstanceCreateInfo(pApplicationInfo=application), NULL)
-    layers = listed("vkEnumerateInstanceLayerProperties", "VkLayerProperties")
-    if all(text(layer.layerName) != _VALIDATION_LAYER for layer in layers):
-        raise DeviceUnavailable("CROSSTIE_VULKAN_VALIDATE needs Khronos's layers: apt install vulkan-validationlayers")
-    checks = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
-    info = vk.VkInstanceCreateInfo(
-        pNext=vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=checks),
-        pApplicationInfo=application,
-        ppEnabledLayerNames=[_VALIDATION_LAYER],
-        ppEnabledExtensionNames=["VK_EXT_validation_features"],
-    )
-    return create("vkCreateInstance", "VkInstance", info, NULL)
 
 
 def _switched_off() -> set[str]:
@@ -216,13 +195,12 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         heaps=tuple(each.size for each in memory.memoryHeaps[0 : memory.memoryHeapCount]),
         storage_alignment=limits.minStorageBufferOffsetAlignment,
         storage_range=limits.maxStorageBufferRange,
-        validated=_validating() and _PUSH_EXTENSION in extensions,
+        validated=validating() and _PUSH_EXTENSION in extensions,
     )
 
 
 def _matrix_tile(instance: Handle, handle: Handle) -> int:
-    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-    query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+    query = extension("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", instance)
     count = ffi.new("uint32_t*")
     query(handle, count, NULL)
     shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [vk.VkCooperativeMatrixPropertiesKHR()] * count[0])

@@ -49,6 +49,11 @@ def chained(*structures: Any) -> Any:
     return structures[0]
 
 
+def extension(function: str, instance: Handle) -> Any:
+    """A function that the loader does not export."""
+    return ffi.cast(f"PFN_{function}", lib.vkGetInstanceProcAddr(instance, function.encode()))
+
+
 def text(characters: Any) -> str:
     return str(ffi.string(characters).decode(errors="replace"))
 

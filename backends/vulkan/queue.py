@@ -1,7 +1,6 @@
 """One queue of an open device. Each submission raises a timeline semaphore to its serial number."""
 
 import atexit
-import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +9,7 @@ import vulkan as vk
 
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.api import NULL, Handle, call, create, ffi, lib
+from crosstie.backends.vulkan.instance import raise_objections
 from crosstie.backends.vulkan.ranges import Hazards, Span
 from crosstie.core.device import Event
 from crosstie.core.errors import DeviceError, DeviceLost
@@ -136,29 +136,37 @@ class Queue:
         batch = [each for each in (self._open, commands) if each is not None]
         if not batch:
             return self._submitted
-        copies, self._open, self._open_copies = self._open, None, 0
-        self._batch[0 : len(batch)], self._submit.commandBufferCount = batch, len(batch)
-        self._signal[0] = self._submitted + 1
+        copies, serial = self._open, self._submitted + 1
+        self._batch[0 : len(batch)], self._submit.commandBufferCount, self._signal[0] = batch, len(batch), serial
         try:
+            self._open, self._open_copies = None, 0
             if copies is not None:
                 barrier(copies, TRANSFER, HOST)
                 self.call("vkEndCommandBuffer", copies)
+                self._spare.append((serial, copies))
             self.call("vkQueueSubmit", self._queue, 1, self._submit, NULL)
+            self._submitted = serial
         except DeviceError as error:
-            # Copies that were promised will never happen, so what the memory holds cannot be trusted.
+            # Work that was promised will never happen, so what the memory holds cannot be trusted.
             self._lost = self._lost or f"{self.adapter.name} could not take its queued work: {error}"
             raise DeviceLost(self._lost) from None
-        finally:
-            self._submitted += 1
-        if copies is not None:
-            self._spare.append((self._submitted, copies))
-        return self._submitted
+        except KeyboardInterrupt:
+            # Only the semaphore can tell whether the driver was reached.
+            self.call("vkQueueWaitIdle", self._queue)
+            self._submitted = self._counter()
+            if copies is not None and self._submitted < serial:
+                self._lost = f"{self.adapter.name} was interrupted while it was given work; start the program again"
+            raise
+        return serial
+
+    def _counter(self) -> int:
+        value = ffi.new("uint64_t*")
+        self.call("vkGetSemaphoreCounterValue", self.device, self._semaphore[0], value)
+        return int(value[0])
 
     def passed(self, serial: int) -> bool:
         if self._finished < serial <= self._submitted:
-            value = ffi.new("uint64_t*")
-            self.call("vkGetSemaphoreCounterValue", self.device, self._semaphore[0], value)
-            self._finished = min(value[0], self._submitted)
+            self._finished = min(self._counter(), self._submitted)
         return serial <= self._finished
 
     def wait(self, serial: int) -> None:
@@ -170,6 +178,7 @@ class Queue:
             if self.call("vkWaitSemaphores", self.device, self._wait, _POLL_NANOSECONDS) != vk.VK_TIMEOUT:
                 self._finished = serial
         self.collect()
+        raise_objections()
 
     def release(self, action: Callable[[], object]) -> None:
         """Run an action once the work queued so far is done. Any thread may ask, at any moment."""
@@ -191,8 +200,7 @@ class Queue:
 
     def _drain(self) -> None:
         """A driver that is unloaded while it works can crash the process on its way out."""
-        with contextlib.suppress(DeviceError):
-            self.wait(self._submitted)
+        lib.vkQueueWaitIdle(self._queue)
 
 
 class Point(Event):

@@ -24,12 +24,12 @@ def python(program, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
-class FailingDriver:
-    """The driver, but for one function that gives an error code."""
+class ChangedDriver:
+    """The driver, but for one function."""
 
-    def __init__(self, driver, function, code):
+    def __init__(self, driver, name, function):
         self._driver = driver
-        setattr(self, function, lambda *arguments: code)
+        setattr(self, name, function)
 
     def __getattr__(self, name):
         return getattr(self._driver, name)
@@ -38,7 +38,7 @@ class FailingDriver:
 def fail(monkeypatch, function, code):
     from crosstie.backends.vulkan import api
 
-    monkeypatch.setattr(api, "lib", FailingDriver(api.lib, function, code))
+    monkeypatch.setattr(api, "lib", ChangedDriver(api.lib, function, lambda *arguments: code))
 
 
 def test_a_transfer_larger_than_the_staging_ring_keeps_its_order():
@@ -99,6 +99,24 @@ def test_a_lost_device_stays_lost(monkeypatch, function):
     for call in (lambda: device.allocate(1), lambda: device.upload(host, region), device.record, device.free_memory):
         with pytest.raises(ct.DeviceLost):
             call()
+
+
+def test_an_interrupt_just_after_a_submission_loses_nothing(monkeypatch):
+    from crosstie.backends.vulkan import api
+
+    device, back, driver = private_device(), np.zeros(3, np.uint8), api.lib
+    region = Region(device.allocate(3), 0, 3)
+    device.upload(np.uint8([1, 2, 3]), region)
+
+    def interrupted(*arguments):
+        driver.vkQueueSubmit(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(api, "lib", ChangedDriver(driver, "vkQueueSubmit", interrupted))
+        device.record()
+    device.download(region, back)
+    assert back.tolist() == [1, 2, 3]
 
 
 def test_only_dependent_steps_have_a_barrier_between_them_and_each_is_timed(monkeypatch):

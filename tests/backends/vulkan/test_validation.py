@@ -13,24 +13,24 @@ def validated(program):
     result = python(program, CROSSTIE_VULKAN_VALIDATE="1")
     if "needs Khronos's layers" in result.stderr and "vulkan" not in os.environ.get("CROSSTIE_REQUIRE_DEVICES", ""):
         pytest.skip("Khronos's validation layers are not installed")
-    assert result.returncode == 0, result.stderr
-    return result.stdout + result.stderr
+    return result.returncode, result.stdout + result.stderr
 
 
 def test_the_layers_are_silent_on_a_whole_model(tmp_path):
-    assert not validated(f"""
+    assert validated(f"""
         from crosstie.plugins.architectures.tiny import write_tiny
         from crosstie.plugins.generation import load
         engine = load(write_tiny({str(tmp_path / "tiny.gguf")!r}, "qwen35", "Q4_0"), "vulkan", ctx=64, strict=True)
         with ct.timeline({str(tmp_path / "trace.json")!r}):
             engine.generate([1, 2, 3], max_tokens=2, ignore_eos=True)
         assert len(engine.generate([1, 2, 4], max_tokens=3, ignore_eos=True).ids) == 3
-    """)
+    """) == (0, "")
 
 
 def test_the_layers_notice_a_missing_barrier_between_kernels():
-    assert "SYNC-HAZARD-READ" in validated("""
+    status, output = validated("""
         from crosstie.backends.vulkan.ranges import Hazards
         Hazards.need_barrier = lambda *arguments: False
-        ct.jit(lambda x: ct.sum(ct.softmax(x), axis=0), "vulkan")(np.ones((4, 64), "f"))
+        ct.jit(lambda x: ct.sum(ct.softmax(x), axis=0), "vulkan").submit(np.ones((4, 64), "f")).result()
     """)
+    assert status == 1 and "DeviceError" in output and "SYNC-HAZARD-READ" in output
