@@ -130,7 +130,7 @@ def _printer(verbose: bool) -> Callable[[Result], None]:
         kind = result.message.partition("]")[0] if result.message.startswith("[") else result.case.partition("/")[0]
         shown[kind] += result.outcome in FAILURES
         failed = result.outcome in FAILURES and shown[kind] <= _SHOWN_PER_KERNEL
-        if failed or (result.message and (verbose or result.outcome == "pass")):
+        if failed or (verbose and result.outcome != "pass"):
             print(reports.line(result), file=sys.stderr, flush=True)
 
     return show

@@ -105,7 +105,7 @@ class Execution:
             graph = bench.record(case.family.function, **case.parameters)
         except Declined as reason:
             return result._replace(message=str(reason))
-        except (TraceError, ValueError, ZeroDivisionError, IndexError) as error:
+        except (TraceError, ValueError, ZeroDivisionError, IndexError, MemoryError) as error:
             raise UsageError(f"{case.id} is not a valid case: {error}") from None
         except UsageError:
             raise

@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstie.conformance.attachments import Unavailable
 from crosstie.conformance.bench import Bench
-from crosstie.conformance.data import Array, poisoned, random_values, random_weights
+from crosstie.conformance.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
 from crosstie.conformance.oracle import unfused
 from crosstie.core import ops
 from crosstie.core.capabilities import Refusal, tags_of
@@ -19,7 +19,6 @@ from crosstie.core.ops.recurrent import Recurrent
 _KEPT_CONSTANT_BYTES = 2**16
 _COMFORTABLE = 2**23
 """Elements of operands. The oracle holds each as a float64, so a larger node is cut down where its class allows."""
-_TOO_LARGE = 2**27
 
 
 def _views(node: Node) -> Iterator[View]:
@@ -114,7 +113,7 @@ class Probe:
         return Probe(_cut_down(lifted, device), constants)
 
     def build(self, bench: Bench) -> None:
-        if _size(self.node) > _TOO_LARGE:
+        if _size(self.node) > MOST_ELEMENTS:
             raise Unavailable("it is too large for the oracle, and no smaller node is of its class")
         twins: dict[Storage, Storage] = {}
         memory: dict[Storage, Array] = {}

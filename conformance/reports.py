@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from crosstie.conformance.cases.models import OWN_MODELS
 from crosstie.conformance.catalogue import UsageError
 from crosstie.conformance.certify import Run
 from crosstie.conformance.waivers import Waiver, waiver_for
@@ -115,6 +116,8 @@ class Report:
         decomposed = sum(_state(result) == "decomposed" for result in self.run.results)
         note = f" ({decomposed} of the passes decomposed)" if decomposed else ""
         yield f"{self.device} ({certificate.identity.description}): {counts}{note} in {self.seconds:.0f} s"
+        for result in (result for result in self.run.results if result.feature == OWN_MODELS):
+            yield f"  the model: {result.message}"
         for finding in certificate.disabled:
             first = results[finding.cases[0]]
             smallest = self.run.shrunk.get(first.case, first)

@@ -72,7 +72,7 @@ class Disabled:
 
 
 def _layouts(view: View) -> set[str]:
-    found = {"offset"} if view.offset else set()
+    found = {"offset"} if view.offset and view.span[0] else set()
     if view.contiguous:
         return found
     strides = [stride for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]

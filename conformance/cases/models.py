@@ -14,6 +14,7 @@ from crosstie.conformance.shadow import Shadow
 from crosstie.core.device import Device
 from crosstie.core.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
 
+OWN_MODELS = "own models"
 _ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "step35"]
 _TOKENS, _DECODED = 14, 3
 
@@ -57,7 +58,7 @@ def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> Non
             raise Wrong(f"logits are off by {usual:.2g} of their size, past {allowed}, though each node alone is right")
 
 
-@promise("own models", (), group="Programs", stage=Stage.PROGRAMS)
+@promise(OWN_MODELS, (), group="Programs", stage=Stage.PROGRAMS)
 def own_model(rig: Rig, digest: str = "") -> None:
     """Every node of a prompt and of a decode step, on the model's real weights and activations."""
     shadow = Shadow(rig)

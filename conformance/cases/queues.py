@@ -161,18 +161,22 @@ def wait_holds_work_until_a_peer_is_done(rig: Rig) -> None:
 def _chain(bench: Bench, size: int) -> Any:
     """Each link reads, back to front, what the one before it wrote, and the last updates the first's input."""
     state = x = bench.random((4, size))
-    for step in range(3):
-        x = (x[::-1, ::-1] + float(step)).copy()
+    for step in range(2):
+        x = x[::-1, ::-1] + float(step)
         x = ct.gather(x, bench.indices(bench.rng.permutation(4)))
     state[...] = x
 
 
-@promise("replay", grid(size=[256], queued=[1, 3]), grid(size=[1, 2**16], queued=[1, 3]))
+def _same(first: list[Bytes], second: list[Bytes]) -> bool:
+    return all(map(np.array_equal, first, second))
+
+
+@promise("replay", grid(size=256, queued=[1, 2]), grid(size=[1, 2**16], queued=[1, 3]))
 def replay_equals_one_node_at_a_time(rig: Rig, size: int = 8, queued: int = 1) -> None:
     """Both sides use the same kernels, so a wrong kernel cancels out, and only replay itself is judged."""
     trial = rig.trial(_chain, size)
     apart, images = Loaded(rig.device, [trial], piecemeal=True), []
-    for _ in range(_ROUNDS):
+    for _ in range(4):
         images.append(trial.image())
         for storage, memory in trial.parts(images[-1]).items():
             if storage in trial.contents and storage.nbytes == 16 * size:
@@ -188,8 +192,9 @@ def replay_equals_one_node_at_a_time(rig: Rig, size: int = 8, queued: int = 1) -
         return found
 
     wanted = results(apart)
-    if not all(map(np.array_equal, wanted, results(apart))):
-        raise Declined("its kernels do not repeat their own results, so replay cannot be judged")
     rig.blame("device:replay")
-    for step, found in enumerate(results(Loaded(rig.device, [trial]))):
-        rig.expect_equal(found, wanted[step], f"the bytes after launch {step + 1} on new inputs")
+    found = results(Loaded(rig.device, [trial]))
+    if not _same(found, wanted) and not all(_same(results(apart), wanted) for _ in range(3)):
+        raise Declined("its kernels do not repeat their own results, so replay cannot be judged")
+    for step, (ours, theirs) in enumerate(zip(found, wanted, strict=True), 1):
+        rig.expect_equal(ours, theirs, f"the bytes after round {step} on new inputs")

@@ -1,0 +1,77 @@
+import pytest
+
+from crosstie.conformance.bench import Bench
+from crosstie.conformance.catalogue import UsageError, catalogue, families, matching, parse
+from crosstie.conformance.certify import Options, run_suite
+from crosstie.conformance.first_use import CONTRACT_CASES
+from crosstie.core import ops
+from crosstie.core.capabilities import FIXED_TAGS, tags_of
+from crosstie.core.dtypes import ELEMENT_TYPES, WEIGHT_TYPES
+from crosstie.core.expr import FUNCTIONS
+from crosstie.core.fusions import SHARED_RULES
+from crosstie.core.graph import Op
+from tests.conformance.planted import Good
+
+
+def test_there_are_two_thousand_cases_and_each_id_gives_its_case_back():
+    cases = catalogue(Good())
+    assert len(cases) >= 2000
+    assert all(parse(each.id).parameters == each.parameters for each in cases)
+    assert set(CONTRACT_CASES) <= {each.id for each in catalogue(Good(), quick=True)}
+
+
+def test_the_quick_cases_reach_every_op_function_type_layout_and_rule():
+    device, tags = Good(), set()
+    cases = catalogue(device, quick=True)
+    for each in (each for each in cases if each.family.traced):
+        graph = Bench(device, each.rng()).record(each.family.function, **each.parameters)
+        tags.update(tag for node in graph.nodes for tag in tags_of(node, ""))
+    kinds = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Op)]
+    wanted = {f"op:{kind.name}" for kind in kinds if kind is not ops.Fused}
+    wanted |= {f"function:{name}" for name in FUNCTIONS} | {f"dtype:{each}" for each in (*ELEMENT_TYPES, *WEIGHT_TYPES)}
+    wanted |= set(FIXED_TAGS) - {"size:huge", "size:empty", "mode:invariant"}
+    assert wanted - tags == set()
+    assert {rule.name for rule in SHARED_RULES} <= {each.feature for each in cases}
+
+
+def test_a_case_is_seeded_by_its_id():
+    first, again, other = (parse(each).rng().random() for each in ("softmax/n=5", "softmax/rows=4,n=5", "softmax/n=6"))
+    assert first == again != other
+
+
+def test_patterns_need_all_their_words():
+    found = [
+        each.id for each in matching(catalogue(Good(), quick=True), ["LINEAR q4_k !expert !fused", "steady top*k"])
+    ]
+    assert "linear/dtype=Q4_K" in found and "steady/op=top_k" in found
+    assert not [each for each in found if "expert" in each or "Q4_0" in each]
+
+
+@pytest.mark.parametrize(
+    "case, words",
+    [
+        ("nothing", "no case 'nothing'"),
+        ("softmax/m=1", "no parameter 'm'"),
+        ("softmax/n=-1", "whole number"),
+        ("softmax/layout=odd", "no layout 'odd'"),
+        ("softmax/n=0", "nothing to compute"),
+        ("softmax/n=99999999999", "too large"),
+        ("linear/dtype=Q4_K,k=100", "whole blocks"),
+        ("top_k/k=100", "not a valid case"),
+    ],
+)
+def test_a_bad_id_is_refused_with_its_cause_and_disables_nothing(case, words, cache):
+    with pytest.raises(UsageError, match=words):
+        run_suite(Good(), Options(cases=(case,)))
+    assert not list(cache.glob("certificates/*/*.json"))
+
+
+@pytest.mark.slow
+def test_no_case_is_dead(cache, install):
+    """A device that declares everything runs every case, and passes."""
+    device = Good()
+    install(device, Good(device.simulation))
+    run = run_suite(device, Options(supervised=False))
+    assert [result for result in run.results if result.outcome != "pass"] == []
+    assert {result.case.partition("/")[0] for result in run.results} == families().keys() - {"node", "own_model"}
+    assert {feature.status for feature in run.certificate.features} == {"native"}

@@ -1,0 +1,148 @@
+import json
+import shlex
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.core import certificates
+from tests.conformance.planted_plugin import DESCRIPTION
+
+SCANS = ("--device", "planted", "--quick", "-k", "cumsum", "--in-process")
+FAULT = "cumsum_takes_strides_as_unsigned"
+
+
+def scan_plan(device):
+    return ct.jit(lambda x: ct.cumulative_sum(x[:, ::-1], -1), device).plan(np.ones((2, 9)))
+
+
+def test_a_good_device_passes_and_its_name_stays_text(planted, conform, tmp_path):
+    planted()
+    status, out, _ = conform(*SCANS, "--junit", tmp_path / "r.xml", "--out", tmp_path / "c.json")
+    assert status == 0 and "<b>[red]Card[/] &" in out and "\x1b" not in out
+    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("failures") == "0"
+    assert certificates.read(tmp_path / "c.json").identity.description == DESCRIPTION
+
+
+def test_a_failure_is_shrunk_repeatable_reported_and_cited_by_the_plan(planted, conform, tmp_path):
+    device = planted(FAULT)
+    status, out, _ = conform(*SCANS, "--json", "--junit", tmp_path / "r.xml")
+    (report,) = json.loads(out)
+    assert status == 1 and report["device"] == "planted:0" and report["counts"]["wrong"] == 1
+    assert report["disabled"][0]["tags"] == ["kernel:plain", "layout:reversed", "op:cumsum"]
+    repeat = report["failures"][0]["repeat"]
+    assert repeat.endswith("--case cumsum/layout=reversed,rows=1,n=2")
+    assert ElementTree.parse(tmp_path / "r.xml").find(".//failure").text == repeat
+    assert "the case cumsum/layout=reversed failed" in scan_plan(device).explain()
+    status, _, err = conform(*shlex.split(repeat)[2:], "--in-process")
+    assert status == 1 and "WRONG" in err
+    (row,) = [each for each in certificates.load(device).features if each.name == "cumsum"]
+    assert row.status == "partial" and "layout:reversed" in row.limits[0].tags
+
+
+def test_a_failure_outlasts_a_new_driver_until_it_is_retested(planted, conform):
+    planted(FAULT)
+    conform(*SCANS)
+    device = planted(driver="2")
+    assert scan_plan(device).fallbacks
+    assert conform("--device", "planted", "--case", "softmax", "--in-process")[0] == 0
+    results = certificates.load(device).results
+    assert [case for case, result in results.items() if not result.stale] == ["softmax"]
+    assert scan_plan(device).fallbacks
+    assert conform(*SCANS)[0] == 0
+    assert not scan_plan(device).fallbacks
+
+
+def test_a_crash_costs_one_case(planted, conform):
+    planted("integer_scan_crashes")
+    cases = ["cumsum/n=7", "cumsum/dtype=i32", "cumsum/n=9"]
+    status, out, _ = conform(
+        "--device", "planted", "--json", "-j1", "--no-shrink", *(f"--case={each}" for each in cases)
+    )
+    (report,) = json.loads(out)
+    assert status == 1 and report["cases"] == dict(zip(cases, ["native", "crash", "native"], strict=True))
+    assert "Segmentation fault" in report["failures"][0]["message"]
+
+
+def test_a_waiver_excuses_only_its_own_fault_and_leaves_it_disabled(planted, conform, tmp_path):
+    waivers = tmp_path / "waivers.toml"
+    text = """version = 1
+[[waiver]]
+backend = "planted"
+device = "*Card* 1"
+tags = "op:cumsum layout:reversed"
+fault = "The compiler drops the sign of an index."
+reproduction = "Compile a[-i] at -O2."
+"""
+    waivers.write_text(text, "utf-8-sig", newline="\r\n")
+    device = planted(FAULT)
+    status, out, _ = conform(*SCANS, "--waivers", waivers)
+    assert status == 0 and "waived: The compiler drops" in out and scan_plan(device).fallbacks
+    for fault, driver in ((FAULT, "2"), ("scan_forgets_its_carry", "1")):
+        planted(fault, driver)
+        assert conform(*SCANS, "--waivers", waivers, "--no-shrink")[0] == 1
+    waivers.write_text(text.replace("Compile a[-i] at -O2.", ""))
+    assert "reproduction" in conform(*SCANS, "--waivers", waivers)[2]
+
+
+def test_losing_a_kernel_is_worse_than_the_baseline(planted, conform, tmp_path, monkeypatch):
+    device = planted()
+    softmax = ("--device", "planted", "--case", "softmax", "--in-process")
+    (tmp_path / "before.json").write_text(conform(*softmax, "--json", "--out", tmp_path / "certificate.json")[1])
+    monkeypatch.setattr(device, "kernels", lambda node: [] if node.op.name == "softmax" else ["plain"])
+    for baseline in ("before.json", "certificate.json"):
+        status, out, _ = conform(*softmax, "--baseline", tmp_path / baseline)
+        assert status == 1 and "worse than the baseline: softmax: native -> decomposed" in out
+
+
+def test_a_case_that_no_device_runs_is_reported(cache, conform):
+    status, _, err = conform("--device", "reference", "--case", "event_completes_a_download", "--in-process")
+    assert status == 0 and "No device here ran 1 of the cases: event_completes_a_download" in err
+
+
+def test_disabling_by_hand(planted, conform):
+    device = planted()
+    assert conform("--device", "planted", "--disable", "op:cumsum, LAYOUT:reversed")[0] == 0
+    assert conform(*SCANS)[0] == 0
+    assert "disabled by hand" in scan_plan(device).explain()
+    assert conform("--device", "planted", "--enable", "layout:reversed op:cumsum")[0] == 0
+    assert not scan_plan(device).fallbacks
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["--disable", "op:cumsun"], "op:cumsum"),
+        (["--disable", ""], "give one"),
+        (["--enable", "op:map"], "not among"),
+        (["-k", "no such thing"], "no case matches"),
+        (["--baseline", "missing.json"], "cannot read the baseline"),
+        (["--baseline", __file__], "neither a certificate"),
+        (["--junit", "missing/report.xml"], "folder does not exist"),
+        (["--model", "missing.gguf"], "missing.gguf"),
+        (["--model", "m.gguf", "--quick"], "leave out"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(arguments, words, planted, conform, cache):
+    status, _, err = conform("--device", "planted", *arguments)
+    assert status == 1 and words in err and not certificates.stored()
+
+
+def test_results_that_cannot_be_stored_are_still_printed(planted, conform, cache):
+    planted()
+    cache.write_text("a file where the folder should be")
+    status, out, err = conform(*SCANS)
+    assert status == 1 and "pass" in out and "set CROSSTIE_CACHE to a writable folder" in err
+
+
+def test_a_model_names_its_first_departing_node(planted, conform, tmp_path):
+    from crosstie.plugins.architectures.tiny import write_tiny
+
+    model = write_tiny(tmp_path / "tiny.gguf", "llama", "Q8_0", layers=1)
+    planted()
+    status, out, _ = conform("--device", "planted", "--model", model, "--in-process")
+    assert status == 0 and "nodes agree with the reference" in out
+    planted("fused_norm_forgets_its_weight")
+    status, out, _ = conform("--device", "planted", "--model", model, "--in-process")
+    assert status == 1 and "the first departure is at node" in out and "blk.0.attn_q.weight" in out

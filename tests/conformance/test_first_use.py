@@ -1,0 +1,106 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.conformance.bench import Bench
+from crosstie.conformance.probes import Probe
+from crosstie.core import certificates
+from crosstie.core.capabilities import tags_of
+from crosstie.core.dtypes import Q4_K
+from tests.conformance.faults import FAULTS
+from tests.conformance.planted import Good
+
+SCRIPT = """
+import sys
+import numpy as np
+import crosstie as ct
+
+print(np.asarray(ct.jit(ct.cumulative_sum, "planted")(np.int32([1, 2, 3]))))
+print("crosstie.conformance.certify" in sys.modules, "pytest" in sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def checking(monkeypatch, cache):
+    monkeypatch.delenv("CROSSTIE_CHECK", raising=False)
+
+
+def add_one(device, **options):
+    return np.asarray(ct.jit(lambda x: x + 1, device, **options)(np.zeros(13, np.float32)))
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_survives_a_crashing_kernel_and_remembers(planted, tmp_path):
+    planted("integer_scan_crashes")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    first, second = (
+        subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True) for _ in "12"
+    )
+    assert first.stdout == "[1 3 6]\nTrue False\n" and "op:cumsum is disabled" in first.stderr
+    assert (second.stdout, second.stderr) == ("[1 3 6]\nFalse False\n", "")
+
+
+def test_a_device_without_a_name_is_checked_here_and_routed_round(capsys, conform, install):
+    device = FAULTS["map_drops_its_tail"].devices()[0]
+    assert not (add_one(device, check=False) == 1).all()
+    assert (add_one(device) == 1).all()
+    assert "op:map size:ragged is disabled" in capsys.readouterr().err
+    assert not ct.jit(lambda x: x + 1, device).plan(np.zeros(16, np.float32)).fallbacks
+    (case,) = [case for case, r in certificates.load(device).results.items() if case[:4] == "node" and r.repeat]
+    install(device)
+    assert conform("--device", "planted", "--case", case, "--in-process")[0] == 1
+
+
+def test_a_device_that_workers_cannot_open_is_checked_here(install, capsys):
+    device = Good()
+    install(device)
+    assert (add_one(device) == 1).all()
+    assert "tested in this process instead" in capsys.readouterr().err
+    assert certificates.load(device).counts["pass"] > 5
+
+
+def test_only_what_is_new_is_checked():
+    device = Good()
+    add_one(device)
+    known = set(certificates.load(device).results)
+    ct.jit(lambda x: x + 5, device)(np.zeros(21, np.float32))
+    assert set(certificates.load(device).results) == known
+    ct.jit(ct.softmax, device)(np.zeros(21, np.float32))
+    assert [case[:16] for case in set(certificates.load(device).results) - known] == ["node/op=softmax,"]
+
+
+def test_the_flag_skips_it(monkeypatch):
+    monkeypatch.setenv("CROSSTIE_CHECK", "0")
+    add_one(Good())
+    assert not certificates.stored()
+
+
+@pytest.mark.parametrize("damage", ["cut", "newer", "unwritable"])
+def test_a_certificate_that_cannot_be_used_gives_a_message_and_no_false_pass(damage, cache, capsys):
+    device = Good()
+    path = certificates.path_of(device)
+    if damage == "unwritable":
+        cache.write_text("a file where the folder should be")
+    else:
+        add_one(device)
+        text = path.read_text()
+        path.write_text(text[:-40] if damage == "cut" else text.replace('"version": 1', '"version": 2'))
+    device.fault = FAULTS["map_drops_its_tail"]
+    assert (add_one(device) == 1).all()
+    assert {"cut": "is damaged", "newer": "upgrade", "unwritable": "writable folder"}[damage] in capsys.readouterr().err
+    assert damage != "newer" or '"version": 2' in path.read_text()
+
+
+def test_a_large_node_is_cut_down_within_its_class():
+    device = Good()
+    weights = [ct.lazy_constant(pytest.fail, (14336, 4096), Q4_K) for _ in range(2)]
+    step = ct.jit(lambda x: ct.silu(ct.linear(x, weights[0])) * ct.linear(x, weights[1]), device, check=False)
+    (node,) = step.plan(np.zeros((16, 4096), np.float32)).graph.nodes
+    bench = Bench(device, np.random.default_rng(0))
+    Probe.of(node, device).build(bench)
+    (small,) = bench.routed
+    assert tags_of(small, small.kernel) == tags_of(node, node.kernel)
+    assert small.inputs[1].shape[1] == 4096 and small.inputs[1].shape[0] <= 1024
