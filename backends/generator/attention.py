@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
@@ -36,7 +37,7 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
     splits = 1 if prompt else 2 if target.software else 32
     sharing = heads // key_heads
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
-    span = {"context": keys.shape[1], "window": min(node.op.window, 2**31 - 1), "splits": splits}
+    span: dict[str, Any] = {"context": keys.shape[1], "window": min(node.op.window, 2**31 - 1), "splits": splits}
 
     scratch, builder = Scratch(), Builder(target, _THREADS)
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)

@@ -1,6 +1,7 @@
 """Causal convolution and the gated delta rule, with snapshots written where the node says."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
@@ -49,7 +50,13 @@ def _delta(node: Node, target: Target) -> Sequence[Launch]:
     views = {"q": q, "keys": keys, "gate": gate, "cache": cache, "snapshots": node.outputs[1]}
     whole = {name: key_size == 4 * lanes * quads and aligned(view) for name, view in views.items()}
     per_sequence = ceil_div(heads * size * lanes, builder.threads)
-    context = {"op": node.op, "lanes": lanes, "quads": quads, "whole": whole, "per_sequence": per_sequence}
+    context: dict[str, Any] = {
+        "op": node.op,
+        "lanes": lanes,
+        "quads": quads,
+        "whole": whole,
+        "per_sequence": per_sequence,
+    }
     return [builder.launch("gated_delta", sequences * per_sequence, **context)]
 
 

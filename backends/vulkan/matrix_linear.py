@@ -90,7 +90,9 @@ def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: Vie
     builder = Builder(target, tiling.down * tiling.across * target.subgroup)
     builder.read("x", parts.x)
     builder.write("y", y)
-    weights, layouts, operands, reads = {}, {}, {}, {}
+    weights: dict[str, View] = {}
+    operands: dict[str, View] = {}
+    layouts, reads = {}, {}
     for index in result.reads:
         if index < len(parts.weights):
             name = f"w{len(weights)}"
