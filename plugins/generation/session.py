@@ -16,7 +16,9 @@ from crosstie.plugins.generation.errors import ContextExceeded, GenerationError
 from crosstie.plugins.generation.executables import Executables
 from crosstie.plugins.generation.slots import Limits, Slot
 
-SHORTEST_CHUNK = 16
+# Each width is compiled apart. A processor pays for a padded row as for a real one, so it gets more of them.
+PROCESSOR_WIDTHS = (4, 8, 16, 24, 32, 48, 64, 96)
+ACCELERATOR_WIDTHS = (16,)
 SHORTEST_SPAN = 256
 
 
@@ -39,6 +41,7 @@ class Session:
         self.prompt_end = ct.zeros((1, 1, model.width), ct.f32, self.last)
         """The hidden state of the last token that `read` was given."""
         self._whole_cache = all(device.capabilities.live_context for device in placement)
+        self._padding_is_dear = any(device.synchronous and not device.compiles_graphs for device in placement)
 
     def allocate(self, memories: Sequence[Memory], device: ct.Device) -> State:
         """State that rolls back and is reused together with the model's own."""
@@ -86,10 +89,9 @@ class Session:
         return Batch._make([*arrays, self.limits.context, self.span(int(positions.max()) + 1), snapshots, 0])
 
     def chunk_width(self, count: int) -> int:
-        """The rows that `count` tokens of a prompt run as. A short chunk is cheap to pad, and dear to compile."""
-        width = max(power_of_two(count), SHORTEST_CHUNK)
-        between = width // 4 * 3
-        return min(between if count <= between > 2 * SHORTEST_CHUNK else width, self.limits.chunk)
+        """The rows that `count` tokens of a prompt run as."""
+        widths = PROCESSOR_WIDTHS if self._padding_is_dear else ACCELERATOR_WIDTHS
+        return min(next((width for width in widths if width >= count), power_of_two(count)), self.limits.chunk)
 
     def read(self, slot: Slot, ids: Sequence[int]) -> ct.Pending:
         """Queue the next chunk of a sequence whose first `slot.length` tokens are in the slot."""
