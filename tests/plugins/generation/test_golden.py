@@ -19,7 +19,7 @@ def test_golden_tokens(device):
     """Drivers that imitate a GPU, and the reference, get one short case."""
     short = device == "reference" or require_device(device).info.software
     cases, tokens = (1, 4) if short else (len(PROMPTS), 32)
-    engine = load(GOLDEN["model"], device, ctx=512, strict=True)
+    engine = load(GOLDEN["model"], device, ctx=1024, strict=True)
     assert finish(engine, PROMPTS[:cases], tokens) == [reply[:tokens] for reply in REPLIES[:cases]]
 
 
@@ -27,8 +27,8 @@ def test_golden_tokens(device):
 @pytest.mark.parametrize("quant", [None, "Q4_0"])
 def test_real_text_is_the_same_at_every_draft_length_alone_or_among_four(quant):
     target, drafts = open_model(GOLDEN["model"], quant), open_model(GOLDEN["model"], "Q8_0" if quant else "Q4_0")
-    expected = finish(load(target, "cpu", ctx=512), PROMPTS, 32)
-    engine = load(target, "cpu", ctx=512, parallel=4, draft=4, draft_model=drafts)
+    expected = finish(load(target, "cpu", ctx=1024), PROMPTS, 32)
+    engine = load(target, "cpu", ctx=1024, parallel=4, draft=4, draft_model=drafts)
     for engine.draft in range(5):
         assert finish(engine, PROMPTS, 32) == expected
         assert finish(engine, PROMPTS[:1], 32) == expected[:1]
