@@ -11,6 +11,8 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+NOTE = b"The model was trained for 256 tokens, so its text may be poor beyond them.\n"
+
 
 def start(model, *arguments, **streams):
     command = [sys.executable, "-m", "crosstie", "run", model, "--device", "reference", "--ignore-eos", *arguments]
@@ -22,14 +24,14 @@ def test_ctrl_c_stops_a_reply_quietly(model):
     with start(model, "hello") as process:
         process.stdout.read(4)
         process.send_signal(signal.SIGINT)
-        assert (process.communicate(timeout=30)[1], process.returncode) == (b"", 128 + signal.SIGINT)
+        assert (process.communicate(timeout=30)[1], process.returncode) == (NOTE, 128 + signal.SIGINT)
 
 
 def test_a_reader_that_leaves_stops_it_quietly(model):
     with start(model, "hello") as process:
         process.stdout.read(4)
         process.stdout.close()
-        assert (process.stderr.read(), process.wait(30)) == (b"", 1)
+        assert (process.stderr.read(), process.wait(30)) == (NOTE, 1)
 
 
 def test_at_a_terminal_ctrl_c_ends_the_reply_and_the_chat_goes_on(model):

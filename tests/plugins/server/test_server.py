@@ -199,10 +199,16 @@ def test_a_failed_step_costs_its_requests_and_a_lost_device_the_servers_health(s
     assert ask(server, "GET", "/health")[0] == 503
 
 
-def test_shutting_down_ends_open_replies_with_an_error(start):
+def test_shutting_down_ends_open_replies_with_an_error_and_waits_for_no_client(start, capfd):
     server = start()
     server.moving.clear()
+    stalled = send(server, "POST", "/v1/completions", None, {"Content-Length": "50"})
     stream = chat(server.client(), stream=True)
     server.server.should_exit = True
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
+    server.moving.set()
+    with pytest.raises(ConnectionError):
+        stalled.getresponse()
+    server.close()
+    assert capfd.readouterr().err == ""
