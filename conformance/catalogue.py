@@ -20,8 +20,8 @@ from crosstie.core.device import Device
 from crosstie.core.dtypes import DType, dtype_of
 from crosstie.core.errors import Error
 
-_MODULES = ("memory", "queues", "elementwise", "primitives", "rows", "weights", "attention", "recurrent", "rules")
-_MODULES += ("hard", "invariance", "programs", "models", "speed", "nodes")
+_MODULES = ["memory", "queues", "elementwise", "primitives", "rows", "weights", "attention", "recurrent", "rules"]
+_MODULES += ["hard", "invariance", "programs", "models", "speed", "nodes"]
 
 Grid = Sequence[Mapping[str, Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -112,7 +112,7 @@ class Session:
     def run(self, cases: Sequence[Case], seen: Callable[[Result], None] = lambda result: None, title: str = "") -> None:
         with progress(title or f"Testing {self.device}", len(cases)) as advance:
             for stage in Stage:
-                chosen = [each for each in cases if each.family.stage is stage]
+                chosen = list({each.id: each for each in cases if each.family.stage is stage}.values())
                 for result in self._run_stage(stage, chosen) if chosen else ():
                     self.results[result.case] = result
                     advance(1)

@@ -15,9 +15,11 @@ from crosstie.conformance.probes import Probe
 from crosstie.core import certificates
 from crosstie.core.certificates import FAILURES, Result
 from crosstie.core.device import Device
+from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node
 
-_OPTIONS = Options(jobs=min(os.cpu_count() or 1, 2), shrink=False)
+_PLAIN_CASES = ("map_layout", "copy", "reduce", "matmul")
+_CASES_WORTH_A_WORKER = 8
 
 
 def _relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
@@ -39,9 +41,14 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
     def work(session: Session) -> None:
         session.run([parse(case) for case in (*contract, *probes)], title=f"First use: checking {device}")
         if failures := [result for result in session.results.values() if result.outcome in FAILURES]:
-            session.run(_relatives(device, failures), title=f"Narrowing a fault of {device}")
+            others = [parse(case) for case in _PLAIN_CASES]
+            session.run([*_relatives(device, failures), *others], title=f"Narrowing a fault of {device}")
+            if all(session.results[case].outcome == "crash" for case in _PLAIN_CASES):
+                # The fault is outside the kernels, in the compiler say, so nothing is held against them.
+                raise DeviceError(f"{device} cannot run any kernel: {session.results[_PLAIN_CASES[0]].message}")
 
-    run = in_session(device, opener_of(device) if portable else None, _OPTIONS, work)
+    jobs = min(os.cpu_count() or 1, 2 if len(probes) >= _CASES_WORTH_A_WORKER else 1)
+    run = in_session(device, opener_of(device) if portable else None, Options(jobs=jobs, shrink=False), work)
     known = {finding.tags for finding in before.disabled} if before else set()
     for finding in run.certificate.disabled:
         if finding.tags not in known:

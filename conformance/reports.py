@@ -82,7 +82,8 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        return any(not self.waiver(result) for result in self.failures) or bool(self.changes(better=False))
+        untested = self.run.certificate.disqualified and not self.failures
+        return bool(untested or self.changes(better=False) or not all(map(self.waiver, self.failures)))
 
     def as_json(self) -> dict[str, Any]:
         certificate = self.run.certificate

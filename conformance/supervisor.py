@@ -23,9 +23,11 @@ from crosstie.core.errors import DeviceUnavailable
 
 Opener = str | Callable[[], Device]
 """How a worker gets the device: by its name, or from a function that can be pickled."""
-Item, Answer = TypeVar("Item"), TypeVar("Answer")
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 _START_SECONDS = 120
+_EXIT_SECONDS = 5
 _FATAL_BEFORE_AVOIDING = {"timeout": 3, "crash": 12}
 
 
@@ -84,7 +86,7 @@ class Worker:
             if (
                 stop.outcome == "crash"
                 and results
-                and not any(each.outcome in FAILURES or each.message for each in results)
+                and not any(each.outcome in (*FAILURES, "not run") for each in results)
             ):
                 message = f"it crashed among {len(left) - 1} other cases, but none does alone: {stop.message}"
                 results[0] = with_outcome(results[0], "flaky", message, [Check(tags, "flaky")] * ("op:" in tags))
@@ -93,9 +95,9 @@ class Worker:
             return []
         result = result or Result(left[0], parse(left[0]).feature, "not run")
         kernel = ":".join(tag.partition(":")[2] for tag in reversed(tags.split()) if tag.startswith(("op:", "kernel:")))
-        check = Check(tags, stop.outcome)
-        self.fatal.append(check)
-        result = with_outcome(result, stop.outcome, f"[{kernel}] " * bool(kernel) + stop.message, [check] * bool(tags))
+        checks = [Check(tags, stop.outcome)] if tags and stop.outcome in FAILURES else []
+        self.fatal += checks
+        result = with_outcome(result, stop.outcome, f"[{kernel}] " * bool(kernel) + stop.message, checks)
         if following:
             return self.run(replace(job, cases=(result.case,), so_far=result, first_variant=following), avoiding)
         return [result]
@@ -113,23 +115,25 @@ class ProcessWorker(Worker):
     def _start(self) -> None:
         if self._closed:
             raise DeviceUnavailable("the run was stopped")
-        ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "CROSSTIE_CHECK": "0"}
-        command = [sys.executable, "-P", "-m", "crosstie.conformance.worker", str(theirs.fileno())]
-        with theirs:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            ours, theirs = socket.socketpair()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable or "", "-P", "-m", "crosstie.conformance.worker", str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise CannotReopen(f"a worker process for {self.device} cannot be started: {error}") from None
         self._connection = Connection(ours.detach())
         try:
-            self._send(sys.path)
             self._send(self._opener)
             kind, found = self._receive(_START_SECONDS)
         except _Stopped as stop:
@@ -149,27 +153,38 @@ class ProcessWorker(Worker):
                 kind, value = self._connection.recv()
                 return kind, value
         except (EOFError, OSError):
-            raise _Stopped("crash", self._kill(wait=True)) from None
+            raise self._ended() from None
         self._kill()
         raise _Stopped("timeout", f"no answer in {seconds:g} s")
 
-    def _kill(self, wait: bool = False) -> str:
-        """End the child and whatever it started. Gives how it ended, and its last words."""
-        process, self._process = self._process, None
+    def _ended(self) -> _Stopped:
+        """How the child ended by itself, with its last words."""
+        process = self._process
         if process is None:
-            return "the worker was stopped"
+            return _Stopped("not run", "the run was stopped")
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5 if wait else 0)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        status = process.wait()
-        self._connection.close()
-        with self._log as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - 2**14, 0))
-            before, fatal, stack = log.read().decode(errors="replace").partition("Fatal Python error")
+            process.wait(_EXIT_SECONDS)
+        status = process.returncode
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2**14, 0))
+        before, _, stack = self._log.read().decode(errors="replace").partition("Fatal Python error")
+        self._kill()
+        if status == -signal.SIGKILL:
+            return _Stopped("not run", "its worker was killed from outside, perhaps because the host ran out of memory")
         frames = [line.strip().rpartition("/")[2].replace('"', "") for line in stack.splitlines() if "File " in line]
-        ending = signal.strsignal(-status) if status < 0 else f"the worker exited with status {status}"
-        return "; ".join([str(ending), *before.strip().splitlines()[-2:], *frames[:1]])
+        ending = signal.strsignal(-status) if (status or 0) < 0 else f"the worker exited with status {status}"
+        return _Stopped(
+            "crash", "; ".join([str(ending), *map(str.strip, before.strip().splitlines()[-2:]), *frames[:1]])
+        )
+
+    def _kill(self) -> None:
+        """End the child, and any compiler that it started."""
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._connection.close()
+            self._log.close()
 
     def _results(self, job: Job) -> Iterator[Result]:
         if self._process is None:

@@ -127,7 +127,7 @@ def _products(x: Array, weights: Array, dtype: DType, y: Array) -> Array:
     lengths = np.sqrt(np.einsum("...k,...k", weights, weights))[..., None, :]
     slack = _summing(x.shape[-1]) * _length(x) * lengths
     if dtype is f32:
-        return slack
+        return np.asarray(slack)
     # Independent roundings of at most `errors` each; the largest weight makes this more than four deviations.
     errors = ROUNDING[bf16] * abs(x)
     if dtype.quantised:

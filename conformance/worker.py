@@ -30,7 +30,6 @@ def _healthy(device: Device) -> bool:
 
 
 def serve(connection: Connection) -> None:
-    sys.path[:] = connection.recv()
     try:
         source = connection.recv()
         device = find_device(source) if isinstance(source, str) else source()

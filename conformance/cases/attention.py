@@ -132,7 +132,7 @@ def cached_attention(
         positions[:, max(tokens * 2 // 3, 1) :] = -1
         positions[1::2], slots[1::2] = -1, -1
     q = bench.random((sequences, tokens, 2 * group, size), f32, layout, scale=SHARP)
-    caches = (bench.array(each, dtype, cache) for each in (keys, values))
+    caches = bench.array(keys, dtype, cache), bench.array(values, dtype, cache)
     return bench.into(
         ct.cached_attention(q, *caches, bench.indices(slots), bench.indices(positions), window=window), into
     )

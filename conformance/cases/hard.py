@@ -64,7 +64,8 @@ def rows_that_see_nothing(bench: Bench, dtype: DType = f32) -> None:
     bench.special = True
     mask = np.zeros((1, 2, 32, 32))
     mask[:, :, :14], mask[:, :, 20] = -np.inf, -np.inf
-    mixed = ct.attention(*(bench.random((1, 2, 32, 64), dtype) for _ in range(3)), bench.array(mask))
+    q, k, v = (bench.random((1, 2, 32, 64), dtype) for _ in range(3))
+    mixed = ct.attention(q, k, v, bench.array(mask))
     bench.expect(mixed[:, :, :14], 0)
     bench.expect(mixed[:, :, 20], 0)
 

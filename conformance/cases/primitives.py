@@ -1,5 +1,8 @@
 """The primitives other than `Map`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 import crosstie as ct
@@ -228,7 +231,7 @@ def steady(bench: Bench, op: str = "map") -> object:
     """Many launches give the same bits. A fault that shows one time in five escapes once in 7,000 runs."""
     bench.launches = 40
     x = bench.random((8, 1024))
-    programs = {
+    programs: dict[str, Callable[[], Any]] = {
         "map": lambda: x * x,
         "copy": x.copy,
         "reduce": lambda: ct.sum(x, -1),

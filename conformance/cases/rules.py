@@ -1,5 +1,6 @@
 """Rewrite rules. A fused node is judged against the oracles of the nodes that it replaced."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,7 @@ def attention_block(
 )
 def written_in_place(bench: Bench, op: str = "map") -> None:
     bench.rule, x = "write_in_place", bench.random((4, 32))
-    programs = {
+    programs: dict[str, Callable[[], Any]] = {
         "map": lambda: x * 2,
         "softmax": lambda: ct.softmax(x),
         "rms_norm": lambda: ct.rms_norm(x),

@@ -1,5 +1,7 @@
 """Rates for the matrix. They include the cost of a launch, and their operands may fit in a large cache."""
 
+from collections.abc import Callable
+
 import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.cases.weights import EVERY
@@ -18,7 +20,7 @@ def _moves(bench: Bench, *tensors: Tensor) -> Tensor:
 )
 def row_speed(bench: Bench, op: str = "") -> Tensor:
     x = bench.random((512, 4096))
-    programs = {
+    programs: dict[str, Callable[[], Tensor]] = {
         "map": lambda: x * 2,
         "copy": x.copy,
         "reduce": lambda: ct.sum(x, -1),

@@ -38,6 +38,10 @@ class Support:
             for entry in disabled:
                 if entry.tags == {"device:strided_copy"}:
                     return Refusal(entry.reason)
+        # A device may have failed in answering this very question.
+        for entry in disabled:
+            if entry.tags == {f"op:{node.op.name}"}:
+                return Refusal(entry.reason)
         kernels = device.kernels(node)
         if isinstance(kernels, Refusal):
             return kernels

@@ -528,6 +528,14 @@ class CompilerRejectsPow(Good):
         return super().compile(partition)
 
 
+@in_device("op:l2_norm", calling(ct.l2_norm, (2, 9)))
+class DeclarationRaises(Good):
+    def kernels(self, node):
+        if node.op.name == "l2_norm":
+            raise DeviceError("the driver cannot be asked about this")
+        return super().kernels(node)
+
+
 def _steps(device, options, rng):
     """Several steps in flight, each on a new input."""
     step = ct.jit(lambda x: x * 2 + 1, device, **options)

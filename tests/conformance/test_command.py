@@ -65,6 +65,15 @@ def test_a_crash_costs_one_case(planted, conform):
     assert "Segmentation fault" in report["failures"][0]["message"]
 
 
+def test_a_disqualified_device_fails_until_its_copies_are_retested(planted, conform, monkeypatch):
+    device, upload = planted(), ("--device", "planted", "--in-process", "--case", "upload_writes_its_region_alone")
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "upload", lambda source, target, blocking=True: None)
+        assert "DISQUALIFIED" in conform(*upload)[1]
+    assert conform(*SCANS)[0] == 1
+    assert conform(*upload)[0] == conform(*SCANS)[0] == 0
+
+
 def test_a_waiver_excuses_only_its_own_fault_and_leaves_it_disabled(planted, conform, tmp_path):
     waivers = tmp_path / "waivers.toml"
     text = """version = 1

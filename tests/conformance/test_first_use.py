@@ -32,6 +32,10 @@ def add_one(device, **options):
     return np.asarray(ct.jit(lambda x: x + 1, device, **options)(np.zeros(13, np.float32)))
 
 
+def scan(device):
+    return np.asarray(ct.jit(ct.cumulative_sum, device)(np.ones(600, np.float32)))
+
+
 @pytest.mark.slow
 def test_a_script_without_a_guard_survives_a_crashing_kernel_and_remembers(planted, tmp_path):
     planted("integer_scan_crashes")
@@ -72,6 +76,17 @@ def test_only_what_is_new_is_checked():
     assert [case[:16] for case in set(certificates.load(device).results) - known] == ["node/op=softmax,"]
 
 
+def test_a_broken_compiler_is_an_error_and_is_not_remembered(monkeypatch):
+    def compile(partition):
+        raise ct.DeviceError("the compiler is missing")
+
+    device = Good()
+    with monkeypatch.context() as patch, pytest.raises(ct.DeviceError, match="the compiler is missing"):
+        patch.setattr(device, "compile", compile)
+        ct.jit(ct.softmax, device)(np.zeros(3))
+    assert not ct.jit(ct.softmax, device).plan(np.zeros(3)).fallbacks
+
+
 def test_the_flag_skips_it(monkeypatch):
     monkeypatch.setenv("CROSSTIE_CHECK", "0")
     add_one(Good())
@@ -85,11 +100,11 @@ def test_a_certificate_that_cannot_be_used_gives_a_message_and_no_false_pass(dam
     if damage == "unwritable":
         cache.write_text("a file where the folder should be")
     else:
-        add_one(device)
+        scan(device)
         text = path.read_text()
         path.write_text(text[:-40] if damage == "cut" else text.replace('"version": 1', '"version": 2'))
-    device.fault = FAULTS["map_drops_its_tail"]
-    assert (add_one(device) == 1).all()
+    device.fault = FAULTS["scan_forgets_its_carry"]
+    assert scan(device)[-1] == 600
     assert {"cut": "is damaged", "newer": "upgrade", "unwritable": "writable folder"}[damage] in capsys.readouterr().err
     assert damage != "newer" or '"version": 2' in path.read_text()
 

@@ -13,7 +13,7 @@ from crosstie.core.certificates import FAILURES
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Good, open_planted
 
-IN_THE_DEFAULT_RUN = ("map_drops_its_tail", "ReplayIsStale", "UploadDropsOddBytes")
+IN_THE_DEFAULT_RUN = ("map_drops_its_tail", "UploadDropsOddBytes")
 
 
 def outputs(fault, device, **options):
