@@ -84,7 +84,7 @@ def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     builder.pointer("partials", "float", Scratch("partials", teams * blocks * (min(queries, 8) * size + 16) * 4))
     builder.pointer("arrivals", "u32", Scratch("arrivals", teams * 4))
     shared_bytes = (warps * 32 + 8) * pitch + (rows if writes else 1) * size * 4 + 4
-    launch = builder.launch("attend_few", (teams, 1, blocks), 32 * warps, shared_bytes, fetches_ahead=True)
+    launch = builder.launch("attend_few", (teams, 1, blocks), 32 * warps, shared_bytes)
     return [launch] if writes else [*_write_caches(node, setting), launch]
 
 

@@ -1,7 +1,7 @@
 """Turns a partition into the driver calls of its graph, with what can only be decided for all nodes together."""
 
 import ctypes
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +9,12 @@ import numpy as np
 
 from crosstie.backends import generator
 from crosstie.backends.cuda import matmul, matvec, tiles
-from crosstie.backends.cuda.builder import AHEAD_SPANS, Launch, Scratch, Setting
+from crosstie.backends.cuda.builder import Launch, Scratch, Setting
 from crosstie.backends.cuda.variants import Variants
 from crosstie.core.device import Buffer, Device, Partition, Region
 from crosstie.core.graph import Node, Role, Storage, View
 from crosstie.core.ops import Linear, TopK
 
-AHEAD_BYTES = 6 << 20
-"""About what memory can deliver between the last load of one kernel and the first of the next."""
-_AHEAD_LAUNCHES = 4
 _RUNS = {"tiled_matvec": matvec.RUN, "tiled_matmul": matmul.RUN}
 
 
@@ -48,17 +45,15 @@ class Binder:
         self.buffers: list[Buffer] = []
         """Scratch memory, which must outlive the calls."""
         self._scratch: dict[str, int] = {}
-        self._fetched: Counter[int] = Counter()
 
     def calls(self) -> list[list[Call]]:
         """For each node."""
         setting = Setting(self._variants.chip, self._variants.generator.prelude, self._narrowed())
         nodes = [self._variants.generator.settled(node) for node in self._partition.nodes]
         tuned = [each.build(node, setting) if (each := self._variants.tuned(node)) else () for node in nodes]
-        launches = [launch for own in tuned for launch in own]
-        self._allocate_scratch(launches)
+        self._allocate_scratch(launch for own in tuned for launch in own)
         calls: list[list[Call]] = []
-        position, written = 0, None
+        written = None
         for node, own in zip(nodes, tuned, strict=True):
             calls.append([])
             outputs = [self._span(view) for view in node.outputs]
@@ -68,8 +63,7 @@ class Binder:
                 continue
             for launch in own or self._variants.generator.launches(node):
                 if isinstance(launch, Launch):
-                    call, early = self._tuned_call(launches, position), launch.early
-                    position += 1
+                    call, early = self._tuned_call(launch), launch.early
                 else:
                     call, early = self._generated_call(launch), ()
                 safe = written is not None and not _overlap(map(self._span, early), written)
@@ -118,29 +112,9 @@ class Binder:
         start, (low, high) = self._address(view) - view.offset, view.span
         return start + low, start + high
 
-    def _tuned_call(self, launches: Sequence[Launch], position: int) -> KernelCall:
-        launch = launches[position]
-        words = [self._address(argument) for argument in launch.arguments]
-        if launch.fetches_ahead:
-            words += (self._ahead(launches, position) + [0] * 3 * AHEAD_SPANS)[: 3 * AHEAD_SPANS]
-        arguments = (ctypes.c_uint64 * len(words))(*words)
+    def _tuned_call(self, launch: Launch) -> KernelCall:
+        arguments = (ctypes.c_uint64 * len(launch.arguments))(*map(self._address, launch.arguments))
         return KernelCall(launch.name, launch.source, launch.grid, launch.threads, launch.shared_bytes, [arguments])
-
-    def _ahead(self, launches: Sequence[Launch], position: int) -> list[int]:
-        """The words of `Ahead` spans: the next weights that nothing will have asked for when this launch ends."""
-        for later in range(position + 1, min(position + 1 + _AHEAD_LAUNCHES, len(launches))):
-            streams, done = launches[later].streams[:AHEAD_SPANS], self._fetched[later]
-            if not streams:
-                continue
-            share = AHEAD_BYTES // sum(stream.count for stream in streams) // 128 * 128
-            words = []
-            for weight, count, stride, early in streams:
-                if (nbytes := min(share, stride - early - done)) > 0:
-                    words += [self._address(weight) + early + done, stride | nbytes << 32, count]
-            if words:
-                self._fetched[later] += share
-                return words
-        return []
 
     def _generated_call(self, launch: generator.Launch) -> KernelCall:
         bounds, kernel = self._variants.generator.locate(launch, self._partition), launch.kernel

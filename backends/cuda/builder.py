@@ -11,7 +11,6 @@ from crosstie.core.dtypes import bf16, boolean, f16, f32, i32, u8
 from crosstie.core.expr import Expr
 from crosstie.core.graph import Node, Op, Storage, View
 
-AHEAD_SPANS = 3
 MAX_GRID_Y = 65535
 _RESERVED_SHARED_BYTES = 1024
 _ELEMENTS = {f32: "float", f16: "Half", bf16: "u16", i32: "int", u8: "u8", boolean: "u8"}
@@ -55,15 +54,6 @@ class Scratch(NamedTuple):
     nbytes: int
 
 
-class Stream(NamedTuple):
-    """A weight as a kernel reads it: `count` runs at once, `stride` apart, with `early` bytes of each fetched first."""
-
-    weight: View
-    count: int
-    stride: int
-    early: int
-
-
 class Launch(NamedTuple):
     name: str
     source: str
@@ -73,8 +63,6 @@ class Launch(NamedTuple):
     arguments: tuple[View | Scratch, ...]
     early: tuple[View, ...]
     """What it reads before it waits for the kernel before it."""
-    streams: tuple[Stream, ...]
-    fetches_ahead: bool
 
 
 class Variant(NamedTuple):
@@ -148,25 +136,16 @@ class Builder:
         members = " ".join(f"{TYPES[view.dtype.compute]} o{i};" for i, view in enumerate(operands))
         self.code(f"struct Operands {{ {members} }};")
 
-    def launch(
-        self,
-        name: str,
-        grid: Sequence[int],
-        threads: int,
-        shared_bytes: int = 0,
-        streams: Sequence[Stream] = (),
-        fetches_ahead: bool = False,
-    ) -> Launch:
-        """`name` is both the kernel and its file. `Arguments` ends with the spans to fetch, if it fetches ahead."""
-        members = [*self._members, *[f"Ahead ahead[{AHEAD_SPANS}]"] * fetches_ahead]
+    def launch(self, name: str, grid: Sequence[int], threads: int, shared_bytes: int = 0) -> Launch:
+        """`name` is both the kernel and its file."""
         parts = [
             self.setting.prelude,
             '#include "tiles.cuh"',
             *self._defines,
-            f"struct Arguments {{ {'; '.join(members)}; }};",
+            f"struct Arguments {{ {'; '.join(self._members)}; }};",
             *self._functions,
             f'#include "{name}.cu"\n',
         ]
         x, y, z = (*grid, 1, 1)[:3]
-        lists = tuple(self._arguments), tuple(self._early), tuple(streams)
-        return Launch(name, "\n".join(parts), (x, y, z), threads, shared_bytes, *lists, fetches_ahead)
+        arguments, early = tuple(self._arguments), tuple(self._early)
+        return Launch(name, "\n".join(parts), (x, y, z), threads, shared_bytes, arguments, early)

@@ -10,7 +10,6 @@ from crosstie.backends.cuda.builder import (
     Launch,
     Scratch,
     Setting,
-    Stream,
     Variant,
     divide_up,
 )
@@ -22,13 +21,16 @@ from crosstie.core.ops import ExpertLinear, Linear
 RUN = 8
 MAX_ROWS = 16
 """What a block takes at once."""
-RING_BYTES = 76 << 10
-"""The weights that a block keeps in flight."""
 _MAX_FOLDED = 8
 """The 16-byte pieces of x that a thread can hold while its block finds their norm."""
 _MAX_GROUPED_EXPERTS = 4096
 WARPS = 16
-TUNE = dict(COPY="start_streaming_copy", LATE=0, LEAD=2)
+TUNE = dict(STREAMING=1)
+STEP_BYTES = 10 << 10
+FLIGHT_BYTES = 36 << 10
+LEAD_BYTES = 0
+MAX_STAGES = 6
+_BARRIER_BYTES = 8
 
 
 def _refuse(node: Node, chip: Chip) -> Refusal | None:
@@ -55,8 +57,10 @@ def _group_rows(ids: View, experts: int, batches: Scratch, count: int, setting: 
     return builder.launch("group_rows", (1,), threads, 8 * experts + 4)
 
 
-def _split(product: Product, chip: Chip, warps: int) -> tuple[int, int]:
+def _split(product: Product, chip: Chip) -> tuple[int, int]:
     """A block's tiles, and the warps that share each. They set the order of sums, so they never depend on the rows."""
+    # Wide types have more bytes for each instruction, so fewer warps keep up, and their stages would be too large.
+    warps = WARPS if product.unit_bytes * WARPS * 6 <= chip.shared_bytes else WARPS // 2
     options = range(product.most_products, warps + 1)
     slots = next((n for n in options if sum(product.blocks(n)) <= chip.multiprocessors), warps)
     if product.ids:
@@ -67,10 +71,8 @@ def _split(product: Product, chip: Chip, warps: int) -> tuple[int, int]:
 def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     product, chip, builder = Product.of(node), setting.chip, Builder(setting)
     units, (batch, batches) = product.units, _batches(product)
-    # Wide types need more registers than 16 warps can have while two blocks share a multiprocessor.
-    most_warps = WARPS if product.unit_bytes < 4096 else 8
-    slots, slices = _split(product, chip, most_warps)
-    held, working, share = min(product.rows, batch), slots * slices, divide_up(units, most_warps)
+    slots, slices = _split(product, chip)
+    held, working, share = min(product.rows, batch), slots * slices, divide_up(units, WARPS)
     folded = product.x.storage not in setting.narrowed and held * share <= _MAX_FOLDED
     warps = max(working, divide_up(units, share)) if folded else working
     before = []
@@ -88,23 +90,20 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     elif product.ids:
         builder.views(ids=product.ids)
 
-    fixed = held * (working * tiles.TILE * 4 + folded * ((units * tiles.UNIT + 32) * 2 + units * 4))
-    room, stage = chip.block_shared_bytes(2) - fixed, working * product.unit_bytes
-    run = divide_up(units, slices)
-    stages = run if run * stage <= min(room, RING_BYTES * 1.25) else max(min(room, RING_BYTES) // stage, 1)
-    builder.define(BATCH=batch, FOLDED=folded, WARPS=warps, SLOTS=slots, SLICES=slices, STAGES=stages)
-    builder.define(RESIDENT=2 if held <= 8 else 1, EXPERTS=product.experts, GROUPED=grouped, **TUNE)
-    streams = [
-        Stream(
-            weight,
-            tiles.count(weight.shape[0]) * slices,
-            tiles.tile_bytes(weight.dtype, weight.shape[1]) // slices // 16 * 16,
-            stages * tiles.unit_bytes(weight.dtype),
-        )
-        for weight in (() if product.ids else product.weights)
-    ]
-    grid = (sum(blocks), batches)
-    return [*before, builder.launch("matvec", grid, 32 * warps, fixed + stages * stage, streams, not product.ids)]
+    weights = working * product.unit_bytes
+    teams = divide_up(slots, divide_up(slots, divide_up(weights, STEP_BYTES)))
+    inputs = held * ((units if folded else slices) * tiles.UNIT * 2 + 64)
+    stage = weights + inputs * (not folded) + _BARRIER_BYTES * (2 * teams + 1)
+    fixed = held * working * tiles.TILE * 4 + folded * (inputs + held * units * 4) + 8
+    # Half of a multiprocessor, so that the next kernel can fill its ring meanwhile, unless that leaves too little.
+    resident = 2 if chip.overlaps_launches and held <= 8 and fixed + 2 * stage <= chip.block_shared_bytes(2) else 1
+    stages = min((chip.block_shared_bytes(resident) - fixed) // stage, divide_up(units, slices), MAX_STAGES)
+    window = min(max(round(FLIGHT_BYTES * teams / weights), 2), stages * teams)
+    builder.define(BATCH=batch, FOLDED=folded, WARPS=warps, SLOTS=slots, SLICES=slices, TEAMS=teams, STAGES=stages)
+    builder.define(WINDOW=window, RESIDENT=resident, EXPERTS=product.experts, GROUPED=grouped)
+    builder.define(LEAD=LEAD_BYTES * teams // weights, **TUNE)
+    threads = 32 * (warps + 2 - folded)
+    return [*before, builder.launch("matvec", (sum(blocks), batches), threads, fixed + stages * stage)]
 
 
 VARIANTS = (Variant("tiled_matvec", (Linear, ExpertLinear), _refuse, _build),)

@@ -110,7 +110,6 @@ KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
         if (writes) write_cache(a, x, value, __shfl_sync(WHOLE_WARP, cell, row), head);
 #endif
     }
-    if (active == 1) fetch_ahead(a.ahead, team * WARPS + warp, gridDim.x * WARPS);
     __syncthreads();
 
     for (; round <= last_round; round = after(round)) {
@@ -134,7 +133,6 @@ KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
         end_copy_group();
         prefetch(after(after(after(round))));
     }
-    if (active > 1) fetch_ahead(a.ahead, (team * active + rank) * WARPS + warp, gridDim.x * active * WARPS);
 
     Partial& mine = shared.warps[warp].partial;
     float total = sum_lanes<4>(softmax.total[0]);

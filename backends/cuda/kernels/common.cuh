@@ -39,13 +39,6 @@ struct Shuffled {
     }
 };
 
-// `count` pieces of a later kernel's weights, to fetch into L2 while memory would otherwise idle between kernels.
-struct Ahead {
-    const char* start;
-    int stride, bytes;
-    long long count;
-};
-
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
@@ -68,12 +61,4 @@ DEVICE float sum_lanes(float value) {
 DEVICE void wait_for_inputs() {
     wait_for_previous_kernel();
     let_next_kernel_start();
-}
-
-template <int SPANS>
-DEVICE void fetch_ahead(const Ahead (&spans)[SPANS], int worker, int workers) {
-    if (lane_index() >= SPANS) return;
-    const Ahead& span = spans[lane_index()];
-    for (long long piece = worker; piece < span.count; piece += workers)
-        prefetch_bytes(span.start + piece * span.stride, span.bytes);
 }

@@ -1,14 +1,38 @@
 // Products of a few rows, at the speed of memory. Tensor cores make up to eight rows cost what one does, and since
 // neither they nor the split of K know how many rows there are, a row keeps its bits in any batch.
 //
-// A block serves one result. Each of its SLOTS is a tile of one weight, which SLICES warps share along K. A warp
-// streams its units through a ring of its own in shared memory, which it fills before the previous kernel has ended.
+// A block serves one result. Each of its SLOTS is a tile of one weight, whose units go to SLICES warps in turn: a round
+// is one unit for every warp. A further warp fetches rounds into a ring of STAGES, and starts before the previous
+// kernel has ended. It keeps only WINDOW steps in flight, a step being a round of one of the TEAMS of slots: longer
+// queues would deliver no more, and would delay every small load on the chip. A last warp fetches x, unless FOLDED.
 #include "activations.cuh"
 
-constexpr int HELD = smaller(ROWS, BATCH), OCTETS = divide_up(HELD, 8);
-constexpr int RING_BYTES = STAGES * STAGE_BYTES, PITCH = UNITS * UNIT + (FOLDED ? 32 : 0);
-constexpr int SUMS = SLOTS * SLICES * RING_BYTES, STAGED = SUMS + SLOTS * SLICES * HELD * TILE * 4;
-constexpr int SQUARES = STAGED + HELD * PITCH * 2, SHARE = divide_up(UNITS, WARPS);
+constexpr int HELD = smaller(ROWS, BATCH), OCTETS = divide_up(HELD, 8), SHARE = divide_up(UNITS, WARPS);
+constexpr int WORKING = SLOTS * SLICES, TEAM_SLOTS = divide_up(SLOTS, TEAMS), ROUNDS = divide_up(UNITS, SLICES);
+constexpr int PITCH = (FOLDED ? UNITS : SLICES) * UNIT + 32;  // so that two rows fall in different banks
+
+struct Shared {
+    char weights[STAGES][SLOTS][SLICES * STAGE_BYTES];
+    Half x[FOLDED ? 1 : STAGES][HELD][PITCH];
+    float partial[WORKING][HELD][TILE];
+    struct {
+        u64 filled[TEAMS], used[TEAMS], x_filled;
+    } barriers[STAGES];
+#if FOLDED
+    float squares[HELD][UNITS];
+#endif
+};
+
+DEVICE Shared& shared() { return as<Shared>(shared_memory()); }
+DEVICE u32 filled(int stage, int team) { return shared_address(&shared().barriers[stage].filled[team]); }
+DEVICE u32 used(int stage, int team) { return shared_address(&shared().barriers[stage].used[team]); }
+DEVICE u32 x_filled(int stage) { return shared_address(&shared().barriers[stage].x_filled); }
+
+DEVICE void next_stage(u32& stage, u32& parity) {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+}
+
+DEVICE int units_in(int round) { return UNITS % SLICES ? min(SLICES, UNITS - round * SLICES) : SLICES; }
 
 // The rows of a block, which have one expert.
 struct Batch {
@@ -30,155 +54,172 @@ struct Batch {
 #endif
 };
 
-#if FOLDED
 // The block narrows the activations for itself, which saves a launch.
 struct Narrowing {
+#if NORMED
     float4 weights[SHARE];
 
-    DEVICE void fetch(const Arguments& a) {
-#if NORMED
+    DEVICE Narrowing(const Arguments& a) {
         UNROLL for (int i = 0; i < SHARE; i++) weights[i] = load_four<NORM_ALIGNED>(a.norm, warp_index() + i * WARPS);
-#endif
     }
+#else
+    DEVICE Narrowing(const Arguments&) {}
+#endif
 
-    DEVICE const Half* run(const Arguments& a, const Batch& batch) {
-        Half* staged = (Half*)(shared_memory() + STAGED);
+    DEVICE void run(const Arguments& a, const Batch& batch) {
+#if FOLDED
         int warp = warp_index();
         float4 x[HELD][SHARE];
         UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++)
             x[row][i] = load_four<X_ALIGNED>(a.x, warp + i * WARPS, batch.row(row) / INNER, batch.row(row) % INNER);
 #if NORMED
-        float* squares = (float*)(shared_memory() + SQUARES);
         UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++) {
             float total = sum_of_squares(x[row][i]);
-            if (lane_index() == 0 && warp + i * WARPS < UNITS) squares[row * UNITS + warp + i * WARPS] = total;
+            if (lane_index() == 0 && warp + i * WARPS < UNITS) shared().squares[row][warp + i * WARPS] = total;
         }
-        __syncthreads();
+        synchronise_first<32 * WARPS>();
         UNROLL for (int row = 0; row < HELD; row++) {
-            float inverse = inverse_rms(squares + row * UNITS);
+            float inverse = inverse_rms(shared().squares[row]);
             UNROLL for (int i = 0; i < SHARE; i++) x[row][i] = normed(x[row][i], inverse, weights[i]);
         }
 #endif
         UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++)
-            if (warp + i * WARPS < UNITS) store_four<8>(staged + row * PITCH, warp + i * WARPS, x[row][i]);
-        __syncthreads();
-        return staged;
-    }
-};
-#else
-struct Narrowing {
-    DEVICE void fetch(const Arguments&) {}
-    DEVICE const Half* run(const Arguments& a, const Batch&) { return a.halves; }
-};
+            if (warp + i * WARPS < UNITS) store_four<8>(shared().x[0][row], warp + i * WARPS, x[row][i]);
+        synchronise_first<32 * WARPS>();
 #endif
-
-DEVICE void start_unit(char* stage, const char* unit, int bytes) {
-    UNROLL for (int offset = 0; offset < STAGE_BYTES; offset += 512) {
-        int mine = offset + 16 * lane_index();
-        if (mine < bytes) COPY(stage + mine, unit + mine);
     }
+};
+
+// A slot past the result's last tile repeats that one, and nothing is made of its sums.
+template <class Known>
+DEVICE void fetch_weights(const Arguments& a, Result result, int expert) {
+    int first_tile = result.block * (SLOTS / Known::PRODUCTS), last_tile = (result.columns - 1) / TILE;
+    u32 ring = shared_address(shared().weights), barriers = filled(0, 0), stage = 0, parity = 0;
+    u32 paced_stage = 0, paced_parity = 0;
+    auto barrier = [=](u32 stage, int index) { return barriers + stage * (u32)sizeof shared().barriers[0] + 8 * index; };
+    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++) {
+        UNROLL for (int team = 0; team < TEAMS; team++) {
+            int step = round * TEAMS + team, paced_team = (team + (TEAMS - 1) * WINDOW) % TEAMS;
+            if (round >= STAGES) wait_for_phase(barrier(stage, TEAMS + team), parity ^ 1);
+            if (step >= WINDOW && WINDOW < STAGES * TEAMS) {
+                wait_for_phase(barrier(paced_stage, paced_team), paced_parity);
+                if (paced_team == TEAMS - 1) next_stage(paced_stage, paced_parity);
+            }
+            copy_pieces<TEAM_SLOTS, STREAMING>(barrier(stage, team), [&](int i) {
+                int slot = team * TEAM_SLOTS + i, tile = min(first_tile + slot / Known::PRODUCTS, last_tile);
+                Weight weight = weight_of(a, Known::INDEX, slot % Known::PRODUCTS);
+                u64 unit = (u64)(expert * (last_tile + 1) + tile) * UNITS + round * SLICES;
+                u32 bytes = slot < SLOTS ? units_in(round) * weight.unit_bytes : 0;
+                return Piece{ring + (stage * SLOTS + slot) * SLICES * STAGE_BYTES, weight.data + unit * weight.unit_bytes, bytes};
+            });
+            // Only now may the next kernel start, so that its fetches fill the gap between the two.
+            if (step == larger(ROUNDS * TEAMS - 1 - LEAD, STAGES * TEAMS - 1)) wait_for_inputs();
+        }
+        next_stage(stage, parity);
+    }
+    finish_pieces();
+}
+
+DEVICE void fetch_x(const Arguments& a, const Batch& batch) {
+#if !FOLDED
+    u32 stage = 0, parity = 0;
+    wait_for_previous_kernel();
+    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++, next_stage(stage, parity)) {
+        if (round >= STAGES) UNROLL for (int team = 0; team < TEAMS; team++) wait_for_phase(used(stage, team), parity ^ 1);
+        copy_pieces<HELD, false>(x_filled(stage), [&](int i) {
+            const Half* source = a.halves + ((long long)batch.row(min(i, batch.rows - 1)) * UNITS + round * SLICES) * UNIT;
+            return Piece{shared_address(shared().x[stage][i]), (const char*)source, i < batch.rows ? units_in(round) * UNIT * 2u : 0};
+        });
+    }
+    finish_pieces();
+#endif
 }
 
 template <class Format>
-DEVICE void stream(const Arguments& a, float (&sums)[OCTETS][4], char* ring, const char* source, int units,
-                   const Half* x, const Batch& batch) {
-    int lane = lane_index();
-    const Half* inputs[OCTETS];
-    uint4 b[OCTETS][4];
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        int row = min(8 * octet + lane / 4, batch.rows - 1);
-        inputs[octet] = x + (long long)(FOLDED ? row : batch.row(row)) * PITCH + lane % 4 * 8;
-        UNROLL for (int j = 0; j < 4; j++) b[octet][j] = as<uint4>(inputs[octet] + 32 * j);
-    }
-    char* stage = ring;
-    _Pragma("unroll 1") for (int unit = 0; unit < units; unit++) {
-        wait_for_copies<STAGES - 1>();
-        __syncwarp();
+DEVICE void multiply(float (&sums)[OCTETS][4], int slot, int slice, int rows) {
+    int lane = kept(lane_index()), team = slot / TEAM_SLOTS;
+    u32 weights_at = kept(shared_address(shared().weights[0][slot] + slice * Format::BYTES)), x_at[OCTETS];
+    u32 barriers = kept(filled(0, team)), x_barrier = kept(x_filled(0));
+    UNROLL for (int octet = 0; octet < OCTETS; octet++)
+        x_at[octet] = kept(shared_address(&shared().x[0][min(8 * octet + lane / 4, rows - 1)][slice * UNIT + lane % 4 * 8]));
+    int rounds = UNITS % SLICES ? divide_up(UNITS - slice, SLICES) : ROUNDS;
+    u32 stage = 0, parity = 0;
+    _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
+        u32 stage_barriers = stage * sizeof shared().barriers[0];
+        wait_for_phase(barriers + stage_barriers, parity);
+        if (!FOLDED) wait_for_phase(x_barrier + stage_barriers, parity);
         Format weights;
-        weights.load(stage, lane);
-        __syncwarp();
-        if (unit + STAGES < units) start_unit(stage, source + (unit + STAGES) * Format::BYTES, Format::BYTES);
-        end_copy_group();
-        stage = stage + STAGE_BYTES == ring + RING_BYTES ? ring : stage + STAGE_BYTES;
-#if !EXPERTS
-        if (unit == max(units - LEAD, 0)) {
-            if (LATE) let_next_kernel_start();
-            fetch_ahead(a.ahead, blockIdx.x * SLOTS * SLICES + warp_index(), gridDim.x * SLOTS * SLICES);
-        }
-#endif
-        int next = min(unit + 1, units - 1) * UNIT;
+        weights.load(shared_pointer(weights_at + stage * (u32)sizeof shared().weights[0]), lane);
+        u32 x_offset = FOLDED ? round * SLICES * UNIT * 2 : stage * sizeof shared().x[0];
         UNROLL for (int j = 0; j < 4; j++) {
-            u32 first[4], second[4];
-            operand(first, weights, 2 * j);
-            operand(second, weights, 2 * j + 1);
+            u32 even[4], odd[4];
+            operand(even, weights, 2 * j);
+            operand(odd, weights, 2 * j + 1);
             UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                multiply_tiles(sums[octet], first, b[octet][j].x, b[octet][j].y);
-                multiply_tiles(sums[octet], second, b[octet][j].z, b[octet][j].w);
-                b[octet][j] = as<uint4>(inputs[octet] + next + 32 * j);
+                uint4 b = as<uint4>(shared_pointer(x_at[octet] + x_offset) + 64 * j);
+                multiply_tiles(sums[octet], even, b.x, b.y);
+                multiply_tiles(sums[octet], odd, b.z, b.w);
             }
         }
+        if (ROUNDS > STAGES) {
+            __syncwarp();
+            if (lane == 0) arrive(barriers + stage_barriers + TEAMS * 8);
+        }
+        next_stage(stage, parity);
     }
 }
 
-KERNEL(WARPS * 32, RESIDENT) matvec(ARGUMENTS) {
-    int lane = lane_index(), warp = warp_index(), slot = warp / SLICES, slice = warp % SLICES;
-    Result result = result_of(blockIdx.x);
-    int tiles = SLOTS / result.products, first_tile = result.block * tiles, tile = first_tile + slot / result.products;
-    bool working = slot < tiles * result.products && tile * TILE < result.columns;
-    int first_unit = slice * UNITS / SLICES, units = (slice + 1) * UNITS / SLICES - first_unit;
-
-    Weight weight = weight_of(a, result.index, slot % result.products);
-#if EXPERTS
-    wait_for_inputs();
-#endif
-    Batch batch(a);
-    int rows = batch.rows;
-    if (rows == 0) return;
-    tile += batch.expert * divide_up(result.columns, TILE);
-    const char* source = weight.data + ((long long)tile * UNITS + first_unit) * weight.unit_bytes;
-    char* ring = shared_memory() + warp * RING_BYTES;
-    Narrowing narrowing;
-    narrowing.fetch(a);
-    _Pragma("unroll 1") for (int unit = 0; unit < STAGES; unit++) {
-        if (working && unit < units) start_unit(ring + unit * STAGE_BYTES, source + unit * weight.unit_bytes, weight.unit_bytes);
-        end_copy_group();
+KERNEL((WARPS + 2 - FOLDED) * 32, RESIDENT) matvec(ARGUMENTS) {
+    int lane = lane_index(), warp = __shfl_sync(WHOLE_WARP, warp_index(), 0);
+    if (threadIdx.x < STAGES * TEAMS) {
+        int stage = threadIdx.x / TEAMS, team = threadIdx.x % TEAMS;
+        open_barrier(filled(stage, team), COPY_ARRIVALS);
+        open_barrier(used(stage, team), min(TEAM_SLOTS, SLOTS - team * TEAM_SLOTS) * SLICES);
+        if (team == 0) open_barrier(x_filled(stage), COPY_ARRIVALS);
     }
-#if !EXPERTS
-    wait_for_previous_kernel();
-    if (!LATE) let_next_kernel_start();
-#endif
+    __syncthreads();
+    if (EXPERTS) wait_for_previous_kernel();
+    Result result = result_of(blockIdx.x);
+    Batch batch(a);
+    if (batch.rows == 0) return;
+    if (warp == WARPS)
+        return with_result(result.index, [&](auto known) { fetch_weights<decltype(known)>(a, result, batch.expert); });
+    if (warp > WARPS) return fetch_x(a, batch);
 
-    int width = tiles * TILE;
+    Narrowing narrowing(a);
+    int width = SLOTS / result.products * TILE, outputs = batch.rows * width;
     auto row_of = [=](int output) { return HELD == 1 ? 0 : output / width; };
-    auto column_of = [=](int output) { return first_tile * TILE + output - row_of(output) * width; };
-    auto exists = [=](int output) { return output < rows * width && column_of(output) < result.columns; };
+    auto column_of = [=](int output) { return (result.block - row_of(output)) * width + output; };
     auto operands_for = [&](int output) {
         int row = batch.row(row_of(output));
         return operands_of(a, result.index, row / INNER, row % INNER, column_of(output));
     };
+    wait_for_previous_kernel();
     Operands operands = {};
-    if (exists(threadIdx.x)) operands = operands_for(threadIdx.x);
-    const Half* x = narrowing.run(a, batch) + first_unit * UNIT;
+    if (threadIdx.x < outputs && column_of(threadIdx.x) < result.columns) operands = operands_for(threadIdx.x);
+    narrowing.run(a, batch);
 
-    auto partial = (float(*)[HELD][TILE])(shared_memory() + SUMS);
-    if (working) {
+    if (warp < WORKING) {
         float sums[OCTETS][4] = {};
-        with_format(weight.format, [&](auto format) { stream<decltype(format)>(a, sums, ring, source, units, x, batch); });
+        with_format(weight_of(a, result.index, warp / SLICES % result.products).format, [&](auto format) {
+            multiply<decltype(format)>(sums, warp / SLICES, warp % SLICES, batch.rows);
+        });
         UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int i = 0; i < 4; i++) {
             int row = 8 * octet + lane % 4 * 2 + i % 2;
-            if (row < HELD) partial[warp][row][lane / 4 + i / 2 * 8] = sums[octet][i];
+            if (row < HELD) shared().partial[warp][row][lane / 4 + i / 2 * 8] = sums[octet][i];
         }
     }
-    __syncthreads();
+    synchronise_first<32 * WARPS>();
 
-    _Pragma("unroll 1") for (int output = threadIdx.x; output < rows * width; output += WARPS * 32) {
-        if (!exists(output)) continue;
-        int row = row_of(output), column = column_of(output), first_slot = (column / TILE - first_tile) * result.products;
+    _Pragma("unroll 1") for (int output = threadIdx.x; output < outputs; output += WARPS * 32) {
+        int row = row_of(output), column = column_of(output), first_slot = (output - row * width) / TILE * result.products;
+        if (column >= result.columns) continue;
         if (output >= WARPS * 32) operands = operands_for(output);
         float products[MOST_PRODUCTS] = {};
         UNROLL for (int product = 0; product < MOST_PRODUCTS; product++)
             if (product < result.products)
-                UNROLL for (int i = 0; i < SLICES; i++) products[product] += partial[(first_slot + product) * SLICES + i][row][column % TILE];
+                UNROLL for (int i = 0; i < SLICES; i++)
+                    products[product] += shared().partial[(first_slot + product) * SLICES + i][row][output % TILE];
         finish(a, result.index, batch.row(row) / INNER, batch.row(row) % INNER, column, products, operands);
     }
 }

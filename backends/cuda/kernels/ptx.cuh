@@ -17,6 +17,14 @@ DEVICE char* shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+DEVICE const char* shared_pointer(u32 address) { return (const char*)__cvta_shared_to_generic(address); }
+
+// The compiler then keeps the value in a register, where it would have worked it out again on each turn of a loop.
+DEVICE u32 kept(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // Dependent launch: a kernel starts while the one before it runs, and may read what that one does not write.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -99,16 +107,6 @@ DEVICE void start_copy(void* target, const void* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-// For bytes that are read once, so that they do not push the others out of L2.
-DEVICE void start_streaming_copy(void* target, const void* source) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 :
-                 : "r"(shared_address(target)), "l"(source), "l"(policy)
-                 : "memory");
-}
-
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_PENDING>
@@ -118,12 +116,82 @@ DEVICE void wait_for_copies() {
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// The address and the length are multiples of 16.
-DEVICE void prefetch_bytes(const void* address, u32 bytes) {
+// As `__syncthreads`, for the block's first COUNT threads.
+template <int COUNT>
+DEVICE void synchronise_first() {
+    asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
+
+// A barrier in shared memory, by its shared address. A phase ends when all have arrived and their bytes have landed.
+DEVICE void open_barrier(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 #if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
+
+DEVICE void arrive(u32 barrier) {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+DEVICE void wait_for_phase(u32 barrier, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define TEST_PHASE "mbarrier.try_wait.parity.shared.b64"
+#else
+#define TEST_PHASE "mbarrier.test_wait.parity.shared.b64"
+#endif
+    asm volatile("{ .reg .pred over; again: " TEST_PHASE " over, [%0], %1; @!over bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// Bytes on their way to shared memory. All three are multiples of 16.
+struct Piece {
+    u32 target;
+    const char* source;
+    u32 bytes;
+};
+
+// The whole warp calls it, with the same pieces. A barrier that is to end its phase when they have landed is opened
+// for `COPY_ARRIVALS`. Bytes that are read ONCE do not push the others out of L2.
+#if __CUDA_ARCH__ >= 900
+constexpr int COPY_ARRIVALS = 1;
+
+template <int PIECES, bool ONCE, class PieceOf>
+DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
+    u32 total = 0, elected;
+    u64 policy;
+    if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("{ .reg .pred me; elect.sync _|me, 0xffffffff; selp.u32 %0, 1, 0, me; }" : "=r"(elected));
+    if (!elected) return;
+    _Pragma("unroll") for (int i = 0; i < PIECES; i++) total += piece_of(i).bytes;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(total) : "memory");
+    _Pragma("unroll") for (int i = 0; i < PIECES; i++) {
+        Piece piece = piece_of(i);
+        if (piece.bytes)
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                         :
+                         : "r"(piece.target), "l"(piece.source), "r"(piece.bytes), "r"(barrier), "l"(policy)
+                         : "memory");
+    }
+}
+
+DEVICE void finish_pieces() {}
+#else
+constexpr int COPY_ARRIVALS = 32;
+
+template <int PIECES, bool ONCE, class PieceOf>
+DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
+    _Pragma("unroll") for (int i = 0; i < PIECES; i++) {
+        Piece piece = piece_of(i);
+        for (u32 at = threadIdx.x % 32 * 16; at < piece.bytes; at += 512)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(piece.target + at), "l"(piece.source + at) : "memory");
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// A thread must outlast the copies that it started.
+DEVICE void finish_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Products of four warps together, which run on while the warps do other work. Each warp has its own 16 rows of a and

@@ -69,11 +69,40 @@ inline u32 __ballot_sync(u32, u32 vote) {
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_line(const void* address) { *(const volatile char*)address; }
-inline void prefetch_bytes(const void* address, u32 bytes) {
-    if (((u64)address | bytes) % 16) __builtin_trap();
-    prefetch_line(address), prefetch_line((const char*)address + bytes - 1);
+inline u32 kept(u32 value) { return value; }
+inline u32 shared_address(const void* pointer) { return (const char*)pointer - shared_memory(); }
+inline char* shared_pointer(u32 address) { return shared_memory() + address; }
+template <int COUNT> inline void synchronise_first() { synchronise_some(COUNT); }
+
+struct Phased {
+    u16 members, arrived, phase;
+};
+constexpr int COPY_ARRIVALS = 32;
+inline void open_barrier(u32 barrier, int arrivals) { *(Phased*)shared_pointer(barrier) = {(u16)arrivals, 0, 0}; }
+inline void arrive(u32 barrier) {
+    Phased& state = *(Phased*)shared_pointer(barrier);
+    if (++state.arrived == state.members) state.arrived = 0, state.phase++;
+    note_progress();
 }
-inline void start_streaming_copy(void* target, const void* source) { start_copy(target, source); }
+inline void wait_for_phase(u32 barrier, u32 parity) {
+    while (((Phased*)shared_pointer(barrier))->phase % 2 == parity) yield_thread();
+}
+inline void finish_pieces() {}
+struct Piece {
+    u32 target;
+    const char* source;
+    u32 bytes;
+};
+template <int PIECES, bool ONCE, class PieceOf>
+inline void copy_pieces(u32 barrier, PieceOf piece_of) {
+    __syncwarp();
+    if (threadIdx.x % 32 < PIECES) {
+        Piece piece = piece_of(threadIdx.x % 32);
+        if (piece.bytes && (piece.target | (u64)piece.source | piece.bytes) % 16) __builtin_trap();
+        __builtin_memcpy(shared_pointer(piece.target), piece.source, piece.bytes);
+    }
+    arrive(barrier);
+}
 template <int STILL_PENDING> inline void wait_for_copies() { finish_copies(STILL_PENDING); }
 
 inline float widen(u16 half) { return __builtin_bit_cast(_Float16, half); }

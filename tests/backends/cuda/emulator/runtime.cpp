@@ -36,7 +36,7 @@ struct Fiber {
 alignas(16) char stacks[MAX_THREADS][STACK_BYTES];
 alignas(1024) char shared[SHARED_BYTES];
 Lanes boards[MAX_THREADS / 32][2];
-Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+Barrier block_barrier, partial_barrier, warp_barriers[MAX_THREADS / 32];
 void *scheduler, **parameters;
 void (*kernel)(void**);
 long progress;
@@ -93,6 +93,9 @@ Index threadIdx, blockIdx, gridDim;
 char* shared_memory() { return shared; }
 void __syncthreads() { arrive(block_barrier); }
 void __syncwarp() { arrive(warp_barriers[threadIdx.x / 32]); }
+void synchronise_some(int count) { partial_barrier.members = count, arrive(partial_barrier); }
+void yield_thread() { yield(); }
+void note_progress() { progress++; }
 
 const Lanes& exchange_lanes(const void* mine, int bytes) {
     Lanes& board = boards[threadIdx.x / 32][fibers[threadIdx.x].exchanges++ % 2];
