@@ -45,7 +45,9 @@ class CpuDevice(HostMemory, Device):
         return (own or generated) if isinstance(generated, Refusal) else [*own, *generated]
 
     def layout(self, node: Node, index: int) -> str:
-        return tiles.layout_name(self.instructions.lanes) if linear.reads_tiles(node, index) else PLAIN
+        lanes = self.instructions.lanes
+        tiled = linear.reads_tiles(node, index) and tiles.packs_tightly(node.inputs[index], lanes)
+        return tiles.layout_name(lanes) if tiled else PLAIN
 
     def prepare(self, constant: Constant, layout: str) -> Buffer:
         if layout == tiles.layout_name(self.instructions.lanes):

@@ -4,10 +4,21 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from crosstie.backends.cpu.compiler import Symbol, tuned
-from crosstie.backends.cpu.steps import Binding, Field, PointerTo, Step, permuted, pieces, round_up, with_leading_axes
-from crosstie.backends.cpu.tiles import weights_fields
+from crosstie.backends.cpu.steps import (
+    Binding,
+    Field,
+    PointerTo,
+    Shared,
+    Step,
+    permuted,
+    pieces,
+    round_up,
+    with_leading_axes,
+)
+from crosstie.backends.cpu.tiles import RUN, weights_fields
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.generator.expressions import render
 from crosstie.core.dtypes import f32
@@ -15,22 +26,35 @@ from crosstie.core.expr import Expr
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import Embed, ExpertLinear, Linear, Matmul
 
-ITEM, TOKENS, STRIP, RUN, MAX_ARGUMENTS = 16, 64, 64, 32, 16
+ITEM, TOKENS, STRIP, MAX_ARGUMENTS = 16, 64, 64, 16
 _SLOT = TOKENS * STRIP
 _QUANTISED_RUN_BYTES = 48
+PREPARED_FROM = 8
+"""Rows, from which preparing them once is worth a step of its own."""
+MAX_COLUMNS = 2**17
+"""Each thread holds whole rows of a tile and of a group, so longer ones go to the generated kernels."""
 
 
-def _room(rows: int, weights: Sequence[View], slots: int) -> tuple[int, int, bool, bool]:
-    """A `Room`, whose groups of tokens are about equal."""
-    kinds = {view.dtype.quantised for view in weights}
-    return pieces(rows, pieces(rows, TOKENS)), slots, True in kinds, False in kinds
+class _Room(NamedTuple):
+    group: int = 0
+    slots: int = 0
+    quantised: bool = False
+    floats: bool = False
 
+    @staticmethod
+    def of(rows: int, weights: Sequence[View], slots: int = 1) -> "_Room":
+        """Groups of tokens are about equal, and hold whole fours where there are several."""
+        kinds, groups = {view.dtype.quantised for view in weights}, pieces(rows, TOKENS)
+        return _Room(min(round_up(pieces(rows, groups), 4), rows), slots, True in kinds, False in kinds)
 
-def _bench_bytes(room: tuple[int, int, bool, bool], columns: int, lanes: int) -> int:
-    """What `lay_out` carves, with room to align each piece."""
-    group, slots, quantised, floats = room
-    per_run = (2 + lanes + group * floats) * RUN * 4 + group * quantised * _QUANTISED_RUN_BYTES
-    return pieces(columns, RUN) * per_run + slots * _SLOT * 4 + 512
+    def group_bytes(self, columns: int) -> int:
+        """What `place_activations` carves."""
+        runs = self.group * pieces(columns, RUN)
+        return self.quantised * round_up(runs * _QUANTISED_RUN_BYTES, 64) + self.floats * runs * RUN * 4
+
+    def scratch_bytes(self, columns: int, lanes: int) -> int:
+        """What `lay_out` carves."""
+        return 4 * ((2 + 2 * lanes) * round_up(columns, RUN) + self.slots * _SLOT) + self.group_bytes(columns)
 
 
 @functools.cache
@@ -43,10 +67,19 @@ def _epilogue(result: Expr, prelude: str) -> Symbol:
     return Symbol(name, prelude, f"{signature} {{\n{loop}\n}}")
 
 
+def _short_rows(node: Node) -> bool:
+    return node.inputs[0].shape[-1] <= MAX_COLUMNS
+
+
+def _fits_matmul(node: Node) -> bool:
+    return _short_rows(node) and with_leading_axes(2, 2, *node.views) is not None
+
+
 def _fits_linear(node: Node) -> bool:
     assert isinstance(node.op, Linear)
     return (
-        all(view.dtype.floating for view in node.op.parts(node).operands)
+        _short_rows(node)
+        and all(view.dtype.floating for view in node.op.parts(node).operands)
         and all(view.dtype is f32 for view in node.outputs)
         and all(result.dtype is f32 and len(result.reads) <= MAX_ARGUMENTS for result in node.op.results)
     )
@@ -56,7 +89,11 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
     op = node.op
     assert isinstance(op, Linear)
     x, norm, weights, operands = op.parts(node)
-    arguments: list[Field] = [binding.array(x), binding.array(norm)]
+    rows, columns = x.shape
+    room = _Room.of(rows, weights, 1 + max(len(result.reads) for result in op.results))
+    groups, group_bytes = pieces(rows, room.group), room.group_bytes(columns)
+    prepared = Shared(groups * group_bytes) if rows >= PREPARED_FROM else 0
+    arguments: list[Field] = [binding.array(x), binding.array(norm), prepared]
     for result, output in zip(op.results, node.outputs, strict=True):
         products = [PointerTo(weights_fields(weights[i], binding)) for i in result.reads if i < op.products]
         others = [PointerTo([binding.array(operands[i - op.products])]) for i in result.reads if i >= op.products]
@@ -64,30 +101,31 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
         arguments += binding.array(output), epilogue, len(products), len(others)
         for pointers in (products, others):
             arguments += *pointers, bytes(8 * (MAX_ARGUMENTS - len(pointers)))
-    rows, columns = x.shape
-    room = _room(rows, weights, 1 + max(len(result.reads) for result in op.results))
-    items = sum(pieces(output.shape[1], ITEM) for output in node.outputs)
-    parameters = [*room, items, norm is not None, float(op.eps or 0)]
-    cost, scratch = rows * sum(view.size for view in weights) // 4, _bench_bytes(room, columns, binding.lanes)
-    return [Step(tuned("linear.c", "linear"), arguments, parameters, items * pieces(rows, room[0]), cost, scratch)]
+    items, scratch = sum(pieces(out.shape[1], ITEM) for out in node.outputs), room.scratch_bytes(columns, binding.lanes)
+    parameters = [*room, items, group_bytes, norm is not None, float(op.eps or 0)]
+    fours, cost = groups * pieces(room.group, 4) if prepared else 0, rows * sum(view.size for view in weights) // 4
+    return [
+        Step(tuned("linear.c", "prepare_linear"), arguments, parameters, fours, 4 * x.size, scratch),
+        Step(tuned("linear.c", "linear"), arguments, parameters, groups * items, cost, scratch),
+    ]
 
 
 def _matmul(node: Node, binding: Binding) -> list[Step]:
     views = with_leading_axes(2, 2, *node.views)
     assert views is not None
     x, weights, output = views[0], permuted(views[1], 0, 1, 3, 2), views[2]
-    room = _room(x.shape[2], [weights], 1)
+    room = _Room.of(x.shape[2], [weights])
     arguments = [binding.array(x), binding.array(output), *weights_fields(weights, binding)]
-    items = math.prod(x.shape[:2]) * pieces(x.shape[2], room[0]) * pieces(output.shape[3], ITEM)
-    scratch = _bench_bytes(room, x.shape[3], binding.lanes)
+    items = math.prod(x.shape[:2]) * pieces(x.shape[2], room.group) * pieces(output.shape[3], ITEM)
+    scratch = room.scratch_bytes(x.shape[3], binding.lanes)
     return [Step(tuned("linear.c", "matmul"), arguments, room, items, output.size * x.shape[3] // 4, scratch)]
 
 
 def _expert_linear(node: Node, binding: Binding) -> list[Step]:
     x, weights, ids, output = node.views
-    room = _room(ids.size, [weights], 1)
+    room = _Room.of(ids.size, [weights])
     arguments = [*map(binding.array, (x, ids, output)), *weights_fields(weights, binding)]
-    scratch = _bench_bytes(room, x.shape[2], binding.lanes) + round_up(8 * ids.size, 64) + 8 * (weights.shape[0] + 1)
+    scratch = room.scratch_bytes(x.shape[2], binding.lanes) + round_up(8 * ids.size, 64) + 8 * (weights.shape[0] + 1)
     items, cost = ids.size * pieces(output.shape[2], ITEM), output.size * x.shape[2] // 4
     return [Step(tuned("linear.c", "expert_linear"), arguments, room, items, cost, scratch)]
 
@@ -95,7 +133,7 @@ def _expert_linear(node: Node, binding: Binding) -> list[Step]:
 def _embed(node: Node, binding: Binding) -> list[Step]:
     table, ids, output = node.views
     arguments = [binding.array(ids), binding.array(output), *weights_fields(table, binding)]
-    scratch = _bench_bytes((0, 0, False, False), table.shape[1], binding.lanes)
+    scratch = _Room().scratch_bytes(table.shape[1], binding.lanes)
     return [Step(tuned("linear.c", "embed"), arguments, [], ids.size, 4 * output.size, scratch)]
 
 
@@ -108,7 +146,7 @@ def reads_tiles(node: Node, index: int) -> bool:
 
 VARIANTS = (
     Variant("tiled", Linear, _linear, _fits_linear),
-    Variant("tiled", Matmul, _matmul, lambda node: with_leading_axes(2, 2, *node.views) is not None),
-    Variant("tiled", ExpertLinear, _expert_linear),
-    Variant("tiled", Embed, _embed),
+    Variant("tiled", Matmul, _matmul, _fits_matmul),
+    Variant("tiled", ExpertLinear, _expert_linear, _short_rows),
+    Variant("tiled", Embed, _embed, _short_rows),
 )

@@ -68,7 +68,7 @@ class Steps(Executable):
         found = [each for step in steps for each in (step.kernel, *pointers(step.arguments))]
         addresses = pool.compiler.addresses([_RUN, *(each for each in found if not isinstance(each, Shared))])
         pool.reserve(max((step.scratch for step in steps), default=0))
-        self._shared = pool.allocate(max((each.nbytes for each in found if isinstance(each, Shared)), default=1))
+        self._shared = pool.allocate(max([1, *(each.nbytes for each in found if isinstance(each, Shared))]))
         self._pool, self._memory, self._image = pool, memory, Image(addresses, address_of(self._shared))
         table: list[Field] = []
         for step in steps:

@@ -5,9 +5,12 @@ import math
 from crosstie.backends.cpu.compiler import tuned
 from crosstie.backends.cpu.steps import Binding, Field, Step, round_up, with_leading_axes
 from crosstie.backends.cpu.variant import Variant
+from crosstie.core.dtypes import f16, f32
 from crosstie.core.graph import Node, View
-from crosstie.core.ops import L2Norm, RmsNorm, Rope, Softmax, TopK
+from crosstie.core.ops import L2Norm, RmsNorm, Rope, Scatter, Softmax, TopK
 
+MAX_LENGTH = 2**20
+"""Each thread holds a whole row, so longer ones go to the generated kernels."""
 _WAITING_ENTRIES = 256
 
 
@@ -17,7 +20,7 @@ def _rows(node: Node) -> list[View] | None:
 
 
 def _fits(node: Node) -> bool:
-    return _rows(node) is not None
+    return node.inputs[0].shape[-1] <= MAX_LENGTH and _rows(node) is not None
 
 
 def _row_bytes(view: View, binding: Binding) -> int:
@@ -57,7 +60,23 @@ def _rope(node: Node, binding: Binding) -> list[Step]:
     return [Step(tuned("rows.c", "rope"), arguments, [node.op.interleaved], x.shape[0], 2 * x.size, scratch)]
 
 
+def _narrows(node: Node) -> bool:
+    """Whether it writes whole rows of f32 into a cache of f16."""
+    values, _, target = node.views
+    rows = (view._replace(shape=view.shape[1:], strides=view.strides[1:]) for view in (values, target))
+    return (values.dtype, target.dtype) == (f32, f16) and all(row.contiguous for row in rows)
+
+
+def _scatter(node: Node, binding: Binding) -> list[Step]:
+    values = node.inputs[0]
+    arguments = [binding.array(view._replace(shape=view.shape[:1], strides=view.strides[:1])) for view in node.views]
+    return [
+        Step(tuned("rows.c", "scatter"), arguments, [math.prod(values.shape[1:])], values.shape[0], values.size // 2)
+    ]
+
+
 VARIANTS = (
+    Variant("vector", Scatter, _scatter, _narrows),
     Variant("vector", (RmsNorm, L2Norm), _norm, _fits),
     Variant("vector", Softmax, _softmax, _fits),
     Variant("vector", TopK, _top_k, _fits),

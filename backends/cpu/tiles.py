@@ -16,7 +16,7 @@ from crosstie.core.dtypes import DType
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Constant, Shape, View, dense_strides
 
-FLOAT_RUN = 8
+RUN = 32
 HUGE_PAGE = 2 << 20
 SLAB_BYTES = 16 * HUGE_PAGE
 SLICE_BYTES = 16 << 20
@@ -33,7 +33,13 @@ def format_of(dtype: DType) -> Symbol:
 
 def _tiled_strides(shape: Shape, dtype: DType, lanes: int) -> Shape:
     """Rows are padded to whole tiles, and float columns to whole runs."""
-    return dense_strides((*shape[:-2], round_up(shape[-2], lanes), round_up(shape[-1], FLOAT_RUN)), dtype)
+    return dense_strides((*shape[:-2], round_up(shape[-2], lanes), round_up(shape[-1], RUN)), dtype)
+
+
+def packs_tightly(view: View, lanes: int) -> bool:
+    """Whether padding to tiles adds little. A matrix that is very narrow either way stays as it is."""
+    rows, columns = view.shape[-2:]
+    return round_up(rows, lanes) * round_up(columns, RUN) <= 1.25 * rows * columns
 
 
 def weights_fields(view: View, binding: Binding) -> list[Field]:

@@ -12,11 +12,11 @@ typedef uint16_t Element;
 enum { TYPE = TYPE_BF16 };
 #endif
 
-enum { COLUMN = LANES * sizeof(Element), TILE_BLOCK = FLOAT_RUN * COLUMN };
+enum { COLUMN = LANES * sizeof(Element), TILE_BLOCK = RUN * COLUMN, TOGETHER = 6 };
 
 static void pack(char *tile, const char *source, i64 stride, i64 step, i64 rows, i64 columns) {
     i64 whole = rows == LANES ? columns : 0;
-    __builtin_memset(tile + whole * COLUMN, 0, (round_up(columns, FLOAT_RUN) - whole) * COLUMN);
+    __builtin_memset(tile + whole * COLUMN, 0, (round_up(columns, RUN) - whole) * COLUMN);
     for (i64 column = 0; column < columns; column++) {
         Element *target = (Element *)(tile + column * COLUMN);
         const char *first = source + column * step;
@@ -26,28 +26,39 @@ static void pack(char *tile, const char *source, i64 stride, i64 step, i64 rows,
     }
 }
 
-// Two short chains and a late addition keep the multipliers busy even for one token.
-INLINE vfloat accumulate(const vfloat *weights, const Floats *x, vfloat sum) {
-    vfloat chains[2] = {weights[0] * x->values[0], weights[1] * x->values[1]};
-    UNROLL for (int i = 2; i < FLOAT_RUN; i++) chains[i & 1] = multiply_add(weights[i], splat(x->values[i]), chains[i & 1]);
-    return sum + (chains[0] + chains[1]);
+// One run of two tiles. Only the first tokens to meet it ask memory for what comes next.
+INLINE void accumulate(const char *block, i64 second, i64 ahead, const Floats *x, int tokens, float *sums) {
+    vfloat tile[TOGETHER][2] = {{{0}}};
+    _Pragma("GCC unroll 1") for (int first = 0; first < RUN; first += 4) {
+        UNROLL for (int line = 0; line < 4 * COLUMN; line += 64)
+            UNROLL for (int h = 0; h < 2; h++) __builtin_prefetch(block + h * second + first * COLUMN + line + ahead);
+        UNROLL for (int i = 0; i < 4; i++) {
+            const char *column = block + (first + i) * COLUMN;
+            vfloat weights[2] = {load_as(column, TYPE), load_as(column + second, TYPE)};
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int h = 0; h < 2; h++) tile[t][h] = multiply_add(weights[h], splat(x[t].values[first + i]), tile[t][h]);
+        }
+    }
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int h = 0; h < 2; h++) STORE(sums + t * STRIP + h * LANES, load(sums + t * STRIP + h * LANES) + tile[t][h]);
 }
 
-static void multiply(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums) {
+static void multiply(const char *tile, i64 second, i64 blocks, const void *activations, i64 tokens, float *sums) {
     const Floats *x = activations;
-    vfloat weights[FLOAT_RUN], only = load(sums);
-    for (const char *block = tile; block < tile + blocks * TILE_BLOCK; block += TILE_BLOCK) {
-        UNROLL for (int line = 0; line < TILE_BLOCK; line += 64) __builtin_prefetch(block + line + READ_AHEAD);
-        UNROLL for (int i = 0; i < FLOAT_RUN; i++) weights[i] = load_as(block + i * COLUMN, TYPE);
-        if (tokens == 1) only = accumulate(weights, x++, only);
-        else for (float *sum = sums; sum < sums + tokens * STRIP; sum += STRIP) STORE(sum, accumulate(weights, x++, load(sum)));
+    const char *end = tile + blocks * TILE_BLOCK;
+    for (const char *block = tile; block < end; block += TILE_BLOCK, x += tokens) {
+        // Past the end of the first tile lies the second, which is being read already.
+        i64 ahead = READ_AHEAD + (block + READ_AHEAD >= tile + second ? second : 0);
+        for (i64 t = 0; t < tokens; t += TOGETHER, ahead = 0) {
+#define CASE(count) case count: accumulate(block, second, ahead, x + t, count, sums + t * STRIP); break;
+            switch (least(tokens - t, TOGETHER)) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+        }
     }
-    if (tokens == 1) STORE(sums, only);
 }
 
 static void decode(const char *tile, i64 blocks, i64 lane, float *row) {
-    i64 columns = blocks * FLOAT_RUN;
-    read_row(row, tile + lane * sizeof(Element), TYPE, COLUMN, columns, round_up(columns, LANES));
+    i64 columns = blocks * RUN;
+    read_row(row, tile + lane * sizeof(Element), TYPE, COLUMN, columns, columns);
 }
 
-EXPORT const Format format = {0, FLOAT_RUN, FLOAT_RUN * sizeof(Element), pack, multiply, decode};
+EXPORT const Format format = {0, 2, RUN, RUN * sizeof(Element), pack, multiply, decode};

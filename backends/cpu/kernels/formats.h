@@ -12,7 +12,7 @@ typedef struct {
 } Run;
 
 #define WORD(offset) LOAD(vuint, block + (offset) * LANES)
-#define HALF(offset) from_f16(LOAD(vhalf, block + (offset) * LANES))
+#define HALF(offset) load_f16(block + (offset) * LANES)
 #define EACH_WORD UNROLL for (int i = 0; i < 8; i++)
 #define EACH_GROUP UNROLL for (int g = 0; g < 2; g++)
 #define DECODE INLINE void decode_run(const char *block, int run, Run *out)

@@ -1,6 +1,7 @@
 // The ops that read weights. A work item is ITEM outputs for one group of tokens.
 //
-// Each thread norms and quantises the group that it works on for itself, which is cheaper than a step that shares it.
+// Each thread norms and quantises the group that it works on for itself. Only a linear op of many rows, whose groups
+// several threads need, has a step before it that does so once.
 #include "tiles.h"
 
 enum {
@@ -43,15 +44,20 @@ typedef struct {
     i64 slots, quantised, floats;
 } Room;
 
+static void place_activations(Bench *bench, const Room *room, char **memory) {
+    i64 runs = room->group * pieces(bench->columns, RUN);
+    if (room->quantised) bench->quantised = carve(memory, runs * sizeof(Quantised));
+    if (room->floats) bench->floats = carve(memory, runs * RUN * sizeof(float));
+}
+
 static Bench lay_out(Worker *worker, const Room *room, i64 columns) {
     i64 padded = round_up(columns, RUN);
     Bench bench = {.columns = columns, .rest = worker->scratch};
     bench.row = carve(&bench.rest, padded * 4);
     bench.norm = carve(&bench.rest, padded * 4);
     bench.slots = carve(&bench.rest, room->slots * SLOT * 4);
-    if (room->quantised) bench.quantised = carve(&bench.rest, room->group * padded / RUN * sizeof(Quantised));
-    if (room->floats) bench.floats = carve(&bench.rest, room->group * padded * 4);
-    bench.tile = carve(&bench.rest, padded * LANES * 4);
+    place_activations(&bench, room, &bench.rest);
+    bench.tile = carve(&bench.rest, 2 * padded * LANES * 4);
     return bench;
 }
 
@@ -87,8 +93,8 @@ static void take_token(const Bench *bench, i64 token, const char *row, i64 type,
         for (i64 run = 0; run < padded / RUN; run++)
             quantise(bench->row + run * RUN, &bench->quantised[run * bench->tokens + token]);
     if (bench->floats)
-        for (i64 run = 0; run < padded / FLOAT_RUN; run++)
-            bench->floats[run * bench->tokens + token] = LOAD(Floats, bench->row + run * FLOAT_RUN);
+        for (i64 run = 0; run < padded / RUN; run++)
+            bench->floats[run * bench->tokens + token] = LOAD(Floats, bench->row + run * RUN);
 }
 
 // sums[token * STRIP + i] = the product with row first + i of a matrix, for i below count. `axis` is that of the rows.
@@ -97,20 +103,20 @@ static void multiply_strip(const Bench *bench, const Weights *weights, const cha
     const Format *format = weights->format;
     const i64 *stride = weights->array.stride + axis;
     const char *x = format->quantised ? (const char *)bench->quantised : (const char *)bench->floats;
-    i64 tokens = bench->tokens, blocks = pieces(bench->columns, format->block);
+    i64 tokens = bench->tokens, blocks = pieces(bench->columns, format->block), tile_bytes = blocks * format->block_bytes * LANES;
     i64 x_block = tokens * (format->quantised ? format->block / RUN * sizeof(Quantised) : sizeof(Floats));
     i64 together = weights->tiled && tokens > 8 ? most(NEAR_BYTES / x_block, 1) : blocks;
     for (i64 token = 0; token < tokens; token++)
         UNROLL for (int i = 0; i < STRIP; i += LANES) STORE(sums + token * STRIP + i, splat(0));
     for (i64 block = 0; block < blocks; block += together)
-        for (i64 i = 0; i < count; i += LANES) {
+        for (i64 i = 0; i < count; i += format->tiles * LANES) {
             const char *tile = matrix + (first + i) * stride[0];
-            if (!weights->tiled) {
-                format->pack(bench->tile, tile, stride[0], stride[1], least(count - i, LANES), bench->columns);
-                tile = bench->tile;
-            }
-            tile += block * format->block_bytes * LANES;
-            format->multiply(tile, least(together, blocks - block), x + block * x_block, tokens, sums + i);
+            i64 tiles = least(pieces(count - i, LANES), format->tiles);
+            for (i64 t = 0; !weights->tiled && t < tiles; t++)
+                format->pack(bench->tile + t * tile_bytes, tile + t * LANES * stride[0], stride[0], stride[1],
+                             least(count - i - t * LANES, LANES), bench->columns);
+            tile = (weights->tiled ? tile : bench->tile) + block * format->block_bytes * LANES;
+            format->multiply(tile, (tiles - 1) * tile_bytes, least(together, blocks - block), x + block * x_block, tokens, sums + i);
         }
 }
 
@@ -132,31 +138,52 @@ static void finish_strip(const Bench *bench, const Result *result, i64 row, i64 
 
 typedef struct {
     Array x, norm;
+    char *prepared;  // The activations of all groups, or null.
     Result results[];
 } LinearArguments;
 
 typedef struct {
     Room room;
     i64 items;  // Of one group, over all results.
-    i64 normed;
+    i64 group_bytes, normed;
     double eps;
 } LinearParameters;
 
-KERNEL(linear, LinearArguments, LinearParameters) {
-    const Array *x = &a->x;
-    Bench bench = lay_out(worker, &p->room, x->shape[1]);
+static void choose_group(const LinearArguments *a, const LinearParameters *p, i64 group, Bench *bench) {
+    bench->tokens = least(p->room.group, a->x.shape[0] - group * p->room.group);
+    if (a->prepared) place_activations(bench, &p->room, &(char *){a->prepared + group * p->group_bytes});
+}
+
+static void take_tokens(const LinearArguments *a, const LinearParameters *p, i64 group, i64 first, i64 end,
+                        const Bench *bench, Worker *worker) {
     if (p->normed && worker->memo < 0)
-        read_row(bench.norm, a->norm.data, TYPE_F32, a->norm.stride[0], bench.columns, round_up(bench.columns, RUN));
+        read_row(bench->norm, a->norm.data, TYPE_F32, a->norm.stride[0], bench->columns, round_up(bench->columns, RUN));
+    for (i64 token = first; token < end; token++) {
+        const char *row = at(&a->x, group * p->room.group + token, 0, 0);
+        take_token(bench, token, row, a->x.type, a->x.stride[1], p->normed ? &p->eps : 0);
+    }
+    worker->memo = group;
+}
+
+// An item is four tokens, whose runs fill whole cache lines.
+KERNEL(prepare_linear, LinearArguments, LinearParameters) {
+    Bench bench = lay_out(worker, &p->room, a->x.shape[1]);
+    for (i64 item = begin, items = pieces(p->room.group, 4); item < end; item++) {
+        choose_group(a, p, item / items, &bench);
+        take_tokens(a, p, item / items, item % items * 4, least(item % items * 4 + 4, bench.tokens), &bench, worker);
+    }
+}
+
+KERNEL(linear, LinearArguments, LinearParameters) {
+    Bench bench = lay_out(worker, &p->room, a->x.shape[1]);
     while (begin < end) {
-        i64 row = begin / p->items * p->room.group, item = begin % p->items;
-        bench.tokens = least(p->room.group, x->shape[0] - row);
-        for (i64 token = 0; worker->memo != row && token < bench.tokens; token++)
-            take_token(&bench, token, at(x, row + token, 0, 0), x->type, x->stride[1], p->normed ? &p->eps : 0);
-        worker->memo = row;
+        i64 group = begin / p->items, item = begin % p->items;
+        choose_group(a, p, group, &bench);
+        if (!a->prepared && worker->memo != group) take_tokens(a, p, group, 0, bench.tokens, &bench, worker);
         const Result *result = a->results;
         for (; item >= pieces(result->output.shape[1], ITEM); result++) item -= pieces(result->output.shape[1], ITEM);
         i64 count = least(least((end - begin) * ITEM, STRIP), result->output.shape[1] - item * ITEM);
-        finish_strip(&bench, result, row, item * ITEM, count);
+        finish_strip(&bench, result, group * p->room.group, item * ITEM, count);
         begin += pieces(count, ITEM);
     }
 }

@@ -47,7 +47,7 @@ INLINE void start_run(const char *block, int index, Run *run) {
     decode_run(block, index, run);
 }
 
-static void multiply(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums) {
+static void multiply(const char *tile, i64 second, i64 blocks, const void *activations, i64 tokens, float *sums) {
     const Quantised *x = activations;
     const char *end = tile + blocks * TILE_BLOCK;
     Run run;
@@ -85,4 +85,4 @@ static void decode(const char *tile, i64 blocks, i64 lane, float *row) {
     }
 }
 
-EXPORT const Format format = {1, BLOCK, BYTES, pack, multiply, decode};
+EXPORT const Format format = {1, 1, BLOCK, BYTES, pack, multiply, decode};

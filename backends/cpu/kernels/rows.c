@@ -96,6 +96,24 @@ KERNEL(rope, RopeArguments, i64) {
 }
 
 typedef struct {
+    Array values, ids, target;
+} ScatterArguments;
+
+// Rows of `*p` adjacent elements, from f32 to f16.
+KERNEL(scatter, ScatterArguments, i64) {
+    for (i64 row = begin, count = *p; row < end; row++) {
+        i64 id = index_at(&a->ids, row, 0), i = 0;
+        if (id < 0 || id >= a->target.shape[0]) continue;
+        const char *source = at(&a->values, row, 0, 0);
+        char *target = at(&a->target, id, 0, 0);
+        for (; i + LANES <= count; i += LANES) STORE(target + 2 * i, to_f16(load(source + 4 * i)));
+        if (i == count) continue;
+        vhalf rest = to_f16(load_some(source + 4 * i, TYPE_F32, 4, count - i));
+        __builtin_memcpy(target + 2 * i, &rest, 2 * (count - i));
+    }
+}
+
+typedef struct {
     uint32_t rank;  // Lower for a larger value.
     int32_t index;
 } Entry;

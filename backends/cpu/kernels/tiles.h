@@ -8,8 +8,7 @@
 #include "vector.h"
 
 enum {
-    RUN = 32,       // Columns that share an int8 scale.
-    FLOAT_RUN = 8,  // Columns of float weights that are held in registers at once.
+    RUN = 32,       // Columns that are summed before they join the total, and that share an int8 scale.
     STRIP = 64,     // Outputs that are summed together, and the pitch of `sums` below.
     READ_AHEAD = 2048,  // Bytes of weights that are fetched before they are needed.
 };
@@ -22,16 +21,19 @@ typedef struct {
 } Quantised;
 
 typedef struct {
-    float values[FLOAT_RUN];
+    float values[RUN];
 } Floats;
 
 // What quantised.c or floats.c gives for one weight type.
 typedef struct {
-    i64 quantised, block, block_bytes;
+    i64 quantised;
+    i64 tiles;  // One or two, that `multiply` takes at once.
+    i64 block, block_bytes;
     // Makes a tile of `rows` rows, and zeros. `step` is the stride along a row of floats.
     void (*pack)(char *tile, const char *source, i64 stride, i64 step, i64 rows, i64 columns);
-    // Adds the products with some blocks of a tile to sums[token * STRIP + lane].
-    void (*multiply)(const char *tile, i64 blocks, const void *activations, i64 tokens, float *sums);
+    // Adds the products with some blocks of a tile to sums[token * STRIP + lane]. Another tile, `second` bytes on,
+    // adds to the next LANES sums.
+    void (*multiply)(const char *tile, i64 second, i64 blocks, const void *activations, i64 tokens, float *sums);
     // Decodes whole blocks of one row of a tile.
     void (*decode)(const char *tile, i64 blocks, i64 lane, float *row);
 } Format;

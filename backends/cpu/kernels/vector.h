@@ -94,20 +94,37 @@ INLINE vfloat sum_each(vfloat v[LANES]) {
     return v[0];
 }
 
-INLINE vfloat from_bf16(vhalf bits) { return (vfloat)(CONVERT(bits, vuint) << 16); }
+INLINE vfloat load_bf16(const char *address) { return (vfloat)(CONVERT(LOAD(vhalf, address), vuint) << 16); }
 
-INLINE vfloat from_f16(vhalf bits) {
+INLINE vfloat load_f16(const char *address) {
     vfloat wide;
 #if defined(X86)
-    __asm__("vcvtph2ps %1, %0" : "=" REGISTER(wide) : REGISTER(bits));
+    __asm__("vcvtph2ps %1, %0" : "=" REGISTER(wide) : "m"(*(const char(*)[sizeof(vhalf)])address));
 #elif defined(NEON)
-    __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(bits));
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(LOAD(vhalf, address)));
 #else
-    vuint all = CONVERT(bits, vuint), magnitude = all & 0x7fff;
+    vuint all = CONVERT(LOAD(vhalf, address), vuint), magnitude = all & 0x7fff;
     vuint finite = (vuint)((vfloat)(magnitude << 13) * 0x1p112f);
     wide = (vfloat)(finite | ((vuint)(magnitude >= 0x7c00) & 0x7f800000) | (all & 0x8000) << 16);
 #endif
     return wide;
+}
+
+// To nearest even.
+INLINE vhalf to_f16(vfloat wide) {
+    vhalf bits;
+#if defined(X86)
+    __asm__("vcvtps2ph $0, %1, %0" : "=" REGISTER(bits) : REGISTER(wide));
+#elif defined(NEON)
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(bits) : "w"(wide));
+#else
+    // Adding a power of two that is 13 places larger makes the processor round away just the bits that f16 lacks.
+    vfloat magnitude = (vfloat)((vint)wide & 0x7fffffff), bounded = choose(magnitude < 65536.0f, magnitude, splat(65536));
+    vfloat large = larger((vfloat)((vint)bounded & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
+    vuint rounded = (vuint)((bounded + large - large) * 0x1p-112f) >> 13;
+    bits = CONVERT(rounded | ((vuint)(wide != wide) & 0x200) | ((vuint)wide >> 16 & 0x8000), vhalf);
+#endif
+    return bits;
 }
 
 // e^x, to about one part in 10^7. It is 0 below -87, so no weight is ever subnormal.
@@ -123,7 +140,7 @@ INLINE vfloat exponential(vfloat x) {
 }
 
 INLINE vfloat load_as(const char *address, i64 type) {
-    return type == TYPE_F32 ? load(address) : type == TYPE_F16 ? from_f16(LOAD(vhalf, address)) : from_bf16(LOAD(vhalf, address));
+    return type == TYPE_F32 ? load(address) : type == TYPE_F16 ? load_f16(address) : load_bf16(address);
 }
 
 static __attribute__((noinline, unused)) vfloat load_some(const char *address, i64 type, i64 stride, i64 count) {

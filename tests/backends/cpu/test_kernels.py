@@ -167,6 +167,17 @@ def test_rope(device, rng, size, pairs, interleaved):
     agree(lambda *args: ct.rope(*args, interleaved=interleaved), device, *args)
 
 
+def test_a_cache_write_rounds_to_nearest_even(device):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        ties = (halves[:-1] + halves[1:]) / 2
+        x = np.float32([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), halves[1:] * 1.0003, halves[1:]])
+        wanted = x[:4].astype(np.float16)
+    cache = np.ones(wanted.shape, np.float16)
+    ct.jit(ct.scatter, device, strict=True, certified=False)(cache, np.int32([0, 1, 2, 3, -1]), x)
+    np.testing.assert_array_equal(cache, wanted)
+
+
 @pytest.mark.parametrize(("length", "k"), [(1, 1), (5000, 1), (5000, 40), (700, 700)])
 def test_top_k_ranks_ties_and_nan_as_promised(device, rng, length, k):
     special = rng.choice(np.float32([np.nan, -np.inf, 0.0, -0.0, -1]), length)
