@@ -76,5 +76,5 @@ def read_rope(
     first = max(math.floor(pair_that_turns(_YARN_FAST_TURNS)), 0)
     last = min(math.ceil(pair_that_turns(_YARN_SLOW_TURNS)), size - 1)
     stretched = np.clip((np.arange(pairs) - first) / max(last - first, 1e-3), 0, 1)
-    magnitude = 1 + 0.1 * math.log(max(factor, 1.0))
+    magnitude = (1 + 0.1 * math.log(max(factor, 1.0))) * settings.number("rope.scaling.attn_factor", 1.0)
     return Rope(frequencies * (1 - stretched + stretched / factor), interleaved, magnitude)

@@ -48,7 +48,7 @@ def bench(
     def time_decoding(count: int) -> float:
         requests = [engine.submit(random_ids(depth + 1), count + 1, sampling, (), True) for _ in range(engine.parallel)]
         while not all(request.ids for request in requests):
-            engine.step()
+            engine.step(prompts_first=True)
         before, compiling, start = engine.stats.tokens, engine.session.executables.seconds, time.perf_counter()
         while engine.busy:
             engine.step()

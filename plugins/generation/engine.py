@@ -109,10 +109,13 @@ class Engine:
         self._scheduler.waiting.append(request)
         return request
 
-    def step(self) -> list[Update]:
-        """Run a chunk of a prompt, a decode step, or both. If it raises, every request is cancelled."""
+    def step(self, *, prompts_first: bool = False) -> list[Update]:
+        """Run a chunk of a prompt, a decode step, or both. If it raises, every request is cancelled.
+
+        With `prompts_first`, nothing decodes while a prompt is being read.
+        """
         try:
-            return self._scheduler.step()
+            return self._scheduler.step(prompts_first)
         except BaseException:
             self._scheduler.abandon()
             raise

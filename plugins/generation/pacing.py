@@ -45,7 +45,7 @@ class Pacer:
             self._seconds[lanes, depth].append(seconds)
         if not depth:
             self._earn(_ALLOWANCE)
-        elif accepted:
+        elif accepted and self._seconds[lanes, 0]:
             self._right = self._right * _MEMORY + sum(accepted)
             self._tried = self._tried * _MEMORY + sum(min(count + 1, depth) for count in accepted)
             self._earn(1 + statistics.fmean(accepted) - self._costs(lanes)[depth])

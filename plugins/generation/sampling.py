@@ -54,9 +54,11 @@ class Dials(NamedTuple):
     """The settings of several sequences, each [sequences, 1, 1]."""
 
     coldness: Tensor
-    """1 / temperature, and 0 for a greedy sequence."""
+    """1 / temperature."""
     top_k: Tensor
+    """1 for a greedy sequence."""
     top_p: Tensor
+    """Where it is off, more than rounding can reach."""
     log_min_p: Tensor
     key: Tensor
 
@@ -72,9 +74,9 @@ def dials_of(samplings: Sequence[Sampling], keys: Sequence[int]) -> Dials:
         return np.array(values, dtype).reshape(-1, 1, 1)
 
     return Dials(
-        column([0 if each.greedy else 1 / each.temperature for each in samplings], np.float32),
+        column([1 if each.greedy else 1 / each.temperature for each in samplings], np.float32),
         column([1 if each.greedy else each.top_k for each in samplings], np.int32),
-        column([1 if each.greedy else each.top_p for each in samplings], np.float32),
+        column([2 if each.greedy or each.top_p == 1 else each.top_p for each in samplings], np.float32),
         column([math.log(each.min_p) if each.min_p else -1e30 for each in samplings], np.float32),
         column(keys, np.int32),
     )
@@ -83,60 +85,57 @@ def dials_of(samplings: Sequence[Sampling], keys: Sequence[int]) -> Dials:
 class Sampler(NamedTuple):
     """The work that some sequences' settings call for. Each kind is compiled once, whatever the settings."""
 
-    random: bool = False
     candidates: int = 0
-    """How many of the best logits top-k needs."""
-    only_candidates: bool = False
+    """How many of the best logits the sequences with a top-k need."""
+    unlimited: bool = False
+    """Whether a sequence draws without a top-k."""
     rounds: int = 0
-    """How many draws top-p may reject."""
+    """How many draws the top-p of such a sequence may reject."""
 
     @staticmethod
     def serving(samplings: Sequence[Sampling], vocabulary: int) -> "Sampler":
-        drawn = [each for each in samplings if not each.greedy]
-        if not drawn:
-            return Sampler()
-        widest, narrowest = max(each.top_k for each in drawn), min(each.top_p for each in drawn)
-        candidates = min(next(count for count in CANDIDATE_COUNTS if count >= widest), vocabulary) if widest else 0
-        rounds = 0
-        if narrowest < 1:
-            # Each rejection leaves a uniform share of the mass, so the number of rejections is Poisson.
-            mean = min(-math.log(narrowest), math.log(vocabulary))
-            chances = {count: mean**count / math.factorial(count) for count in _ROUND_COUNTS}
-            rounds = next((count for count in chances if chances[count] < _ESCAPE_CHANCE), _ROUND_COUNTS[-1])
-        return Sampler(True, candidates, all(each.top_k for each in drawn), rounds)
+        widest = max((each.top_k for each in samplings if not each.greedy), default=0)
+        candidates = next(count for count in (0, *CANDIDATE_COUNTS) if count >= widest)
+        shares = [each.top_p for each in samplings if not each.greedy and not each.top_k]
+        if min(shares, default=1) == 1:
+            return Sampler(candidates, bool(shares))
+        # Each rejection leaves a uniform share of the mass, so the number of rejections is Poisson.
+        mean = min(-math.log(min(shares)), math.log(vocabulary))
+        enough = (count for count in _ROUND_COUNTS if mean**count / math.factorial(count) < _ESCAPE_CHANCE)
+        return Sampler(candidates, True, next(enough, _ROUND_COUNTS[-1]))
 
     def choose(self, logits: Tensor, positions: Tensor, dials: Dials) -> Tensor:
         """The token that follows each of positions[sequences, tokens]."""
-        if not self.random:
+        if not self.candidates and not self.unlimited:
             return ct.argmax(logits, axis=-1)
-        ids, floor = ct.arange(logits.shape[-1]), None
-        if self.candidates:
-            best, best_ids = ct.top_k(logits, min(self.candidates, logits.shape[-1]))
-            top, within = best[..., :1], ct.arange(best.shape[-1]) < dials.top_k
-            floor = ct.where(dials.top_k > 0, ct.min(ct.where(within, best, top), axis=-1, keepdims=True), EXCLUDED)
-            if self.only_candidates:
-                logits, ids = best, best_ids
-        else:
-            top = ct.max(logits, axis=-1, keepdims=True)
-        scaled = (logits - top) * ct.where(dials.coldness > 0, dials.coldness, 1.0)
-        if floor is not None:
-            scaled = ct.where(logits >= floor, scaled, EXCLUDED)
-        noise = ct.where(dials.coldness > 0, _gumbel(_mix(_mix(positions[..., None]) + dials.key), ids), 0.0)
-        scores = ct.where(scaled >= dials.log_min_p, scaled + noise, EXCLUDED)
-        if self.rounds:
-            scores = self._within_nucleus(scores, scaled, dials.top_p)
-        choice = ct.argmax(scores, axis=-1, keepdims=True)
-        return (_pick(ids, choice) if self.only_candidates else choice)[..., 0]
+        keys = _mix(_mix(positions[..., None]) + dials.key)
+        ways = [self._among_best] * bool(self.candidates) + [self._among_all] * self.unlimited
+        choices = [way(logits, keys, dials) for way in ways]
+        return (ct.where(dials.top_k > 0, *choices) if len(choices) > 1 else choices[0])[..., 0]
 
-    def _within_nucleus(self, scores: Tensor, scaled: Tensor, top_p: Tensor) -> Tensor:
+    def _among_best(self, logits: Tensor, keys: Tensor, dials: Dials) -> Tensor:
+        best, ids = ct.top_k(logits, min(self.candidates, logits.shape[-1]))
+        scaled = ct.where(ct.arange(best.shape[-1]) < dials.top_k, (best - best[..., :1]) * dials.coldness, EXCLUDED)
+        totals = ct.cumulative_sum(ct.exp(scaled), axis=-1)
+        in_nucleus = totals - ct.exp(scaled) <= totals[..., -1:] * dials.top_p
+        scores = ct.where(in_nucleus, _scores(scaled, keys, ids, dials), EXCLUDED)
+        return _pick(ids, ct.argmax(scores, axis=-1, keepdims=True))
+
+    def _among_all(self, logits: Tensor, keys: Tensor, dials: Dials) -> Tensor:
         """Top-p without sorting: a draw that the likelier tokens crowd out goes, with all that is less likely."""
-        weights = ct.exp(scaled)
-        budget = ct.sum(weights, axis=-1, keepdims=True) * ct.where(top_p < 1, top_p, 2.0)
+        scaled = (logits - ct.max(logits, axis=-1, keepdims=True)) * dials.coldness
+        scores, weights = _scores(scaled, keys, ct.arange(logits.shape[-1]), dials), ct.exp(scaled)
+        budget = ct.sum(weights, axis=-1, keepdims=True) * dials.top_p
         for _ in range(self.rounds):
             drawn = _pick(scaled, ct.argmax(scores, axis=-1, keepdims=True))
             likelier = ct.sum(ct.where(scaled > drawn, weights, 0.0), axis=-1, keepdims=True)
             scores = ct.where((likelier <= budget) | (scaled > drawn), scores, EXCLUDED)
-        return scores
+        return ct.argmax(scores, axis=-1, keepdims=True)
+
+
+def _scores(scaled: Tensor, keys: Tensor, ids: Tensor, dials: Dials) -> Tensor:
+    noisy = scaled + ct.where(dials.top_k == 1, 0.0, _gumbel(keys, ids))
+    return ct.where(scaled >= dials.log_min_p, noisy, EXCLUDED)
 
 
 def _pick(rows: Tensor, columns: Tensor) -> Tensor:

@@ -61,13 +61,13 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._decoding or self._reading or self.waiting)
 
-    def step(self) -> list[Update]:
+    def step(self, prompts_first: bool) -> list[Update]:
         if not self._queued and not self._chunks:
             # The devices have been idle since the last step, so that time is the caller's.
             self._lap()
         while self.waiting and self.idle:
             self._admit(self.waiting.popleft())
-        if self._reading and (updates := self._read()):
+        if self._reading and ((updates := self._read()) or prompts_first):
             return updates
         return self._decode() if self._decoding else []
 

@@ -83,3 +83,12 @@ def test_auto_leaves_the_text_alone():
     engine = load(TRAINED["qwen35"], SimulatedDevice(Simulation(2)), draft="auto", draft_model=TRAINED["step35"])
     assert finish(engine, PROMPTS[:1], 24) == expected
     assert engine.draft == "auto"
+
+
+def test_auto_can_take_over_while_a_round_is_queued():
+    engine = load(TRAINED["qwen35"], SimulatedDevice(Simulation(2)), draft=2)
+    request = engine.submit(PROMPTS[0], 12)
+    for engine.draft in (2, 2, "auto", "auto"):
+        engine.step()
+    finish(engine, [])
+    assert request.ids == finish(load(TRAINED["qwen35"], "reference"), PROMPTS[:1], 12)[0]
