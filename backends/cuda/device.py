@@ -157,6 +157,7 @@ class CudaDevice(Device):
     def is_peer(self, other: Device) -> bool:
         if not isinstance(other, CudaDevice):
             return False
+        # Whoever asks may go on to use one's memory from the other's queue.
         self.context.users.add(other.context)
         other.context.users.add(self.context)
         return True

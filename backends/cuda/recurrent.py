@@ -12,7 +12,7 @@ from crosstie.core.ops.recurrent import Recurrent
 _THREADS = 128
 _MAX_WIDTH = 9
 _MAX_KEY_SIZE = 256
-PROMPT_LANES, PROMPT_DEPTH = 8, 1
+_MAX_SPAN = 16
 
 
 def _builder(op: Recurrent, state: Sequence[View], snapshots: View, setting: Setting) -> Builder:
@@ -48,7 +48,7 @@ def _conv(node: Node, setting: Setting) -> Sequence[Launch]:
 
 def _lanes(key_size: int) -> int:
     """How many share a row of the state."""
-    return next(lanes for lanes in (16 if key_size > 128 else PROMPT_LANES, 8, 4, 2, 1) if key_size % (4 * lanes) == 0)
+    return next(lanes for lanes in (16 if key_size > 128 else 8, 8, 4, 2, 1) if key_size % (4 * lanes) == 0)
 
 
 def _refuse_delta(node: Node, chip: Chip) -> Refusal | None:
@@ -66,11 +66,11 @@ def _delta(node: Node, setting: Setting) -> Sequence[Launch]:
     q, k, v, gate, beta, *state = node.inputs
     (sequences, tokens, heads, size), (key_heads, key_size) = v.shape, q.shape[2:]
     lanes, channel_gates = _lanes(key_size), gate.shape[3] > 1
-    span, depth = min(tokens, _THREADS // lanes, 16), PROMPT_DEPTH if tokens > 16 else 1
-    held = _THREADS // lanes * depth
+    held = _THREADS // lanes
+    span = min(tokens, held, _MAX_SPAN)
     builder = _builder(op, state, node.outputs[1], setting)
     builder.define(TOKENS=tokens, HEADS=heads, SIZE=size, KEY_HEADS=key_heads, KEY_SIZE=key_size, GROUPED=op.grouped)
-    builder.define(LANES=lanes, DEPTH=depth, SPAN=span, CHANNEL_GATES=channel_gates, SCALE=float(key_size**-0.5))
+    builder.define(LANES=lanes, SPAN=span, CHANNEL_GATES=channel_gates, SCALE=float(key_size**-0.5))
     builder.define(ALIGNED=aligned(q) and aligned(k), NORMED=isinstance(node.op, NormedDelta))
     if isinstance(node.op, NormedDelta):
         builder.define(EPS=float(node.op.eps))

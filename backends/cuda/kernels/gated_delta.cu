@@ -1,11 +1,11 @@
-// The gated delta rule. The rows of a head's state are independent: LANES lanes keep DEPTH of them in registers from
-// the first token to the last. The block brings SPAN tokens at a time into shared memory, with their L2 norms.
+// The gated delta rule. The rows of a head's state are independent: a team of LANES keeps one in registers from the
+// first token to the last. The block brings SPAN tokens at a time into shared memory, with their L2 norms.
 
-constexpr int QUADS = KEY_SIZE / 4 / LANES, TEAMS = THREADS / LANES, HELD = TEAMS * DEPTH;
-constexpr int PARTS = divide_up(SIZE, HELD), GATES = CHANNEL_GATES ? KEY_SIZE : 4;
+constexpr int QUADS = KEY_SIZE / 4 / LANES, TEAMS = THREADS / LANES;
+constexpr int PARTS = divide_up(SIZE, TEAMS), GATES = CHANNEL_GATES ? KEY_SIZE : 4;
 
 struct Shared {
-    float q[SPAN][KEY_SIZE], k[SPAN][KEY_SIZE], decay[SPAN][GATES], v[SPAN][HELD], beta[SPAN];
+    float q[SPAN][KEY_SIZE], k[SPAN][KEY_SIZE], decay[SPAN][GATES], v[SPAN][TEAMS], beta[SPAN];
 };
 
 using Row = float[4 * QUADS];
@@ -29,29 +29,29 @@ DEVICE float dot(const Row& x, const Row& y) {
     return sum_lanes<LANES>((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// A span of tokens on its way from memory. It is fetched while the span before it is worked on.
+// A span of tokens on its way from memory, a token to a team. It is fetched while the span before it is worked on.
 struct Incoming {
-    static constexpr int TURNS = divide_up(SPAN, TEAMS), VALUES = divide_up(SPAN * HELD, THREADS);
-    Row q[TURNS], k[TURNS];
-    float gate[TURNS][CHANNEL_GATES ? 4 * QUADS : 1], beta[TURNS], v[VALUES];
+    static constexpr int VALUES = divide_up(SPAN * TEAMS, THREADS), GATE_SHARE = CHANNEL_GATES ? 4 * QUADS : 1;
+    Row q, k;
+    float gate[GATE_SHARE], beta, v[VALUES];
 
     DEVICE void fetch(const Arguments& a, int sequence, int head, int first_row, int first) {
         int key_head = GROUPED ? head / (HEADS / KEY_HEADS) : head % KEY_HEADS;
-        UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            int token = min(first + turn * TEAMS + (int)threadIdx.x / LANES, TOKENS - 1);
-            if constexpr (ALIGNED) {
-                load_row(q[turn], &a.q(sequence, token, key_head, 0));
-                load_row(k[turn], &a.k(sequence, token, key_head, 0));
-            } else {
-                UNROLL for (int i = 0; i < 4 * QUADS; i++)
-                    q[turn][i] = a.q(sequence, token, key_head, column_of(i)), k[turn][i] = a.k(sequence, token, key_head, column_of(i));
+        int token = min(first + (int)threadIdx.x / LANES % SPAN, TOKENS - 1);
+        if constexpr (ALIGNED) {
+            load_row(q, &a.q(sequence, token, key_head, 0));
+            load_row(k, &a.k(sequence, token, key_head, 0));
+        } else {
+            UNROLL for (int i = 0; i < 4 * QUADS; i++) {
+                q[i] = a.q(sequence, token, key_head, column_of(i));
+                k[i] = a.k(sequence, token, key_head, column_of(i));
             }
-            UNROLL for (int i = 0; i < (CHANNEL_GATES ? 4 * QUADS : 1); i++) gate[turn][i] = a.gate(sequence, token, head, CHANNEL_GATES ? column_of(i) : 0);
-            beta[turn] = a.beta(sequence, token, head);
         }
+        UNROLL for (int i = 0; i < GATE_SHARE; i++) gate[i] = a.gate(sequence, token, head, column_of(i));
+        beta = a.beta(sequence, token, head);
         UNROLL for (int i = 0; i < VALUES; i++) {
-            int index = i * THREADS + threadIdx.x;
-            v[i] = a.v(sequence, min(first + index / HELD, TOKENS - 1), head, min(first_row + index % HELD, SIZE - 1));
+            int index = i * THREADS + threadIdx.x, row = min(first_row + index % TEAMS, SIZE - 1);
+            v[i] = a.v(sequence, min(first + index / TEAMS, TOKENS - 1), head, row);
         }
     }
 
@@ -63,41 +63,45 @@ struct Incoming {
     }
 
     DEVICE void share(Shared& shared) {
-        UNROLL for (int turn = 0; turn < TURNS; turn++) {
-            int token = turn * TEAMS + threadIdx.x / LANES;
-            normalise(q[turn]);
-            normalise(k[turn]);
-            if (token >= SPAN) continue;
-            store_row(shared.q[token], q[turn]);
-            store_row(shared.k[token], k[turn]);
-            if constexpr (CHANNEL_GATES) UNROLL for (int i = 0; i < 4 * QUADS; i++) shared.decay[token][column_of(i)] = expf(gate[turn][i]);
-            if (threadIdx.x % LANES) continue;
-            if (!CHANNEL_GATES) shared.decay[token][0] = expf(gate[turn][0]);
-            shared.beta[token] = beta[turn];
-        }
+        normalise(q);
+        normalise(k);
         UNROLL for (int i = 0; i < VALUES; i++) {
             int index = i * THREADS + threadIdx.x;
-            if (index < SPAN * HELD) shared.v[index / HELD][index % HELD] = v[i];
+            if (index < SPAN * TEAMS) shared.v[index / TEAMS][index % TEAMS] = v[i];
         }
+        int token = threadIdx.x / LANES;
+        if (token >= SPAN) return;
+        store_row(shared.q[token], q);
+        store_row(shared.k[token], k);
+        UNROLL for (int i = 0; i < GATE_SHARE; i++)
+            if (column_of(i) == 0 || CHANNEL_GATES) shared.decay[token][column_of(i)] = expf(gate[i]);
+        if (threadIdx.x % LANES == 0) shared.beta[token] = beta;
     }
 };
 
 KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());
-    int first_row = blockIdx.x % PARTS * HELD, head = blockIdx.x / PARTS % HEADS, sequence = blockIdx.x / PARTS / HEADS;
+    int first_row = blockIdx.x % PARTS * TEAMS, head = blockIdx.x / PARTS % HEADS, sequence = blockIdx.x / PARTS / HEADS;
     int slot = a.slots(sequence), rewind = a.rewind(sequence), count = clamp(a.counts(sequence), 0, TOKENS);
-    int target = STORE ? slot : sequence, team = threadIdx.x / LANES;
-    auto row_of = [=](int i) { return first_row + i * TEAMS + team; };
-    Row state[DEPTH] = {};
-    UNROLL for (int i = 0; i < DEPTH; i++)
-        if (rewind >= 0 && row_of(i) < SIZE)
-            load_row(state[i], &a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), head, row_of(i), 0));
+    int target = STORE ? slot : sequence, team = threadIdx.x / LANES, row = first_row + team;
+    Row state = {};
+    if (rewind >= 0 && row < SIZE)
+        load_row(state, &a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), head, row, 0));
     auto keep = [&](int snapshot) {
-        UNROLL for (int i = 0; i < DEPTH; i++)
-            if (target >= 0 && target < TARGETS && row_of(i) < SIZE) store_row(&a.snapshots(target, snapshot, head, row_of(i), 0), state[i]);
+        if (target >= 0 && target < TARGETS && row < SIZE) store_row(&a.snapshots(target, snapshot, head, row, 0), state);
     };
-    auto give = [&](int token, int i, float y) {
-        if (threadIdx.x % LANES == 0 && row_of(i) < SIZE) a.out(sequence, token, head, row_of(i)) = y;
+    auto advance = [&](int token) {
+        Row q, k, decay;
+        load_row(q, shared.q[token]);
+        load_row(k, shared.k[token]);
+        if constexpr (CHANNEL_GATES) load_row(decay, shared.decay[token]);
+        UNROLL for (int j = 0; j < 4 * QUADS; j++) state[j] *= CHANNEL_GATES ? decay[j] : shared.decay[token][0];
+        float change = shared.beta[token] * (shared.v[token][team] - dot(state, k));
+        UNROLL for (int j = 0; j < 4 * QUADS; j++) state[j] = fmaf(change, k[j], state[j]);
+        return dot(state, q) * SCALE;
+    };
+    auto give = [&](int token, float y) {
+        if (threadIdx.x % LANES == 0 && row < SIZE) a.out(sequence, token, head, row) = y;
     };
     wait_for_inputs();
 
@@ -109,20 +113,17 @@ KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
         incoming.share(shared);
         __syncthreads();
         if (SPAN < TOKENS) incoming.fetch(a, sequence, head, first_row, first + SPAN);
-        _Pragma("unroll 4") for (int token = 0; token < min(SPAN, count - first); token++) {
-            Row q, k, decay;
-            load_row(q, shared.q[token]);
-            load_row(k, shared.k[token]);
-            if constexpr (CHANNEL_GATES) load_row(decay, shared.decay[token]);
-            float whole = shared.decay[token][0], beta = shared.beta[token];
-            UNROLL for (int i = 0; i < DEPTH; i++) {
-                UNROLL for (int j = 0; j < 4 * QUADS; j++) state[i][j] *= CHANNEL_GATES ? decay[j] : whole;
-                float change = beta * (shared.v[token][i * TEAMS + team] - dot(state[i], k));
-                UNROLL for (int j = 0; j < 4 * QUADS; j++) state[i][j] = fmaf(change, k[j], state[i][j]);
-            }
-            UNROLL for (int i = 0; i < DEPTH; i++) give(first + token, i, dot(state[i], q) * SCALE);
-            if (count - 1 - first - token < SNAPSHOTS) keep(count - 1 - first - token);
+        if (TOKENS > SPAN && first + SPAN + SNAPSHOTS <= count) {
+            // With no snapshot due there is no branch, so one token's output overlaps the next one's update.
+            float y[SPAN];
+            UNROLL for (int token = 0; token < SPAN; token++) y[token] = advance(token);
+            UNROLL for (int token = 0; token < SPAN; token++) give(first + token, y[token]);
+            continue;
+        }
+        _Pragma("unroll 1") for (int token = first; token < min(first + SPAN, count); token++) {
+            give(token, advance(token - first));
+            if (count - 1 - token < SNAPSHOTS) keep(count - 1 - token);
         }
     }
-    for (int token = count; token < TOKENS; token++) UNROLL for (int i = 0; i < DEPTH; i++) give(token, i, 0.0f);
+    for (int token = count; token < TOKENS; token++) give(token, 0.0f);
 }
