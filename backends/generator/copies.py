@@ -55,16 +55,16 @@ def _refuse_vector(node: Node, target: Target) -> Refusal | None:
     return None if in_vectors(tuple(view.raw for view in node.views)) else Refusal("its rows are not whole vectors")
 
 
-def _seconds(device: Device, node: Node, regions: dict[Storage, Region]) -> float:
-    nodes = tuple(replace(node) for _ in range(_REPEATS))
+def _seconds(device: Device, node: Node, regions: dict[Storage, Region], repeats: int) -> float:
+    nodes = tuple(replace(node) for _ in range(repeats))
     source, target = (frozenset({view.storage}) for view in node.views)
     executable, times = device.compile(Partition(nodes, regions, source, target)), []
-    for _ in range(_TRIALS + 1):
+    for _ in range(_TRIALS):
         start = time.perf_counter()
         executable.launch()
         device.synchronize()
         times.append(time.perf_counter() - start)
-    return min(times[1:])
+    return min(times)
 
 
 def fastest(device: Device, node: Node, kernels: Sequence[str]) -> str:
@@ -79,8 +79,13 @@ def fastest(device: Device, node: Node, kernels: Sequence[str]) -> str:
 
     def measure() -> bytes:
         regions = {v.storage: Region(device.allocate(v.storage.nbytes), 0, v.storage.nbytes) for v in views}
-        trial = Node(node.op, (views[0],), (views[1],), device=device)
-        return min(kernels, key=lambda kernel: _seconds(device, replace(trial, kernel=kernel), regions)).encode()
+        times: dict[str, float] = {}
+        for kernel in kernels:
+            trial = Node(node.op, (views[0],), (views[1],), device=device, kernel=kernel)
+            # Some drivers copy a row at a time, and take longer over one copy than a kernel does over them all.
+            if not times or _seconds(device, trial, regions, 1) < min(times.values()):
+                times[kernel] = _seconds(device, trial, regions, _REPEATS)
+        return min(times, key=times.__getitem__).encode()
 
     key = (1, device.backend, device.info.description, device.info.driver, tuple(kernels), [v[1:] for v in views])
     try:

@@ -28,13 +28,14 @@ class Tuning:
     inline_depth: int = 8192
     """Up to this depth, each group stages a single row for itself, which saves a launch."""
     groups_per_unit: int = 4
-    loads: int = 8
-    """The 16-byte loads of weights that a thread has in flight."""
+    loads: int = 4
+    """The 16-byte loads of weights that a thread has in flight, for one row of x."""
     lines: int = 1
     """The rows of weights that a run reads together, for one row of x."""
+    shared_loads: int = 8
     shared_lines: int = 4
-    """The same, for several rows of x."""
-    rows: int = 8
+    rows: int = 5
+    """The most rows of x in a tile, which share those loads and lines."""
 
 
 TUNING = Tuning()
@@ -136,13 +137,15 @@ def _staged(k: Builder, parts: LinearParts, eps: float | None, tile: Tile, scrat
     stage, x = Builder(k.target), parts.x
     rows, units = math.prod(x.shape[:-1]), x.shape[-1] // UNIT
     stage.read("x", x)
+    pieces = 0
     if any(view.dtype.quantised for view in parts.weights):
+        pieces = ceil_div(units * tile.spread, stage.threads)
         for name, words in (("levels", 8), ("scales", 2)):
             stage.write(name, k.read(name, scratch.take((rows, units, words), i32)))
     if parts.norm is not None:
+        pieces += 1
         stage.read("norm", parts.norm)
         stage.write("factors", k.read("factors", scratch.take((rows,), f32)))
-    pieces = ceil_div(units * tile.spread, stage.threads) if eps is None else 1
     return stage.launch("quantise", rows * pieces, parts=pieces, spread=tile.spread, eps=eps)
 
 
@@ -176,7 +179,8 @@ def _matvec(node: Node, target: Target) -> list[Launch]:
             lines //= 2
         columns = 1 if target.software else ceil_div(lines, max(len(used), 1))
         loads = sum(2 if parts.weights[i].dtype.name == "Q8_0" else 1 for i in used) * columns
-        ahead = 1 if target.software or tile.rows > 4 else max(TUNING.loads // max(loads, 1), 1)
+        most_loads = TUNING.shared_loads if tile.rows > 1 else TUNING.loads if UNIT in families else 2 * TUNING.loads
+        ahead = 1 if target.software else max(most_loads // max(loads, 1), 1)
         # Staging a row is worth sharing between several rounds.
         resident = max(target.units * TUNING.groups_per_unit // row_tiles, 1)
         rounds = ceil_div(all_lines, max(len(used), 1) * columns * runs * resident) if tile.inline else 1

@@ -15,7 +15,7 @@ from crosstie.core.dtypes import bf16, f16, f32
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import Linear, Matmul
 
-_FEWEST_ROWS = 32
+_FEWEST_ROWS = 64
 _TILE, _TENSOR_TILE, _TENSOR_DEPTH = 64, 128, 64
 
 
@@ -45,7 +45,7 @@ def _refuse_few(node: Node, target: Target, threads: int, shared_bytes: int) -> 
 
 
 def _refuse_matmul(node: Node, target: Target) -> Refusal | None:
-    narrow = Refusal("it has few columns") if node.outputs[0].shape[-1] < _FEWEST_ROWS // 2 else None
+    narrow = Refusal("it has few columns") if node.outputs[0].shape[-1] < _TILE // 4 else None
     return _refuse_few(node, target, _TILE, 16 << 10) or narrow
 
 

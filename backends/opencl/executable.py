@@ -1,7 +1,5 @@
 """A partition as a list of commands whose arguments are already bound."""
 
-import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,22 +7,20 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from crosstie.backends.generator import Bound, Generator, Launch, pitched
+from crosstie.backends.generator import Generator, Launch, pitched
+from crosstie.backends.opencl.kernel import BoundKernel
 from crosstie.backends.opencl.programs import Programs
 from crosstie.backends.opencl.queue import Queue, handle_of
 from crosstie.core.device import Executable, Partition
 from crosstie.core.graph import Node
 
-# pyopencl makes an event for every launch, which costs more than the launch. This is the loader that it is linked to.
-_enqueue = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
 
-
-class Command(NamedTuple):
-    issue: Callable[[], object]
-    """Queues it on the device's queue. A status other than 0 is an error."""
+class DriverCopy(NamedTuple):
+    queue: Queue
     timed: Callable[[cl.CommandQueue], cl.Event]
-    bounds: Sequence[Bound] = ()
-    """Keeps its scratch memory alive."""
+
+    def issue(self) -> None:
+        self.timed(self.queue.handle)
 
 
 def _driver_copies(node: Node, partition: Partition) -> list[Callable[[cl.CommandQueue], cl.Event]]:
@@ -56,29 +52,20 @@ class Commands(Executable):
         self._of_nodes = [[self._bind(step) if isinstance(step, Launch) else step for step in steps] for steps in work]
         self._issues = [command.issue for commands in self._of_nodes for command in commands]
 
-    def _lower(self, node: Node) -> Sequence[Launch | Command]:
+    def _lower(self, node: Node) -> Sequence[Launch | DriverCopy]:
         if node.kernel != "driver":
             return self._generator.launches(node)
-        copies = [Command(partial(copy, self._queue.handle), copy) for copy in _driver_copies(node, self._partition)]
+        copies = [DriverCopy(self._queue, copy) for copy in _driver_copies(node, self._partition)]
         return copies or self._generator.launches(replace(node, kernel=self._generator.copy_kernels(node)[0]))
 
-    def _bind(self, launch: Launch) -> Command:
-        kernel, bounds = self._programs.instance(launch.kernel), self._generator.locate(launch, self._partition)
-        values = [value for bound in bounds for value in (handle_of(bound.buffer), struct.pack("q", bound.offset))]
-        values += [struct.pack("q" if launch.kernel.wide else "i", parameter) for parameter in launch.parameters]
-        for index, value in enumerate(values):
-            kernel.set_arg(index, value)
-        sizes = launch.groups * launch.kernel.threads, launch.kernel.threads
-        handles = (ctypes.c_void_p(each.int_ptr) for each in (self._queue.handle, kernel))
-        issue = partial(_enqueue, *handles, 1, None, *((ctypes.c_size_t * 1)(size) for size in sizes), 0, None, None)
-        return Command(issue, lambda queue: cl.enqueue_nd_range_kernel(queue, kernel, sizes[:1], sizes[1:]), bounds)
+    def _bind(self, launch: Launch) -> BoundKernel:
+        bounds = self._generator.locate(launch, self._partition)
+        return BoundKernel(self._queue, self._programs.holding(launch.kernel), launch, bounds)
 
     def launch(self) -> None:
         with self._queue.guard():
             for issue in self._issues:
-                status = issue()
-                if isinstance(status, int) and status:
-                    raise self._queue.failure(status, f"a kernel's launch failed with status {status}")
+                issue()
             self._queue.handle.flush()
 
     def profile(self) -> Sequence[float]:

@@ -38,9 +38,8 @@ class Programs:
             ):
                 list(pool.map(self._compile, batches))
 
-    def instance(self, kernel: Kernel) -> cl.Kernel:
-        """A new kernel object, so that its arguments can be set once."""
-        return cl.Kernel(self._of_kernel[kernel.name], kernel.name)
+    def holding(self, kernel: Kernel) -> cl._Program:
+        return self._of_kernel[kernel.name]
 
     def _found(self, kernel: Kernel) -> bool:
         if kernel.name not in self._of_kernel:

@@ -91,7 +91,7 @@ def test_a_lost_device_stays_lost(monkeypatch):
     device = fresh()
     array = ct.asarray(np.float32([1, 2]), device=device)
     with monkeypatch.context() as patch:
-        patch.setattr("crosstie.backends.opencl.executable._enqueue", lambda *arguments: -5)
+        patch.setattr("crosstie.backends.opencl.kernel._enqueue", lambda *arguments: -5)
         with pytest.raises(ct.DeviceLost):
             doubled(device)
     for call in (device.synchronize, device.record, lambda: device.allocate(4), lambda: np.asarray(array)):
