@@ -16,6 +16,7 @@ _MAX_WRITTEN_ROWS = 32
 _FEWEST_PROMPT_TOKENS = 17
 _MAX_SPLITS = 32
 SOLO_CELLS = 256
+PREFETCH = 64
 
 
 def _refuse_few(node: Node, chip: Chip) -> Refusal | None:
@@ -80,7 +81,7 @@ def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     splits = min(max(setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
     blocks = min(splits, 1 + divide_up(max(context - SOLO_CELLS, 0), 16 * warps))
     teams = sequences * key_heads * divide_up(queries, 8)
-    builder.define(WARPS=warps, SPLITS=splits, SOLO_CELLS=SOLO_CELLS, RESIDENT=2)
+    builder.define(WARPS=warps, SPLITS=splits, SOLO_CELLS=SOLO_CELLS, RESIDENT=2, PREFETCH=PREFETCH)
     builder.pointer("partials", "float", Scratch("partials", teams * blocks * (min(queries, 8) * size + 16) * 4))
     builder.pointer("arrivals", "u32", Scratch("arrivals", teams * 4))
     shared_bytes = (warps * 32 + 8) * pitch + (rows if writes else 1) * size * 4 + 4

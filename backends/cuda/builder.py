@@ -63,6 +63,8 @@ class Launch(NamedTuple):
     arguments: tuple[View | Scratch, ...]
     early: tuple[View, ...]
     """What it reads before it waits for the kernel before it."""
+    streamed_bytes: int = 0
+    """The weights that it reads, if it means to have one block on each multiprocessor. Spare blocks do no harm."""
 
 
 class Variant(NamedTuple):

@@ -28,7 +28,8 @@ WARPS = 16
 TUNE = dict(STREAMING=1)
 STEP_BYTES = 10 << 10
 FLIGHT_BYTES = 36 << 10
-LEAD_BYTES = 0
+LEAD_BYTES = 40 << 10
+SPREAD_BYTES = 1 << 10
 MAX_STAGES = 6
 _BARRIER_BYTES = 8
 
@@ -96,14 +97,23 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     stage = weights + inputs * (not folded) + _BARRIER_BYTES * (2 * teams + 1)
     fixed = held * working * tiles.TILE * 4 + folded * (inputs + held * units * 4) + 8
     # Half of a multiprocessor, so that the next kernel can fill its ring meanwhile, unless that leaves too little.
-    resident = 2 if chip.overlaps_launches and held <= 8 and fixed + 2 * stage <= chip.block_shared_bytes(2) else 1
-    stages = min((chip.block_shared_bytes(resident) - fixed) // stage, divide_up(units, slices), MAX_STAGES)
+    resident = (
+        2
+        if chip.overlaps_launches and held <= 8 and fixed + 2 * stage + SPREAD_BYTES <= chip.block_shared_bytes(2)
+        else 1
+    )
+    stages = min(
+        (chip.block_shared_bytes(resident) - SPREAD_BYTES - fixed) // stage, divide_up(units, slices), MAX_STAGES
+    )
     window = min(max(round(FLIGHT_BYTES * teams / weights), 2), stages * teams)
     builder.define(BATCH=batch, FOLDED=folded, WARPS=warps, SLOTS=slots, SLICES=slices, TEAMS=teams, STAGES=stages)
     builder.define(WINDOW=window, RESIDENT=resident, EXPERTS=product.experts, GROUPED=grouped)
     builder.define(LEAD=LEAD_BYTES * teams // weights, **TUNE)
     threads = 32 * (warps + 2 - folded)
-    return [*before, builder.launch("matvec", (sum(blocks), batches), threads, fixed + stages * stage)]
+    launch = builder.launch("matvec", (sum(blocks), batches), threads, fixed + stages * stage)
+    if batches == 1 and chip.multiprocessors // 2 < sum(blocks) <= chip.multiprocessors:
+        launch = launch._replace(streamed_bytes=sum(weight.nbytes for weight in product.weights))
+    return [*before, launch]
 
 
 VARIANTS = (Variant("tiled_matvec", (Linear, ExpertLinear), _refuse, _build),)

@@ -70,9 +70,9 @@ KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
     auto first_cell = [=](int round) { return round * ROUND + 16 * warp; };
     auto needed = [=](int round) { return first_cell(round) <= all.last && first_cell(round) + 16 > all.first; };
     auto prefetch = [&](int round) {
-        if (!needed(round)) return;
+        if (!PREFETCH || !needed(round)) return;
         int cell = min(first_cell(round) + lane % 16, CONTEXT - 1);
-        UNROLL for (int element = 0; element < SIZE; element += 64)
+        UNROLL for (int element = 0; element < SIZE; element += larger(PREFETCH, 1))
             prefetch_line(lane < 16 ? &a.keys(slot, cell, head, element) : &a.values(slot, cell, head, element));
     };
     if (needed(round)) start_cells<16, 32>(a, keys, values, slot, head, first_cell(round), lane);
