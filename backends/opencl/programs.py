@@ -29,7 +29,7 @@ class Programs:
     def load(self, kernels: Iterable[Kernel]) -> None:
         missing = [kernel for kernel in dict.fromkeys(kernels) if not self._found(kernel)]
         # Drivers that run on the processor compile one program at a time, and are slow to start on each.
-        most = 1 if self._generator.target.software else min(os.cpu_count() or 1, _MOST_COMPILERS)
+        most = 1 if self._generator.device.info.software else min(os.cpu_count() or 1, _MOST_COMPILERS)
         batches = [missing[first::most] for first in range(min(most, len(missing)))]
         if batches:
             with (

@@ -21,7 +21,7 @@ found = ct.find_device("opencl")
 device = type(found)(1, found.handle, replace(found.generator.target, threads=64, software=False))
 weights, norm = random_weights(Q4_K, 5, 256), ct.constant(np.ones(256, "f"))
 layer = ct.jit(lambda x: ct.linear(ct.rms_norm(x, norm), weights), device, certified=False)
-for rows in (1, 3):
+for rows in (1, 3, 65):
     np.asarray(layer(np.ones((rows, 256), "f")))
 np.asarray(ct.jit(lambda x: x @ x.T, device, certified=False)(np.ones((65, 33), "f")))
 np.asarray(ct.jit(lambda x: ct.top_k(x, 8)[0], device, certified=False)(np.ones(1100, "f")))
