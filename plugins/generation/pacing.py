@@ -9,16 +9,20 @@ _FEWEST_SAMPLES = 3
 _ROUNDS_PER_CHOICE = 3
 _MEMORY = 0.96
 """The weight that a round leaves to the evidence before it."""
-_PRIOR_RIGHT, _PRIOR_TRIED = 1.5, 2.0
-_PROVEN = 3.0
+_PRIOR_RIGHT, _PRIOR_TRIED = 0.75, 1.0
+_PROVEN = 2.5
 """Until this much evidence says that drafts can be right, they stay one token long."""
 _VERIFY_COST = 0.05
 """A first guess at what one more row adds to a step."""
 _MARGIN = 1.04
-"""How much better another depth must look, since changing empties the queue and may compile."""
+"""How much better a depth must look than the present one, and than none: timings are noisy, and changes cost."""
 _ALLOWANCE = 0.015
 """The share of plain decoding's time that may go into trying drafts again."""
 _MOST_SAVED, _MOST_OWED = 16.0, 8.0
+_HORIZON = 200
+"""The tokens over which drafts that have proved right must win back the cost of catching up."""
+_READING_COST = 0.25
+"""A first guess at the cost of a token that the drafter reads, against one that it drafts."""
 
 
 class Pacer:
@@ -29,7 +33,7 @@ class Pacer:
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._right, self._tried = _PRIOR_RIGHT, _PRIOR_TRIED
         self._balance = 0.0
-        self._steps_per_missed_token = 0.0
+        self._steps_per_missed_token = cost * _READING_COST
         self._depth, self._lanes, self._rounds_left = 0, 0, 0
 
     def depth(self, lanes: int, missed: int) -> int:
@@ -44,40 +48,40 @@ class Pacer:
         if seconds is not None:
             self._seconds[lanes, depth].append(seconds)
         if not depth:
-            self._earn(_ALLOWANCE)
+            self._balance += _ALLOWANCE
         elif accepted and self._seconds[lanes, 0]:
             self._right = self._right * _MEMORY + sum(accepted)
             self._tried = self._tried * _MEMORY + sum(min(count + 1, depth) for count in accepted)
-            self._earn(1 + statistics.fmean(accepted) - self._costs(lanes)[depth])
+            won = 1 + statistics.fmean(accepted) - self._costs(lanes)[depth]
+            self._balance = min(self._balance + won, _MOST_SAVED)
 
     def caught_up(self, lanes: int, missed: int, seconds: float) -> None:
         steps = seconds / statistics.median(self._seconds[lanes, 0])
         self._steps_per_missed_token = steps / missed
-        self._earn(-steps)
-
-    def _earn(self, steps: float) -> None:
-        self._balance = min(self._balance + steps, _MOST_SAVED)
+        self._balance -= steps
 
     def _costs(self, lanes: int) -> list[float]:
         """The time of a round at each depth, in plain steps. Unmeasured ones lie on a line with the nearest."""
         plain = statistics.median(self._seconds[lanes, 0])
         depths = range(self._max_depth + 1)
         timed = {depth: times for depth in depths[1:] if (times := self._seconds[lanes, depth])}
-        slopes = {depth: max(statistics.median(times) / plain - 1, 0) / depth for depth, times in timed.items()}
-        slopes = slopes or {0: self._guess}
+        slopes = {depth: (statistics.median(times) / plain - 1) / depth for depth, times in timed.items()}
+        # Plain steps may have been timed while the machine was busier, which would make drafts look free.
+        slopes = {depth: max(slope, self._guess / 2) for depth, slope in slopes.items()} or {0: self._guess}
         return [1 + depth * slopes[min(slopes, key=lambda known: abs(known - depth))] for depth in depths]
 
     def _choose(self, lanes: int, missed: int) -> int:
         if len(self._seconds[lanes, 0]) < _FEWEST_SAMPLES:
             return 0
         chance, costs = self._right / self._tried, self._costs(lanes)
-        costs = costs if self._right >= _PROVEN else costs[:2]
+        proven, catching_up = self._right >= _PROVEN, missed * self._steps_per_missed_token
         rates = [sum(chance**place for place in range(depth + 1)) / cost for depth, cost in enumerate(costs)]
-        best = max(range(len(rates)), key=lambda depth: rates[depth] * (_MARGIN if depth == self._depth else 1))
-        if best and self._balance > -_MOST_OWED:
+        depths = range(len(rates) if proven else 2)
+        best = max(depths, key=lambda depth: rates[depth] * (_MARGIN if depth in (0, self._depth) else 1))
+        credit = _HORIZON * (1 - 1 / rates[best]) if proven else _MOST_OWED
+        if rates[best] > _MARGIN and (not missed or catching_up <= self._balance + credit):
             return best
-        trial = missed * self._steps_per_missed_token + _ROUNDS_PER_CHOICE * (costs[1] - 1)
-        if self._depth or self._balance < min(trial, _MOST_SAVED):
+        if self._depth or self._balance < catching_up + _ROUNDS_PER_CHOICE * (costs[1] - 1):
             return 0
         # The text has moved on since the last trial, so what that showed counts for less.
         self._right, self._tried = chance * _PRIOR_TRIED, _PRIOR_TRIED
