@@ -17,7 +17,7 @@ Tags = frozenset[str]
 SPECIAL_VALUES = "values:special"
 """Marks a check on unusual values. No node has this tag, so it is never part of a class."""
 _CLASS_BITS, _TAG_BITS = 2.0, 4.0
-_KINDS = ("rule", "function", "dtype", "precision", "mode", "layout", "alignment", "size")
+_KINDS = ("rule", "function", "dtype", "precision", "mode", "weights", "layout", "alignment", "size")
 _ABOUT_VALUES = ("op:", "kernel:", "rule:", "function:", "dtype:", "precision:")
 _MOST_CASES = 20
 

@@ -157,6 +157,8 @@ class Execution:
                 result = with_outcome(result, "pass", "", planned.passed(trial))
             else:
                 result = self._examine(planned._replace(result=result), trial, following, verdict)
+        if result.outcome == "pass":
+            result = result._replace(message=planned.trials[0].detour)
         if planned.bench.work and result.outcome == "pass":
             amount, unit = planned.bench.work
             result = result._replace(rate=float(f"{amount / self._seconds(planned.trials[0]):.3g}"), unit=unit)

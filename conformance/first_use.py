@@ -36,6 +36,11 @@ def case_for(node: Node, tags: frozenset[str]) -> str:
     return f"node/op={node.op.name},digest=x{digest}"
 
 
+def _kind(node: Node) -> tuple[object, ...]:
+    """Equal for the same node in each layer of a model, and cheaper than its tags."""
+    return node.op, node.kernel, node.rules, node.invariant, *((view.storage.role, view[1:]) for view in node.views)
+
+
 def _split(tags: Iterable[str]) -> tuple[frozenset[str], frozenset[str]]:
     functions = frozenset(tag for tag in tags if tag.startswith("function:"))
     return frozenset(tags) - functions, functions
@@ -54,7 +59,7 @@ def untested(device: Device, nodes: Sequence[Node]) -> tuple[list[str], dict[str
     """The contract cases that have not run, and for each class of node that has not, its largest member."""
     certificate = certificates.load(device)
     current = certificate.results if certificate and certificate.identity == identity_of(device) else {}
-    distinct = {(node.op, node.kernel, node.rules, *(view[1:] for view in node.views)): node for node in nodes}
+    distinct = {_kind(node): node for node in nodes}
     classes: dict[frozenset[str], Node] = {}
     for node in sorted(distinct.values(), key=lambda node: sum(view.size for view in node.views)):
         classes[tags_of(node, node.kernel)] = node

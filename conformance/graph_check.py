@@ -1,5 +1,6 @@
 """Tests the nodes of a user's own graph, or of a model."""
 
+import functools
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ from crosstie.core.graph import Node
 
 _PLAIN_CASES = ("map_layout", "copy", "reduce", "matmul")
 _CASES_WORTH_A_WORKER = 8
+_warn_once = functools.cache(certificates.warn)
 
 
 def _relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
@@ -55,7 +57,7 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
             first = run.certificate.results[finding.cases[0]]
             certificates.warn(f"{device} failed a check, so {finding.tags} is disabled. To see why: {first.repeat}")
     if run.not_stored:
-        certificates.warn(f"the check of {device} was not stored, so the next run repeats it: {run.not_stored}")
+        _warn_once(f"the check of {device} was not stored, so the next run repeats it: {run.not_stored}")
 
 
 def check_model(model: str, device: Device, options: Options, seen: Callable[[Result], None]) -> Run:

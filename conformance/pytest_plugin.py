@@ -3,9 +3,14 @@
 from crosstie.conformance.pytest_plugin import suite; test_conformance = suite("NAME")
 """
 
+import fcntl
 import functools
+import hashlib
+import os
+import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
 
 import pytest
 
@@ -39,19 +44,21 @@ def suite(
     excuses = read_waivers() + (read_waivers(Path(waivers)) if waivers else [])
 
     @functools.cache
-    def run(chosen: tuple[str, ...], jobs: int) -> Run:
-        return run_suite(device, Options(cases=chosen, jobs=jobs))
-
-    @functools.cache
-    def selected(session: pytest.Session) -> tuple[str, ...]:
+    def run(session: pytest.Session, folder: Path) -> Run:
         ours = (item for item in session.items if isinstance(item, pytest.Function) and item.function is test)
-        return tuple(str(item.callspec.params["case"]) for item in ours)
+        chosen = {item.nodeid: str(item.callspec.params["case"]) for item in ours}
+        # Each process of pytest-xdist sees every item. The first to get here runs them all, and the others wait.
+        folder = folder.parent if hasattr(session.config, "workerinput") else folder
+        with open(folder / hashlib.sha256(min(chosen).encode()).hexdigest(), "a+b") as shared:
+            fcntl.flock(shared, fcntl.LOCK_EX)
+            if not shared.seek(0, os.SEEK_END):
+                shared.write(pickle.dumps(run_suite(device, Options(cases=tuple(chosen.values())))))
+            shared.seek(0)
+            return cast(Run, pickle.load(shared))
 
     @pytest.mark.parametrize("case", [each.id for each in (matching(cases, match) if match else cases)])
-    def test(case: str, request: pytest.FixtureRequest) -> None:
-        # Each process of pytest-xdist sees every item, but is given only some.
-        shared_out = hasattr(request.config, "workerinput")
-        done = run((case,), 1) if shared_out else run(selected(request.session), 0)
+    def test(case: str, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> None:
+        done = run(request.session, tmp_path_factory.getbasetemp())
         result = next(each for each in done.results if each.case == case)
         if result.outcome in FAILURES:
             if waiver := waiver_for(result, done.certificate.identity, excuses):

@@ -32,6 +32,8 @@ class Trial:
     expected: Sequence[tuple[View, Array, float]] = ()
     original: Graph | None = None
     """What the nodes are a decomposition of."""
+    detour: str = ""
+    """Why the device did not take them as they were."""
     launches: int = 2
     decoded: Decoded = field(default_factory=dict)
 
@@ -214,13 +216,14 @@ def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -
     device = bench.device
     for node in graph.nodes:
         tuple(unfused(node))
-    nodes, original = tuple(bench.routed), None
+    nodes, original, detour = tuple(bench.routed), None, ""
     if not nodes:
         try:
             plan = make_plan(graph, Settings((device,), None, shared_rules(), frozenset(), lambda _: disabled))
         except PlanError as error:
             raise Declined(str(error).rpartition("]: ")[2].partition(". Without strict")[0]) from None
         nodes, original = plan.graph.nodes, graph if plan.fallbacks else None
+        detour = plan.fallbacks[0].reason if plan.fallbacks else ""
         if bench.rule and not any(bench.rule in node.rules for node in nodes):
             reasons = [each.reason for each in plan.declined if each.rule == bench.rule]
             raise Declined(reasons[0] if reasons else "the rule does not apply to its example on this device")
@@ -233,7 +236,7 @@ def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -
             replace(node, kernel=names[min(place, len(names) - 1)]) for node, names in zip(nodes, choices, strict=True)
         )
         packed = pack_constants(Graph(tuple(chosen), (), ())).nodes
-        trials.append(Trial(device, packed, bench.contents, bench.expected, original, bench.launches, decoded))
+        trials.append(Trial(device, packed, bench.contents, bench.expected, original, detour, bench.launches, decoded))
         if trials[-1].offsets[None] > device.capabilities.max_allocation:
             raise Declined("its operands are larger than the device's largest allocation")
     return trials

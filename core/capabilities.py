@@ -21,7 +21,7 @@ SIZE_BANDS = ((0, "empty"), (2**10, "small"), (2**20, "medium"), (2**31 - 1, "la
 FIXED_TAGS = (
     *(f"layout:{name}" for name in ("dense", "offset", "strided", "transposed", "reversed", "broadcast")),
     *(f"size:{name}" for name in ("empty", "small", "medium", "large", "huge", "ragged")),
-    *("alignment:unaligned", "precision:full", "mode:invariant"),
+    *("alignment:unaligned", "precision:full", "mode:invariant", "weights:view"),
 )
 """The tags that `tags_of` gives besides those of ops, kernels, types, functions and rules."""
 
@@ -101,6 +101,8 @@ def tags_of(node: Node, kernel: str) -> frozenset[str]:
         tags.add("layout:dense")
     if all(view.dtype is f32 for view in node.views if view.dtype.compute is f32) and "dtype:f32" in tags:
         tags.add("precision:full")
+    if not all(part.inputs[index].whole_constant for part in node.body or (node,) for index in part.op.weight_inputs):
+        tags.add("weights:view")
     if node.invariant:
         tags.add("mode:invariant")
     extent = max(end - start for start, end in (view.span for view in node.views))

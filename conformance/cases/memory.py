@@ -1,7 +1,10 @@
 """Allocation, and copies of bytes. No route avoids these, so a wrong copy costs the whole device."""
 
-import gc
+import mmap
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -10,10 +13,11 @@ from crosstie.conformance.catalogue import grid, promise, rows_of
 from crosstie.conformance.data import poisoned
 from crosstie.conformance.rig import Rig, Wrong
 from crosstie.core.certificates import WHOLE_DEVICE
-from crosstie.core.device import Buffer, Region
+from crosstie.core.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
 
 _MARGIN = 300
+_DROPS = 50
 _QUICK = rows_of("size offset", (1, 0), (4099, 3), (65536, 256), (2**20 + 6, 2))
 _SIZES = grid(size=[1, 2, 3, 4, 7, 255, 4096, 65537], offset=[0, 1, 2, 4, 60]) + grid(size=2**24 + 4, offset=[0, 4])
 
@@ -92,28 +96,41 @@ def live_buffers_are_distinct(rig: Rig) -> None:
         rig.expect_equal(rig.read(region), each, f"a buffer of {each.size} bytes")
 
 
+def _in_use(device: Device) -> tuple[int, int]:
+    """Up to a constant, the bytes taken on the device, and those that this process has mapped."""
+    pages = Path("/proc/self/statm")
+    return -device.free_memory(), int(pages.read_text().split()[0]) * mmap.PAGESIZE if pages.exists() else 0
+
+
 @promise("buffer lifetime", (), ({},))
 def memory_dropped_by_another_thread_returns(rig: Rig) -> None:
+    """Other programs share the device, so memory counts as lost only when nearly every round takes more."""
     size, device = min(100 * 10**6, rig.capabilities.max_allocation), rig.device
-    before = device.free_memory()
-    for _ in range(50):
-        held = [device.allocate(size)]
+    usage = [_in_use(device)]
+    for _ in range(_DROPS):
+        try:
+            held = [device.allocate(size)]
+        except OutOfMemory:
+            if usage[1:]:
+                raise Wrong(f"it ran out of memory after {len(usage) - 1} buffers, all dropped") from None
+            raise
         device.upload(rig.bytes(16), Region(held[0], size - 16, 16))
         thread = threading.Thread(target=held.clear)
         thread.start()
         thread.join()
         device.synchronize()
-    gc.collect()
-    # Other programs share the device, so only a loss of most of what was allocated is blamed on this one.
-    lost = before - device.free_memory()
-    rig.expect(lost < 45 * size or _leaks_again(rig, size) < size // 2, f"{lost:,} bytes did not return")
+        usage.append(_in_use(device))
+    growing = int((np.diff(usage, axis=0) > size // 2).any(axis=1).sum())
+    rig.expect(growing < 0.8 * _DROPS, f"{growing} of {_DROPS} dropped buffers of {size:,} bytes did not return")
 
 
-def _leaks_again(rig: Rig, size: int) -> int:
-    before = rig.device.free_memory()
-    rig.device.allocate(size)
-    rig.device.synchronize()
-    return before - rig.device.free_memory()
+@promise("buffer lifetime", (), ({},))
+def process_exits_cleanly_with_a_live_buffer(rig: Rig) -> None:
+    script = "import sys, crosstie as ct; kept = ct.ones(2**20, device=sys.argv[1]); print('allocated')"
+    ended = subprocess.run([sys.executable, "-P", "-c", script, rig.device.name], capture_output=True, text=True)
+    if "allocated" not in ended.stdout:
+        raise Declined("another process cannot open it by name")
+    rig.expect(ended.returncode == 0, f"the status was {ended.returncode}: {' '.join(ended.stderr.split())[-300:]}")
 
 
 @promise("out of memory")

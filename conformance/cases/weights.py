@@ -22,7 +22,8 @@ _SMALL_BLOCKS = [each for each in EVERY if each.block <= 32]
     grid(dtype=EVERY)
     + grid(dtype=[f32, f16, Q4_0, Q4_K], rows=[4, 64])
     + grid(dtype=[f32, Q8_0], n=37, k=96, rows=3)
-    + grid(dtype=[f32, Q4_0], x="padded", rows=4),
+    + grid(dtype=[f32, Q4_0], x="padded", rows=4)
+    + grid(dtype=[f16, Q4_0], weights="sliced"),
     grid(dtype=EVERY, rows=[4, 16, 64])
     + grid(dtype=EVERY, rows=[1, 35], n=37, k=768)
     + grid(dtype=EVERY, rows=16, values="sparse")
@@ -52,7 +53,9 @@ def linear(
     return bench.into(ct.linear(bench.random((rows, k), f32, x, values), bench.weights((n, k), dtype, weights)), into)
 
 
-@case("linear {dtype}", "Weights", grid(dtype=[f16, Q4_0]), grid(dtype=[bf16, *COMMON], rows=[1, 4, 64]))
+@case(
+    "linear {dtype}", "Weights", grid(dtype=[f16, Q4_0]), grid(dtype=EVERY, rows=[1, 64]) + grid(dtype=COMMON, rows=4)
+)
 def linear_of_extremes(bench: Bench, dtype: DType = f32, rows: int = 1) -> Tensor:
     """Sums pass the range of f16, though no activation does, and some blocks of activations are all zero."""
     bench.special = True

@@ -7,6 +7,7 @@ import crosstie as ct
 from crosstie.core.device import Backend
 from crosstie.core.registry import registry
 from crosstie.plugins.cli.main import main
+from tests.conformance.planted import Good
 from tests.conformance.planted_plugin import open_device
 
 
@@ -49,7 +50,7 @@ def planted(cache, tmp_path, monkeypatch, install):
     monkeypatch.syspath_prepend(folder.parent)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (folder.parent, Path(__file__).parents[2]))))
     device = open_device()
-    install(device)
+    install(device, Good(device.simulation))
 
     def plant(fault="", driver="1"):
         monkeypatch.setenv("PLANTED_FAULT", fault)

@@ -251,7 +251,7 @@ def q4_k_sums_overflow_f16(k):
 
 
 @in_kernel(
-    "op:attention dtype:f16",
+    "op:attention",
     calling(lambda q, v: ct.attention(*[(q * 0 + 40).astype(f16)] * 2, v), (1, 1, 3, 96), (1, 1, 3, 96)),
     reads(f16),
 )

@@ -67,11 +67,9 @@ def test_a_bad_id_is_refused_with_its_cause_and_disables_nothing(case, words, ca
 
 
 @pytest.mark.slow
-def test_no_case_is_dead(cache, install):
+def test_no_case_is_dead(planted):
     """A device that declares everything runs every case, and passes."""
-    device = Good()
-    install(device, Good(device.simulation))
-    run = run_suite(device, Options(supervised=False))
+    run = run_suite(planted(), Options(supervised=False))
     assert [result for result in run.results if result.outcome != "pass"] == []
     assert {result.case.partition("/")[0] for result in run.results} == families().keys() - {"node", "own_model"}
     assert {feature.status for feature in run.certificate.features} == {"native"}

@@ -74,6 +74,17 @@ def test_a_disqualified_device_fails_until_its_copies_are_retested(planted, conf
     assert conform(*upload)[0] == conform(*SCANS)[0] == 0
 
 
+def test_a_leak_fails_the_run_but_disables_nothing(planted, conform, monkeypatch):
+    device, kept = planted(), []
+    leak = ("--device", "planted", "--in-process", "--case", "memory_dropped_by_another_thread_returns")
+    assert conform(*leak)[0] == 0
+    allocate = device.allocate
+    monkeypatch.setattr(device, "allocate", lambda nbytes: kept.append(allocate(nbytes)) or kept[-1])
+    status, out, _ = conform(*leak)
+    assert status == 1 and "no route avoids it" in out and "did not return" in out
+    assert certificates.disabled_on(device) == ()
+
+
 def test_a_waiver_excuses_only_its_own_fault_and_leaves_it_disabled(planted, conform, tmp_path):
     waivers = tmp_path / "waivers.toml"
     text = """version = 1
