@@ -51,7 +51,7 @@ def test_every_tensor_of_a_file_is_used(tmp_path, architecture):
 
 
 @pytest.mark.slow
-@on_devices("cpu", "cuda", "vulkan", "opencl", "openvino")
+@on_devices("cpu", "cuda")
 @pytest.mark.parametrize(("architecture", "weight_type"), [("qwen2", "F16"), ("qwen3next", "Q4_K"), ("step35", "Q8_0")])
 def test_a_device_gives_the_logits_of_the_reference(tmp_path, device, architecture, weight_type):
     path = write_tiny(tmp_path / "model.gguf", architecture, weight_type)

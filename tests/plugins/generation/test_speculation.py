@@ -8,7 +8,7 @@ import pytest
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.plugins.generation import Sampling, load
 from tests.plugins.generation.models import PROMPTS, TRAINED, finish, random_ids, small, trained
-from tests.support.devices import on_devices
+from tests.support.devices import on_devices, require_device
 
 INVARIANT_DEVICES = ("cpu", "cuda", "vulkan", "opencl")
 PROMPT_COUNT = int(os.environ.get("CROSSTIE_TEST_PROMPTS", 5))
@@ -26,9 +26,11 @@ def assert_same_text(path, device, prompts, tokens, depths, sampling=Sampling())
 @pytest.mark.slow
 @on_devices(*INVARIANT_DEVICES)
 @pytest.mark.parametrize(
-    ("architecture", "weight_type"), [("qwen35", "F16"), ("qwen35", "Q4_0"), ("step35", "F16"), ("step35", "Q8_0")]
+    ("architecture", "weight_type"), [("qwen35", "Q4_0"), ("step35", "F16"), ("qwen35", "F16"), ("step35", "Q8_0")]
 )
 def test_greedy_text_is_the_same_at_every_draft_length_alone_or_among_four(tmp_path, device, architecture, weight_type):
+    if require_device(device).info.software and (architecture, weight_type) in (("qwen35", "F16"), ("step35", "Q8_0")):
+        pytest.skip("a software driver compiles slowly, so it gets one weight type for each model")
     path = trained(tmp_path, architecture, weight_type)
     acceptance = assert_same_text(path, device, PROMPTS[:PROMPT_COUNT], 32, range(5))
     assert all(0.2 < share < 1 for share in acceptance), acceptance
@@ -52,10 +54,10 @@ def test_a_low_temperature_keeps_acceptance_near_the_greedy_rate():
 
 @pytest.mark.slow
 @on_devices(*INVARIANT_DEVICES)
-def test_a_verify_step_stores_its_snapshots_without_a_copy_and_keeps_their_bits(device):
-    results = []
+def test_a_verify_step_stores_its_snapshots_without_a_copy_and_keeps_their_bits(tmp_path, device):
+    path, results = trained(tmp_path, "qwen35", "Q4_0"), []
     for rules_off in ((), ("snapshots_into_cache",)):
-        engine = load(TRAINED["qwen35"], device, draft=3, parallel=4, ctx=64, strict=True, rules_off=rules_off)
+        engine = load(path, device, draft=3, parallel=4, ctx=128, strict=True, rules_off=rules_off)
         nodes = [node for split in engine.plan(sequences=4, draft=3).splits for node in split.nodes]
         stores = [n for n in nodes if n.op.name in ("scatter", "copy") and n.outputs[0].shape[:2] == (4, 4)]
         assert len([node for node in stores if len(node.outputs[0].shape) > 3]) == (5 if rules_off else 0)

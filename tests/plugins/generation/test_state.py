@@ -86,8 +86,8 @@ def test_random_steps_and_rollbacks_match_fresh_runs(hybrid):
 @on_devices("cpu", "cuda", "vulkan", "opencl")
 def test_a_row_keeps_its_bits_in_any_batch(tmp_path, device):
     path, ids = trained(tmp_path, "qwen35", "Q4_0"), random_ids(8)
-    alone = load(path, device, ctx=64).logits(ids, decode=8)
-    session = load(path, device, draft=3, parallel=4, ctx=64).session
+    alone = load(path, device, ctx=128).logits(ids, decode=8)
+    session = load(path, device, draft=3, parallel=4, ctx=128).session
     halves = [
         session.feed(
             {slot: ids[at : at + 4] if slot.index == 2 else random_ids(3, slot.index) for slot in session.slots}
