@@ -13,7 +13,8 @@ from crosstie.core.expr import Expr
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import Linear, LinearParts
 
-MIN_ROWS = 16
+MIN_ROWS = 17
+"""Up to 16 rows, the mat-vec is faster."""
 
 
 class Tiling(NamedTuple):
@@ -24,33 +25,43 @@ class Tiling(NamedTuple):
     depth: int
     down: int
     across: int
-    stages: int
+    least_groups: int = 0
+    """With fewer groups than this, a smaller tile fills the device better."""
 
-    def shared_bytes(self) -> int:
-        return self.stages * (self.tokens + self.columns) * (2 * self.depth + 16)
+    def scaled(self, side: int) -> "Tiling":
+        return self._replace(tokens=self.tokens * side // 16, columns=self.columns * side // 16)
+
+    def groups(self, y: View, products: int) -> int:
+        return ceil_div(y.shape[0], self.tokens) * ceil_div(y.shape[1], self.columns // products)
 
 
+# In the order of their speed on an H100. A deep step in one stage beat a shallow one in two.
 TILINGS = [
-    Tiling(128, 128, 64, 2, 4, 1),
-    Tiling(128, 128, 32, 2, 2, 1),
-    Tiling(64, 64, 64, 2, 2, 2),
-    Tiling(32, 64, 64, 2, 2, 2),
-    Tiling(32, 64, 32, 2, 2, 1),
-    Tiling(32, 32, 32, 1, 1, 1),
+    Tiling(128, 128, 64, 2, 2, least_groups=512),
+    Tiling(128, 128, 64, 2, 4, least_groups=96),
+    Tiling(64, 64, 128, 2, 4),
+    Tiling(64, 64, 128, 4, 2),
+    Tiling(64, 64, 64, 4, 2),
+    Tiling(64, 64, 32, 2, 2),
+    Tiling(32, 32, 32, 1, 1),
 ]
-"""The fastest first."""
 
 
-def _tiling(side: int, target: Target, x: View) -> Tiling:
-    scaled = [t._replace(tokens=t.tokens * side // 16, columns=t.columns * side // 16) for t in TILINGS]
-    possible = [
+def _tiling(side: int, target: Target, x: View, y: View, products: int) -> Tiling:
+    return next(
         tiling
-        for tiling in scaled
-        if tiling.shared_bytes() <= target.shared_bytes
+        for tiling in (each.scaled(side) for each in TILINGS)
+        if (tiling.tokens + tiling.columns) * (2 * tiling.depth + 16) <= target.shared_bytes
         and tiling.down * tiling.across * target.subgroup <= target.threads
+        and tiling.columns >= tiling.across * side * products
         and x.shape[1] % tiling.depth == 0
-    ]
-    return next(tiling for tiling in possible if tiling.tokens < 2 * max(x.shape[0], 2 * side))
+        and tiling.groups(y, products) >= tiling.least_groups
+        and (not tiling.least_groups or x.shape[0] > tiling.tokens // 2)
+    )
+
+
+def _products(result: Expr, parts: LinearParts) -> int:
+    return sum(index < len(parts.weights) for index in result.reads)
 
 
 def refuse(side: int, node: Node, target: Target) -> Refusal | None:
@@ -61,7 +72,7 @@ def refuse(side: int, node: Node, target: Target) -> Refusal | None:
         return Refusal("the kernel is for prompts, with rows of a multiple of 32 elements")
     if not all(repackable(weight) or (weight.dtype is f16 and aligned(weight)) for weight in parts.weights):
         return Refusal("the kernel needs whole quantised constants, or f16 rows that start on 16 bytes")
-    if any(not 0 < sum(i < node.op.products for i in result.reads) <= 2 for result in node.op.results):
+    if any(not 0 < _products(result, parts) <= 2 for result in node.op.results):
         return Refusal("the kernel joins at most two products")
     return None
 
@@ -86,7 +97,7 @@ def _in_quads(view: View) -> bool:
 
 
 def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: View, swapped: bool) -> Launch:
-    tiling = _tiling(side, target, parts.x)
+    tiling = _tiling(side, target, parts.x, y, _products(result, parts))
     builder = Builder(target, tiling.down * tiling.across * target.subgroup)
     builder.read("x", parts.x)
     builder.write("y", y)
@@ -107,7 +118,7 @@ def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: Vie
             reads[index] = f"{name}_value[e]" if view.dtype is f32 else element
     return builder.launch(
         "matrix_linear",
-        ceil_div(y.shape[0], tiling.tokens) * ceil_div(y.shape[1], tiling.columns // len(weights)),
+        tiling.groups(y, len(weights)),
         KERNELS,
         t=tiling,
         side=side,

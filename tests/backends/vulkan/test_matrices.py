@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 import crosstie as ct
+from crosstie.backends.vulkan import matrix_linear
 from crosstie.core.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
 from tests.backends.generator.weights import random_weights
-from tests.support.devices import require_device
+from tests.backends.vulkan.devices import private_device
 
 pytestmark = pytest.mark.slow
 
 
 def agree(function, *shapes):
-    device = require_device("vulkan")
+    device = private_device()
     if "cooperative_matrix" not in device.features:
         pytest.skip(f"{device.info.description} with {device.info.compiler} has no cooperative matrices")
     arrays = [np.random.default_rng(0).normal(0, 1, shape).astype(np.float32) for shape in shapes]
@@ -29,12 +30,15 @@ def test_every_weight_type_on_ragged_tiles(dtype):
     agree(lambda x, bias: [ct.linear(x[:, 1:], weight, bias)], (17, 513), (133,))
 
 
-@pytest.mark.parametrize(("rows", "types"), [(150, [ct.f16] * 3), (40, [Q4_K, Q6_K, ct.f16]), (130, [Q4_K] * 3)])
-def test_a_norm_a_gate_and_a_residual_ride_along(rows, types):
-    gate, up, other = (random_weights(dtype, 136, 256, seed) for seed, dtype in enumerate(types))
+@pytest.mark.parametrize("index", range(len(matrix_linear.TILINGS)))
+def test_every_tiling_carries_a_norm_a_gate_and_a_residual(monkeypatch, index):
+    tilings = [matrix_linear.TILINGS[index]._replace(least_groups=0), matrix_linear.TILINGS[-1]]
+    monkeypatch.setattr(matrix_linear, "TILINGS", tilings)
+    types = [Q4_K, Q6_K, ct.f16] if index % 2 else [Q4_K] * 3
+    gate, up, other = (random_weights(dtype, 136, 512, seed) for seed, dtype in enumerate(types))
 
     def step(x, norm, residual):
         h = ct.rms_norm(x, norm)
         return ct.silu(ct.linear(h, gate)) * ct.linear(h, up), residual + ct.linear(h, other)
 
-    agree(step, (rows, 256), (256,), (rows, 136))
+    agree(step, (150, 512), (512,), (150, 136))
