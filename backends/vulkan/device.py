@@ -170,7 +170,11 @@ class VulkanDevice(Device):
         self._transfers.copy(Place.of(source), Place.of(target), target.nbytes)
 
     def record(self) -> Event:
+        self._queue.collect()
         return Point(self._queue)
+
+    def synchronize(self) -> None:
+        self._queue.wait(self._queue.position)
 
     def wait(self, event: Event) -> None:
         self._queue.check()

@@ -21,7 +21,7 @@ def refuse(side: int, node: Node, target: Target) -> Refusal | None:
     shared_bytes = 16 * (64 * (size // 8 + 1) + 4 * side * 14) + 8
     if size % 32 or shared_bytes > target.shared_bytes:
         return Refusal("the kernel needs heads of a multiple of 32 elements, which fit in shared memory")
-    if not side <= target.subgroup <= min(4 * side, target.threads // 4):
+    if not side <= target.subgroup <= min(side * side // 4, target.threads // 4):
         return Refusal("the kernel does not suit the size of a subgroup")
     return None
 

@@ -66,13 +66,12 @@ class Queue:
         self._garbage: deque[tuple[int, Callable[[], object]]] = deque()
 
         # Filled in place, because building these structures costs more than a submission.
-        self._signal, self._awaited = ffi.new("uint64_t[1]"), ffi.new("uint64_t[1]")
+        self._signal = ffi.new("uint64_t[1]")
         self._batch = ffi.new("VkCommandBuffer[2]")
         self._signals = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=self._signal)
         self._submit = vk.VkSubmitInfo(
             pNext=self._signals, pCommandBuffers=self._batch, pSignalSemaphores=self._semaphore
         )
-        self._wait = vk.VkSemaphoreWaitInfo(pSemaphores=self._semaphore, pValues=self._awaited)
         self._once = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
         atexit.register(self._drain)
 
@@ -170,14 +169,21 @@ class Queue:
         return serial <= self._finished
 
     def wait(self, serial: int) -> None:
-        self.check()
         if serial > self._submitted:
             self.submit()
-        while serial > self._finished:
-            self._awaited[0] = serial
-            if self.call("vkWaitSemaphores", self.device, self._wait, _POLL_NANOSECONDS) != vk.VK_TIMEOUT:
-                self._finished = serial
+        self.block_until(serial)
         self.collect()
+
+    def block_until(self, serial: int) -> None:
+        """Wait for a serial that has been submitted. Another thread may use the queue meanwhile."""
+        self.check()
+        value = ffi.new("uint64_t*", serial)
+        info = ffi.new(
+            "VkSemaphoreWaitInfo*", (lib.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, NULL, 0, 1, self._semaphore, value)
+        )
+        while serial > self._finished:
+            if self.call("vkWaitSemaphores", self.device, info, _POLL_NANOSECONDS) != vk.VK_TIMEOUT:
+                self._finished = max(serial, self._finished)
         raise_objections()
 
     def release(self, action: Callable[[], object]) -> None:
@@ -208,4 +214,4 @@ class Point(Event):
         self.queue, self.serial = queue, queue.submit()
 
     def synchronize(self) -> None:
-        self.queue.wait(self.serial)
+        self.queue.block_until(self.serial)
