@@ -76,7 +76,7 @@ def load_test(process, address, clients, requests, tokens):
     kinds = [(prompt, lengths[index % len(lengths)]) for index, prompt in enumerate(PROMPTS)]
     solo = {kind: complete(address, *kind) for kind in kinds}
     jobs = [
-        (rng.choice(kinds), rng.random() < 0.75, rng.randrange(tokens // 4) if index % 5 == 4 else None)
+        (rng.choice(kinds), rng.random() < 0.75, rng.randrange(4) if index % 5 == 4 else None)
         for index in range(requests)
     ]
     before, start, replies, memory = metrics(address), time.perf_counter(), [], []

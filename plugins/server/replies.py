@@ -1,5 +1,6 @@
 """A job's text in the shapes of OpenAI's replies, whole or as server-sent events."""
 
+import asyncio
 import json
 import time
 import uuid
@@ -26,6 +27,12 @@ class Reply:
         return self._heading | {"object": kind, "choices": choices, "usage": self._usage(pieces[-1])}
 
     async def events(self) -> AsyncIterator[str]:
+        async for event in self._events():
+            yield event
+            # Let the loop notice a broken connection, or it would log each further write to it.
+            await asyncio.sleep(0)
+
+    async def _events(self) -> AsyncIterator[str]:
         try:
             if self._chat:
                 yield self._chunk([_choice({"delta": {"role": "assistant", "content": ""}})])

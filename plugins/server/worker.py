@@ -16,6 +16,9 @@ from crosstie.plugins.server.errors import ApiError
 from crosstie.plugins.server.metrics import Metrics
 from crosstie.plugins.server.schemas import Generation
 
+DELIVERY_SECONDS = 0.04
+"""Tokens that come faster are streamed together, as each delivery takes a core and the interpreter from the engine."""
+
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +39,8 @@ class Job:
     """None once its first token has come."""
     news: asyncio.Queue[Piece | ApiError] = field(default_factory=asyncio.Queue)
     request: Request | None = None
+    delivered: int = 0
+    """How much of the request's text has gone to the event loop."""
 
     async def pieces(self) -> AsyncIterator[Piece]:
         while True:
@@ -57,6 +62,7 @@ class Worker:
         self._capacity = engine.parallel + queue_limit
         self._open: set[Job] = set()
         self._jobs: dict[Request, Job] = {}
+        self._last_delivery = 0.0
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._drive, name="engine", daemon=True)
 
@@ -120,12 +126,18 @@ class Worker:
                 self._after_a_failed_step(error)
 
     def _step(self) -> None:
-        news = []
-        for update in self.engine.step():
-            request = update.request
-            job = self._jobs.pop(request) if update.finish else self._jobs[request]
-            news.append((job, Piece(update.text, update.finish, len(request.ids), request.stats.reused_tokens)))
+        updates, now, news = self.engine.step(), time.monotonic(), []
+        # A reply's first and last tokens go at once.
+        urgent = {each.request for each in updates if each.finish or len(each.request.ids) == len(each.ids)}
+        due = now - self._last_delivery >= DELIVERY_SECONDS
+        for request, job in list(self._jobs.items()):
+            if request in urgent or (due and job.asked.stream and len(request.text) > job.delivered):
+                text, job.delivered = request.text[job.delivered :], len(request.text)
+                news.append((job, Piece(text, request.finish, len(request.ids), request.stats.reused_tokens)))
+            if request.finish:
+                del self._jobs[request]
         if news:
+            self._last_delivery = now if due else self._last_delivery
             self._loop.call_soon_threadsafe(self._deliver, news)
 
     def _after_a_failed_step(self, error: Exception) -> None:
