@@ -75,6 +75,22 @@ def _anchor(tags: Tags) -> Tags:
     return tags
 
 
+def _about_values(failed: Sequence[Tags], passed: Sequence[Tags]) -> list[Tags]:
+    """Classes for failures on unusual values. Passes on ordinary ones are weak evidence, so alike ones count once."""
+
+    def coarse(checks: Iterable[Tags]) -> list[Tags]:
+        return [frozenset(tag for tag in tags if tag.startswith(_ABOUT_VALUES)) for tags in checks]
+
+    chosen, tried = coarse(failed), [tags for tags in passed if SPECIAL_VALUES in tags]
+    classes = []
+    for tags in explain(chosen, [tags for tags in dict.fromkeys(coarse(passed)) if tags not in chosen]):
+        functions = {tag for each in chosen if tags <= each for tag in each if tag.startswith("function:")}
+        # One function is to blame when it is the only one that failed, and another was tried on such values too.
+        alone = len(functions) == 1 and all(functions <= each for each in chosen if tags <= each)
+        classes.append(tags | functions if alone and any(not functions <= each for each in tried) else tags)
+    return classes
+
+
 def _classes(failed: Sequence[tuple[Tags, str]], passed: Sequence[Tags]) -> list[Tags]:
     if any(outcome == "flaky" for _, outcome in failed):
         # A pass proves nothing about a kernel that fails only sometimes.
@@ -82,11 +98,7 @@ def _classes(failed: Sequence[tuple[Tags, str]], passed: Sequence[Tags]) -> list
     plain = [tags for tags, _ in failed if SPECIAL_VALUES not in tags]
     classes = explain(plain, passed) if plain else []
     odd = [tags for tags, _ in failed if not any(found <= tags for found in classes)]
-    if odd:
-        odd, passed = (
-            [frozenset(t for t in tags if t.startswith(_ABOUT_VALUES)) for tags in side] for side in (odd, passed)
-        )
-        classes += explain(odd, [tags for tags in dict.fromkeys(passed) if tags not in odd])
+    classes += _about_values(odd, passed) if odd else []
     for tags in list(classes):
         larger = tags - {"size:large"} | {"size:huge"}
         if "size:large" in tags and not any(larger <= each for each in passed):
