@@ -3,7 +3,7 @@
     python benchmarks/server.py MODEL [--clients 32] [--requests 500] [--tokens 64] [OPTIONS OF serve AND bench]
 
 It fails if a finished reply differs from its solo run, or if a slot stays taken. It prints memory over time, and the
-rate beside that of `crosstie bench --parallel 4`.
+rate beside that of `crosstie bench --parallel 4`, which reads no prompts. The total rate counts prompt tokens too.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import http.client
 import json
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -102,19 +103,23 @@ def load_test(process, address, clients, requests, tokens):
     }
 
 
+def bench_rate(model, tokens, options):
+    command = [*CROSSTIE, "bench", model, "--parallel", str(SLOTS), "-p", "0", "-n", str(tokens), "--json", *options]
+    return json.loads(subprocess.check_output(command))["tg"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     for name, default in (("--clients", 32), ("--requests", 500), ("--tokens", 64)):
         parser.add_argument(name, type=int, default=default)
     given, options = parser.parse_known_args()
+    rates = [bench_rate(given.model, given.tokens, options)]
     with serving(given.model, options) as (process, address):
         result = load_test(process, address, given.clients, given.requests, given.tokens)
-    bench = [*CROSSTIE, "bench", given.model, "--parallel", str(SLOTS), "-p", "0", "-n", str(given.tokens), "--json"]
-    result["bench_tg"] = json.loads(subprocess.check_output([*bench, *options]))["tg"]
-    result |= {
-        f"{name}_over_bench": result[f"{name}_per_second"] / result["bench_tg"] for name in ("generated", "total")
-    }
+    rates.append(bench_rate(given.model, given.tokens, options))
+    result["bench_before_and_after"], rate = rates, statistics.fmean(rates)
+    result |= {f"{name}_over_bench": result[f"{name}_per_second"] / rate for name in ("generated", "total")}
     print(json.dumps(result, indent=1))
     sys.exit(bool(result["different"] or result["slots_taken"]))
 
