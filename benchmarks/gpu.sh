@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
+#
+# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [start] [splitting] [speculation] [copies]     (default: all)
+# It needs the cuda, vulkan and opencl extras, pytest-xdist and torch. Logs and certificates go to $RESULTS, and
+# 25 GB of model files with random weights to $MODELS.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+RESULTS=${RESULTS:-gpu-results} MODELS=${MODELS:-gpu-models} JOBS=${JOBS:-$(nproc)}
+mkdir -p "$RESULTS/certificates" "$MODELS"
+export PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+
+crosstie() { python3 -m crosstie "$@"; }
+
+models() {
+    for name in "$@"; do
+        [ -e "$MODELS/$name.gguf" ] || python3 benchmarks/random_gguf.py "${name%-*}" "${name##*-}" "$MODELS/$name.gguf"
+    done
+}
+
+part_suite() {
+    local started=() failed=0
+    for device in cuda vulkan opencl; do
+        crosstie conform --device $device -j $((JOBS / 3 + 1)) --out "$RESULTS/certificates/$device.json" &
+        started+=($!)
+    done
+    for process in "${started[@]}"; do wait "$process" || failed=1; done
+    return $failed
+}
+
+part_tests() {
+    # The whole suite is a part of its own, and the golden tokens need the hub's weights.
+    CROSSTIE_REQUIRE_DEVICES=cuda,vulkan,opencl CROSSTIE_CUDA_STREAMS=2 CROSSTIE_THREADS=1 \
+        python3 -m pytest -q -n "$JOBS" -m "" --tb=short -k "${TESTS:-cuda or vulkan or opencl or torch}" \
+        --ignore tests/conformance --ignore tests/peers
+}
+
+part_sanitizer() {
+    compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+        python3 -m crosstie conform --device cuda --quick --in-process --no-shrink
+}
+
+part_speed() {
+    python3 benchmarks/gpu_speed.py "$MODELS" --warm && python3 benchmarks/gpu_speed.py "$MODELS" --out "$RESULTS/speed.json"
+}
+
+part_start() {
+    models llama-8b-Q4_0
+    local cache TIMEFORMAT="%R s to the first token" model="$MODELS/llama-8b-Q4_0.gguf"
+    cache=$(mktemp -d)
+    for state in cold warm; do
+        echo "$state caches"
+        time CROSSTIE_CACHE=$cache crosstie run "$model" --device cuda --ids 1,2,3,4,5,6,7,8 -n 1 || return
+    done
+    rm -r "$cache"
+    crosstie run "$model" --device cuda --ids 1 -n 129 --no-check --json | sed 's/.*"stats"/stats/'
+}
+
+part_splitting() {
+    models llama-135m-Q8_0 llama-1b-Q4_0 llama-8b-Q8_0
+    CROSSTIE_CHECK=0 python3 benchmarks/splitting.py "$MODELS"
+}
+
+part_speculation() {
+    models qwen35-9b-mtp-Q4_K qwen35-0.8b-Q8_0
+    CROSSTIE_CHECK=0 python3 benchmarks/speculation.py steps "$MODELS/qwen35-9b-mtp-Q4_K.gguf" --device cuda &&
+        CROSSTIE_CHECK=0 python3 benchmarks/speculation.py snapshots "$MODELS/qwen35-0.8b-Q8_0.gguf" --device cuda
+}
+
+part_copies() { python3 benchmarks/copies.py cuda; }
+
+[ $# -gt 0 ] || set -- suite tests sanitizer speed start splitting speculation copies
+for part in "$@"; do
+    declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
+done
+status=0
+for part in "$@"; do
+    began=$SECONDS outcome=passed
+    "part_$part" 2>&1 | tee "$RESULTS/$part.log" || { status=1; outcome=FAILED; }
+    echo "== $part $outcome in $((SECONDS - began)) s"
+done
+exit $status
