@@ -125,7 +125,7 @@ def _templates(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(literal=literal, render=render, zip=zip)
+    environment.globals.update(literal=literal, render=render)
     return environment
 
 

@@ -42,13 +42,17 @@ def pitched(node: Node) -> Pitched | None:
     return None if axes or min(source_pitch, target_pitch) < width else Pitched(rows, width, source_pitch, target_pitch)
 
 
-def _copy(node: Node, target: Target) -> list[Launch]:
+def copy(target: Target, source: View, result: View, vectorised: bool = False) -> Launch:
     k = Builder(target)
-    views = k.read("source", node.inputs[0].raw), k.write("target", node.outputs[0].raw)
-    vectors = in_vectors(views) if node.kernel == "vector" else None
+    views = k.read("source", source.raw), k.write("target", result.raw)
+    vectors = in_vectors(views) if vectorised else None
     shape, (source_steps, target_steps) = vectors or (views[0].shape, [view.element_strides for view in views])
     body = move(16 if vectors else views[0].dtype.itemsize)
-    return [each(k, body, shape, source_at=source_steps, target_at=target_steps)]
+    return each(k, body, shape, source_at=source_steps, target_at=target_steps)
+
+
+def _copy(node: Node, target: Target) -> list[Launch]:
+    return [copy(target, node.inputs[0], node.outputs[0], node.kernel == "vector")]
 
 
 def _refuse_vector(node: Node, target: Target) -> Refusal | None:

@@ -1,6 +1,7 @@
 """Kernels that give each element a thread: maps, gathers, scatters and the decoding of weights."""
 
 import math
+from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
@@ -20,7 +21,14 @@ def each(k: Builder, body: str, shape: Shape, **strides: Shape) -> Launch:
     steps = {name: found or (0,) for name, found in zip(strides, merged, strict=True)}
     batch, count = k.threads if k.target.dialect.grouped else _ELEMENTS_PER_CALL, math.prod(shape)
     outer = {f"{name}_row": found[:-1] for name, found in steps.items()}
-    context = {"body": body, "shape": lengths or (1,), "strides": steps, "outer": outer, "count": count, "batch": batch}
+    context: dict[str, Any] = {
+        "body": body,
+        "shape": lengths or (1,),
+        "strides": steps,
+        "outer": outer,
+        "count": count,
+        "batch": batch,
+    }
     return k.launch("each", ceil_div(count, batch), **context)
 
 

@@ -123,7 +123,7 @@ class Generator:
         ]
 
     def locate(self, launch: Launch, partition: Partition) -> list[Bound]:
-        """Where each argument lies. Call it for all of a node's launches before those of another node."""
+        """Where each argument lies. Bind all of a node's launches before those of another, and keep the buffers."""
         bounds = []
         for _, view, written in launch.arguments:
             if view.storage is SCRATCH:

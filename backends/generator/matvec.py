@@ -6,14 +6,15 @@ Against quantised weights the activations are rounded to int8, in units of 32. A
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
 from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f32, i32, u8
+from crosstie.core.dtypes import Q8_0, DType, f32, i32, u8
 from crosstie.core.expr import Expr
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import ExpertLinear, Linear, LinearParts
@@ -77,12 +78,20 @@ def parts_of(node: Node) -> tuple[LinearParts, Linear]:
 
 
 def refuse_operands(node: Node, target: Target) -> Refusal | None:
-    """What every tuned product asks of its operands."""
-    (x, norm, weights, _), _ = parts_of(node)
+    """What a tuned product asks of its operands, if it reads x where that lies."""
+    (x, norm, _, _), _ = parts_of(node)
+    if not aligned(x) or not aligned(norm or x):
+        return Refusal("its rows are not aligned runs of memory")
+    return _refuse(node, target)
+
+
+def _refuse(node: Node, target: Target) -> Refusal | None:
+    """Nothing here may depend on the rows of x, or a row's kernel, and so its bits, would."""
+    (x, _, weights, _), _ = parts_of(node)
     if not x.shape[-1] or x.shape[-1] % UNIT or not all(view.size for view in node.outputs):
         return Refusal(f"its rows are not a multiple of {UNIT} long")
-    if not all(aligned(view) for view in (x, norm or x, *(w for w in weights if not w.dtype.quantised))):
-        return Refusal("its rows are not aligned runs of memory")
+    if not all(view.dtype.quantised or aligned(view) for view in weights):
+        return Refusal("the rows of its weights are not aligned runs of memory")
     loose = [view for view in weights if view.dtype.quantised and not repackable(view)]
     if sum(view.nbytes for view in loose) > _MOST_REPACKED_BYTES:
         return Refusal("its weights are not constants, and are too large to repack for each use")
@@ -132,6 +141,25 @@ def _tile(k: Builder, node: Node, rows: int, depth: int) -> Tile:
     return Tile(together, min(power_of_two(depth // UNIT), 32), spread, inline, rows == together)
 
 
+def _shape(k: Builder, tile: Tile, row_tiles: int, dtypes: Sequence[DType], all_lines: int) -> tuple[int, int, int]:
+    """For a result with weights of these types: a run's columns, the steps it loads ahead, and a group's rounds."""
+    if k.target.software:
+        return 1, 1, 1
+    lines, most_loads = (TUNING.shared_lines, TUNING.shared_loads) if tile.rows > 1 else (TUNING.lines, TUNING.loads)
+    if tile.rows == 1 and not any(dtype.quantised for dtype in dtypes):
+        # A load of floats needs fewer registers, and more of x.
+        lines, most_loads = 2 * lines, 2 * most_loads
+    runs = k.threads // tile.lanes
+    while lines > 1 and all_lines * row_tiles < lines * runs * k.target.units:
+        lines //= 2
+    columns = ceil_div(lines, len(dtypes))
+    loads = columns * sum(2 if dtype is Q8_0 else 1 for dtype in dtypes)
+    # Staging a row is worth sharing between several rounds.
+    resident = max(k.target.units * TUNING.groups_per_unit // row_tiles, 1)
+    rounds = ceil_div(all_lines, len(dtypes) * columns * runs * resident) if tile.inline else 1
+    return columns, max(most_loads // loads, 1), rounds
+
+
 def _staged(k: Builder, parts: LinearParts, eps: float | None, tile: Tile, scratch: Scratch) -> Launch:
     """The launch that leaves in scratch memory what `k` then reads."""
     stage, x = Builder(k.target), parts.x
@@ -154,6 +182,15 @@ def _matvec(node: Node, target: Target) -> list[Launch]:
     rows, depth = math.prod(parts.x.shape[:-1]), parts.x.shape[-1]
     tile, quantised = _tile(k, node, rows, depth), any(view.dtype.quantised for view in parts.weights)
     weights, launches = readable(target, parts.weights, scratch)
+
+    def in_place_or_copied(view: View) -> View:
+        if aligned(view):
+            return view
+        dense = scratch.take(view.shape, f32)
+        launches.append(copy(target, view, dense))
+        return dense
+
+    parts = parts._replace(x=in_place_or_copied(parts.x), norm=parts.norm and in_place_or_copied(parts.norm))
     if not tile.inline and (quantised or op.eps is not None):
         launches.append(_staged(k, parts, op.eps, tile, scratch))
     for name, views in (("w", weights), ("a", parts.operands)):
@@ -166,35 +203,30 @@ def _matvec(node: Node, target: Target) -> list[Launch]:
         k.read("ids", node.inputs[2])
 
     sections: list[Section] = []
-    runs, row_tiles = k.threads // tile.lanes, ceil_div(rows, tile.rows)
-    all_lines = sum(view.shape[-2] for view in parts.weights)
+    row_tiles = ceil_div(rows, tile.rows)
     for place, (result, y) in enumerate(zip(op.results, node.outputs, strict=True)):
         families: dict[int, dict[str, Planes | View]] = {}
-        used = [i for i in result.reads if i < op.products]
-        for i, dtype in ((i, parts.weights[i].dtype) for i in used):
+        used = {i: parts.weights[i].dtype for i in result.reads if i < op.products}
+        for i, dtype in used.items():
             step, weight = (UNIT, Planes(dtype, depth)) if dtype.quantised else (16 // dtype.itemsize, weights[i])
             families.setdefault(step, {})[f"w{i}"] = weight
-        lines = TUNING.shared_lines if tile.rows > 1 else TUNING.lines if UNIT in families else 2
-        while lines > 1 and all_lines * row_tiles < lines * runs * target.units:
-            lines //= 2
-        columns = 1 if target.software else ceil_div(lines, max(len(used), 1))
-        loads = sum(2 if parts.weights[i].dtype.name == "Q8_0" else 1 for i in used) * columns
-        most_loads = TUNING.shared_loads if tile.rows > 1 else TUNING.loads if UNIT in families else 2 * TUNING.loads
-        ahead = 1 if target.software else max(most_loads // max(loads, 1), 1)
-        # Staging a row is worth sharing between several rounds.
-        resident = max(target.units * TUNING.groups_per_unit // row_tiles, 1)
-        rounds = ceil_div(all_lines, max(len(used), 1) * columns * runs * resident) if tile.inline else 1
+        columns, ahead, rounds = _shape(k, tile, row_tiles, [*used.values()], sum(w.shape[-2] for w in parts.weights))
         first = sections[-1].last_block if sections else 0
-        last = first + ceil_div(y.shape[-1], columns * runs * rounds)
+        last = first + ceil_div(y.shape[-1], k.threads // tile.lanes * columns * rounds)
         k.write(f"y{place}", y)
         y_at = element_at(k, y) if len(y.shape) == 2 else f"y_at + place * {k.number(y.element_strides[-1])}"
         formula = epilogue(k, result, parts)
         sections.append(
             Section(families, formula, f"y{place}", y_at, y.shape[-1], columns, rounds, first, last, tile.lanes, ahead)
         )
-    context = {"rows": rows, "eps": op.eps, "quantised": quantised, "experts": parts.weights[0].shape[0]}
+    context: dict[str, Any] = {
+        "rows": rows,
+        "eps": op.eps,
+        "quantised": quantised,
+        "experts": parts.weights[0].shape[0],
+    }
     groups = sections[-1].last_block * row_tiles
     return [*launches, k.launch("matvec", groups, tile=tile, sections=sections, **context)]
 
 
-VARIANTS = [Variant("matvec", (Linear, ExpertLinear), refuse_operands, _matvec, planes=True)]
+VARIANTS = [Variant("matvec", (Linear, ExpertLinear), _refuse, _matvec, planes=True)]

@@ -170,7 +170,8 @@ class Repack(Op):
 
 def repack(target: Target, weights: View, packed: View) -> Launch:
     k, planes = Builder(target), Planes(weights.dtype, weights.shape[1])
-    k.read("raw", weights), k.write("packed", packed)
+    k.read("raw", weights)
+    k.write("packed", packed)
     count, batch = weights.size // UNIT, items_per_group(k, 1, UNIT)
     return k.launch("repack", ceil_div(count, batch), planes=planes, count=count, batch=batch, accesses=_LOADS)
 
@@ -206,7 +207,9 @@ def _refuse_embed(node: Node, target: Target) -> Refusal | None:
 def _embed(node: Node, target: Target) -> list[Launch]:
     (table, ids, y), k = node.views, Builder(target, 64)
     planes = Planes(table.dtype, table.shape[1])
-    k.read("table", planes.view(table)), k.read("ids", ids), k.write("y", y)
+    k.read("table", planes.view(table))
+    k.read("ids", ids)
+    k.write("y", y)
     return [k.launch("unpack", ceil_div(y.size // UNIT, k.threads), planes=planes)]
 
 

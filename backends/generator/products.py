@@ -1,6 +1,7 @@
 """Products on any strides and any weight type, as the file holds it, with full-precision activations."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
@@ -36,7 +37,13 @@ def _dot(
     shared = depth > 4096 or (depth >= 64 and along and not k.target.software)
     lanes = min(k.threads, 32) if shared else 1
     batch = items_per_group(k, lanes, depth)
-    context = {"weights": weights, "strides": strides, "epilogue": epilogue, "eps": eps, "decode": decode}
+    context: dict[str, Any] = {
+        "weights": weights,
+        "strides": strides,
+        "epilogue": epilogue,
+        "eps": eps,
+        "decode": decode,
+    }
     return k.launch("dot", ceil_div(y.size, batch), lanes=lanes, batch=batch, **context)
 
 
@@ -50,7 +57,7 @@ def _linear(node: Node, target: Target) -> list[Launch]:
     assert isinstance(node.op, Linear)
     parts, launches = node.op.parts(node), []
     for result, y in zip(node.op.results, node.outputs, strict=True):
-        k, weights, strides, reads = Builder(target), {}, {}, {}
+        k, weights, strides, reads = Builder(target), dict[str, View](), dict[str, Shape](), dict[int, str]()
         if parts.norm is not None:
             k.read("norm", parts.norm)
         for i in result.reads:

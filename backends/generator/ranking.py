@@ -54,7 +54,7 @@ def _merge(node: Node, target: Target) -> list[Launch]:
         k, wanted = Builder(target), min(run * _FAN, node.op.k)
         batch = items_per_group(k, 1, 8 * _FAN)
         groups = ceil_div(rounds.rows * rounds.count, batch)
-        context = {"rows": rounds.rows, "run": run, "fan": _FAN, "batch": batch}
+        context: dict[str, Any] = {"rows": rounds.rows, "run": run, "fan": _FAN, "batch": batch}
         rounds.add(k, run * _FAN, wanted, partial(k.launch, "top_k_merge", groups, **context))
         run = wanted
     return rounds.launches
@@ -71,7 +71,7 @@ def _select(node: Node, target: Target) -> list[Launch]:
         else:
             span, room = min(power_of_two(rounds.count), _NETWORK), _NETWORK
         k, parts = Builder(target), ceil_div(rounds.count, span)
-        context = {"parts": parts, "span": span, "room": room, "run": power_of_two(wanted)}
+        context: dict[str, Any] = {"parts": parts, "span": span, "room": room, "run": power_of_two(wanted)}
         rounds.add(k, span, wanted, partial(k.launch, "top_k_select", rounds.rows * parts, **context))
     return rounds.launches
 

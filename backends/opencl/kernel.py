@@ -11,6 +11,7 @@ from ctypes import byref, c_size_t, c_void_p
 from functools import partial
 
 import pyopencl as cl
+from pyopencl._cl import _Program
 
 from crosstie.backends.generator import Bound, Launch
 from crosstie.backends.opencl.queue import Queue, handle_of
@@ -21,7 +22,7 @@ _enqueue = _loader.clEnqueueNDRangeKernel
 
 
 class BoundKernel:
-    def __init__(self, queue: Queue, program: cl._Program, launch: Launch, bounds: Sequence[Bound]) -> None:
+    def __init__(self, queue: Queue, program: _Program, launch: Launch, bounds: Sequence[Bound]) -> None:
         self._queue, self._name, self._bounds = queue, launch.kernel.name, bounds
         status = ctypes.c_int()
         kernel = c_void_p(_loader.clCreateKernel(c_void_p(program.int_ptr), self._name.encode(), byref(status)))

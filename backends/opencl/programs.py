@@ -6,8 +6,10 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import pyopencl as cl
+from pyopencl._cl import _Program
 
 from crosstie.backends.generator import Generator, Kernel
 from crosstie.core import cache
@@ -23,8 +25,8 @@ class Programs:
         self._context, self._generator, self._options = context, generator, " ".join(options).encode()
         info = generator.device.info
         self._identity = "\n".join(["1", info.description, info.driver, info.compiler, *options, generator.prelude])
-        self._of_kernel: dict[str, cl._Program] = {}
-        self._of_digest: dict[bytes, cl._Program] = {}
+        self._of_kernel: dict[str, _Program] = {}
+        self._of_digest: dict[bytes, _Program] = {}
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         missing = [kernel for kernel in dict.fromkeys(kernels) if not self._found(kernel)]
@@ -38,7 +40,7 @@ class Programs:
             ):
                 list(pool.map(self._compile, batches))
 
-    def holding(self, kernel: Kernel) -> cl._Program:
+    def holding(self, kernel: Kernel) -> _Program:
         return self._of_kernel[kernel.name]
 
     def _found(self, kernel: Kernel) -> bool:
@@ -50,7 +52,7 @@ class Programs:
                     contextlib.suppress(cl.Error),
                     warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
                 ):
-                    program = cl._Program(self._context, self._context.devices, [binary])
+                    program = _Program(self._context, self._context.devices, [binary])
                     program._build(self._options)
                     self._of_digest[digest] = program
             if digest in self._of_digest:
@@ -59,13 +61,13 @@ class Programs:
 
     def _compile(self, kernels: Sequence[Kernel]) -> None:
         # The bare program class: pyopencl's wrapper would keep a second cache, outside ours.
-        program = cl._Program(self._context, self._generator.unit(kernels))
+        program = _Program(self._context, self._generator.unit(kernels))
         try:
             program._build(self._options)
         except cl.Error as error:
             log = program.get_build_info(self._context.devices[0], cl.program_build_info.LOG)
-            raise DeviceError(f"{self._generator.device} could not compile a kernel: {error}\n{log[:4000]}") from None
-        (binary,) = program.get_info(cl.program_info.BINARIES)
+            raise DeviceError(f"{self._generator.device} could not compile a kernel: {error}\n{log!s:.4000}") from None
+        (binary,) = cast(list[bytes], program.get_info(cl.program_info.BINARIES))
         digest = hashlib.sha256(binary).digest()
         cache.store("opencl", digest.hex(), binary)
         for kernel in kernels:

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -87,7 +88,7 @@ class Queue:
             # Adding up the buffers costs more than a small one does.
             handle = self._create(nbytes, 0, self.free_bytes() if nbytes >> 20 else nbytes)
             # Drivers put off finding the memory until it is first used.
-            cl.enqueue_fill_buffer(self.handle, handle, np.uint8(0), 0, 1)
+            cl.enqueue_fill_buffer(self.handle, handle, np.zeros(1, np.uint8), 0, 1)
         buffer = Memory(nbytes, handle)
         self._buffers.add(buffer)
         return buffer
@@ -96,7 +97,8 @@ class Queue:
         with self.guard():
             handle = self._create(nbytes, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            array, _ = cl.enqueue_map_buffer(self.handle, handle, access, 0, (max(nbytes, 1),), np.uint8)
+            mapped: Any = cl.enqueue_map_buffer(self.handle, handle, access, 0, (max(nbytes, 1),), np.dtype(np.uint8))  # type: ignore[arg-type]
+        array: Bytes = mapped[0]
         return array[:nbytes]
 
     def upload(self, source: Bytes, target: Region, blocking: bool) -> None:
@@ -114,9 +116,14 @@ class Queue:
     def copy(self, source: Region, target: Region) -> None:
         with self.guard():
             if source.nbytes:
-                buffers = handle_of(target.buffer), handle_of(source.buffer)
-                places = {"src_offset": source.offset, "dst_offset": target.offset}
-                cl.enqueue_copy(self.handle, *buffers, byte_count=source.nbytes, **places)
+                cl.enqueue_copy(
+                    self.handle,
+                    handle_of(target.buffer),
+                    handle_of(source.buffer),
+                    byte_count=source.nbytes,
+                    src_offset=source.offset,
+                    dst_offset=target.offset,
+                )
 
     def _hold(self, transfer: cl.Event) -> None:
         """A transfer's event keeps its host memory alive, and dropping it early would block."""

@@ -45,7 +45,7 @@ FUNCTION int signed_byte(uint word, int place) { return I32(word << (24 - 8 * pl
 
 FUNCTION float ct_max(float a, float b) { return a > b || is_nan(a) ? a : b; }
 FUNCTION float ct_min(float a, float b) { return a < b || is_nan(a) ? a : b; }
-FUNCTION uint ct_magnitude(int a) { return a < 0 ? 0u - U32(a) : U32(a); }
+FUNCTION uint ct_magnitude(int a) { return U32(a) < 0u - U32(a) ? U32(a) : 0u - U32(a); }
 
 // On magnitudes, since the languages disagree about negative operands and trap on overflow.
 FUNCTION int ct_floordiv(int a, int b) {

@@ -50,10 +50,11 @@ def test_a_row_keeps_its_bits_among_any_others(grouped_device, depth):
     norm, bias = ct.constant(normal(depth, seed=1)), ct.constant(normal(9))
 
     def layer(x):
-        h = ct.rms_norm(x, norm)
+        h = ct.rms_norm(x[:, :depth], norm)
         return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third, bias)]
 
-    x = normal(3, depth)
+    # One of these rows is aligned, and three are not.
+    x = normal(3, depth + 1)
     assert_close(grouped_device, layer, x, kernel="matvec", within=0.03)
     for alone, together in zip(run(grouped_device, layer, x[2:]), run(grouped_device, layer, x), strict=True):
         np.testing.assert_array_equal(alone[0], together[2])
