@@ -92,7 +92,7 @@ def table_row(record: dict[str, Any]) -> str:
         cells += [f"{ours:,.1f}" if ours else "-", f"{peer:,.1f} ({ours / peer:.2f}x)" if peer else "-"]
     read, beyond = record["tg"] * record["weight_bytes"], record["peak_bytes"] - record["weight_bytes"]
     cells.append(f"{read / 1e9:.1f} of {record['bandwidth'] / 1e9:.1f} ({read / record['bandwidth']:.0%})")
-    cells.append(f"{record['peak_bytes'] / 1e6:,.0f} ({(beyond - record['state_bytes']) / 1e6:+,.0f})")
+    cells.append(f"{record['peak_bytes'] / 1e6:,.0f} ({beyond / 1e6:+,.0f})")
     return f"| {' | '.join(cells)} | {record['first_token_seconds']:.2f} |"
 
 
@@ -116,7 +116,7 @@ def main() -> None:
     print(f"{processor.name}, {processor.instructions().name}, {options.threads} threads, depth {options.depth}\n")
     print(
         f"| Model | pp{options.prompt} | llama.cpp | tg{options.tokens} | llama.cpp | Weights read, GB/s "
-        "| Peak MB (beyond weights and state) | First token, s |\n" + "|---" * 8 + "|"
+        "| Peak MB (beyond the weights) | First token, s |\n" + "|---" * 8 + "|"
     )
     for model in options.models:
         print(table_row(measure(model, options)), flush=True)

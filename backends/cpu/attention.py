@@ -1,4 +1,4 @@
-"""Steps for kernels/attention.c."""
+"""Steps for kernels/attend_few.c and attend_many.c."""
 
 from typing import NamedTuple
 
@@ -67,8 +67,8 @@ def _few(node: Node, binding: Binding) -> list[Step]:
     parameters, items = [*_parameters(node), heads], blocks // key_heads * pieces(key_heads, heads) * PARTS
     scratch = heads * (_BLOCK_BYTES + 4 * FEW * sizes[0]) + 4 * CHUNK * sum(sizes)
     return [
-        Step(tuned("attention.c", "attend_few"), arguments, parameters, items, operands.cost, scratch),
-        Step(tuned("attention.c", "join_parts"), arguments, parameters, blocks, floats, scratch),
+        Step(tuned("attend_few.c", "attend_few"), arguments, parameters, items, operands.cost, scratch),
+        Step(tuned("attend_few.c", "join_parts"), arguments, parameters, blocks, floats, scratch),
     ]
 
 
@@ -76,7 +76,7 @@ def _many(node: Node, binding: Binding) -> list[Step]:
     operands = _Operands.of(node)
     arguments: list[Field] = [*map(binding.array, operands), 0]
     kernel, scratch = (
-        tuned("attention.c", "attend_many"),
+        tuned("attend_many.c", "attend_many"),
         4 * (CHUNK + MANY) * sum(operands.padded_sizes(binding.lanes)),
     )
     return [Step(kernel, arguments, _parameters(node), operands.blocks(MANY), operands.cost, scratch)]

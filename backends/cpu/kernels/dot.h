@@ -9,7 +9,11 @@ VECTOR(vbytes, uint8_t, LANES * 4);
 
 // Volatile, so that the compiler keeps the order that `dot` chose.
 #define X86_OP(name, a, b) \
-    ({ vuint result_; __asm__ volatile(name " %2, %1, %0" : "=" REGISTER(result_) : REGISTER(a), REGISTER(b)); result_; })
+    ({ \
+        vuint result_; \
+        __asm__ volatile(name " %2, %1, %0" : "=" REGISTER(result_) : REGISTER(a), REGISTER(b)); \
+        result_; \
+    })
 
 enum { TOGETHER = 4 };  // The most tokens that `dot` takes.
 

@@ -21,7 +21,8 @@ static void pack(char *tile, const char *source, i64 stride, i64 step, i64 rows,
         Element *target = (Element *)(tile + column * COLUMN);
         const char *first = source + column * step;
         if (whole && stride == sizeof(Element)) __builtin_memcpy(target, first, COLUMN);
-        else if (whole) UNROLL for (int lane = 0; lane < LANES; lane++) target[lane] = LOAD(Element, first + lane * stride);
+        else if (whole)
+            UNROLL for (int lane = 0; lane < LANES; lane++) target[lane] = LOAD(Element, first + lane * stride);
         else for (i64 lane = 0; lane < rows; lane++) target[lane] = LOAD(Element, first + lane * stride);
     }
 }
@@ -36,11 +37,13 @@ INLINE void accumulate(const char *block, i64 second, i64 ahead, const Floats *x
             const char *column = block + (first + i) * COLUMN;
             vfloat weights[2] = {load_as(column, TYPE), load_as(column + second, TYPE)};
             UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int h = 0; h < 2; h++) tile[t][h] = multiply_add(weights[h], splat(x[t].values[first + i]), tile[t][h]);
+                UNROLL for (int h = 0; h < 2; h++)
+                    tile[t][h] = multiply_add(weights[h], splat(x[t].values[first + i]), tile[t][h]);
         }
     }
     UNROLL for (int t = 0; t < tokens; t++)
-        UNROLL for (int h = 0; h < 2; h++) STORE(sums + t * STRIP + h * LANES, load(sums + t * STRIP + h * LANES) + tile[t][h]);
+        UNROLL for (int h = 0; h < 2; h++)
+            STORE(sums + t * STRIP + h * LANES, load(sums + t * STRIP + h * LANES) + tile[t][h]);
 }
 
 static void multiply(const char *tile, i64 second, i64 blocks, const void *activations, i64 tokens, float *sums) {

@@ -1,7 +1,7 @@
 // Decodes a run of 32 weights of the type that FORMAT_* names, for all the rows of a tile at once.
 //
-// Byte positions are those of the type's own block. Bytes [HALVES_FROM, HALVES_TO) are 16-bit fields, or one single byte,
-// and the rest are 32-bit words. weight = scale * (code - ZERO) + offset, for each of GROUPS parts of the run.
+// Byte positions are those of the type's own block. Bytes [HALVES_FROM, HALVES_TO) are 16-bit fields, or one single
+// byte, and the rest are 32-bit words. weight = scale * (code - ZERO) + offset, for each of GROUPS parts of the run.
 #pragma once
 
 #include "dot.h"
@@ -97,7 +97,8 @@ DECODE {
     EACH_WORD out->codes[i] = field(WORD(32 + run / 4 * 32 + 4 * i), run % 4 * 2, 2, 0) | field(WORD(4 * i), run, 1, 2);
     EACH_GROUP {
         int group = 2 * run + g;
-        vint factor = bits_of(block, 96, group % 8, group / 8 * 4, 4) | bits_of(block, 104, group % 4, group / 4 * 2, 2) << 4;
+        vint factor = bits_of(block, 96, group % 8, group / 8 * 4, 4) |
+            bits_of(block, 104, group % 4, group / 4 * 2, 2) << 4;
         out->scale[g] = HALF(108) * real(factor - 32);
     }
 }
@@ -112,7 +113,8 @@ DECODE {
 #elif defined(FORMAT_Q5_K)
 TRAITS(256, 176, 0, 4, 5, 0, 1, 1)
 DECODE {
-    EACH_WORD out->codes[i] = field(WORD(48 + run / 2 * 32 + 4 * i), run % 2 * 4, 4, 0) | field(WORD(16 + 4 * i), run, 1, 4);
+    EACH_WORD out->codes[i] = field(WORD(48 + run / 2 * 32 + 4 * i), run % 2 * 4, 4, 0) |
+        field(WORD(16 + 4 * i), run, 1, 4);
     out->scale[0] = HALF(0) * six_bits(block, run, 0), out->offset[0] = -HALF(2) * six_bits(block, run, 1);
 }
 

@@ -87,7 +87,8 @@ static void take_token(const Bench *bench, i64 token, const char *row, i64 type,
     read_row(bench->row, row, type, stride, columns, padded);
     if (eps) {
         float scale = 1 / __builtin_sqrtf(sum_of_squares(bench->row, padded) / columns + (float)*eps);
-        for (i64 i = 0; i < padded; i += LANES) STORE(bench->row + i, load(bench->row + i) * scale * load(bench->norm + i));
+        for (i64 i = 0; i < padded; i += LANES)
+            STORE(bench->row + i, load(bench->row + i) * scale * load(bench->norm + i));
     }
     if (bench->quantised)
         for (i64 run = 0; run < padded / RUN; run++)
@@ -98,12 +99,13 @@ static void take_token(const Bench *bench, i64 token, const char *row, i64 type,
 }
 
 // sums[token * STRIP + i] = the product with row first + i of a matrix, for i below count. `axis` is that of the rows.
-static void multiply_strip(const Bench *bench, const Weights *weights, const char *matrix, int axis, i64 first, i64 count,
-                           float *sums) {
+static void multiply_strip(const Bench *bench, const Weights *weights, const char *matrix, int axis, i64 first,
+                           i64 count, float *sums) {
     const Format *format = weights->format;
     const i64 *stride = weights->array.stride + axis;
     const char *x = format->quantised ? (const char *)bench->quantised : (const char *)bench->floats;
-    i64 tokens = bench->tokens, blocks = pieces(bench->columns, format->block), tile_bytes = blocks * format->block_bytes * LANES;
+    i64 tokens = bench->tokens, blocks = pieces(bench->columns, format->block),
+        tile_bytes = blocks * format->block_bytes * LANES;
     i64 x_block = tokens * (format->quantised ? format->block / RUN * sizeof(Quantised) : sizeof(Floats));
     i64 together = weights->tiled && tokens > 8 ? most(NEAR_BYTES / x_block, 1) : blocks;
     for (i64 token = 0; token < tokens; token++)
@@ -116,7 +118,8 @@ static void multiply_strip(const Bench *bench, const Weights *weights, const cha
                 format->pack(bench->tile + t * tile_bytes, tile + t * LANES * stride[0], stride[0], stride[1],
                              least(count - i - t * LANES, LANES), bench->columns);
             tile = (weights->tiled ? tile : bench->tile) + block * format->block_bytes * LANES;
-            format->multiply(tile, (tiles - 1) * tile_bytes, least(together, blocks - block), x + block * x_block, tokens, sums + i);
+            format->multiply(tile, (tiles - 1) * tile_bytes, least(together, blocks - block), x + block * x_block,
+                             tokens, sums + i);
         }
 }
 
@@ -132,7 +135,8 @@ static void finish_strip(const Bench *bench, const Result *result, i64 row, i64 
     }
     for (i64 token = 0; token < bench->tokens; token++, values += STRIP) {
         if (result->epilogue) result->epilogue(values, slot, round_up(count, ITEM));
-        write_row(at(&result->output, row + token, first, 0), result->output.stride[1], result->epilogue ? slot : values, count);
+        write_row(at(&result->output, row + token, first, 0), result->output.stride[1],
+                  result->epilogue ? slot : values, count);
     }
 }
 
@@ -248,7 +252,8 @@ KERNEL(expert_linear, ExpertArguments, Room) {
             i64 count = least(STRIP, to - first);
             const i64 *pair = sorted + start;
             for (i64 token = 0; worker->memo != start && token < tokens; token++)
-                take_token(&bench, token, at(x, pair[token] / chosen, pair[token] % chosen, 0), x->type, x->stride[2], 0);
+                take_token(&bench, token, at(x, pair[token] / chosen, pair[token] % chosen, 0), x->type, x->stride[2],
+                           0);
             worker->memo = start;
             multiply_strip(&bench, &a->weights, at(&a->weights.array, expert, 0, 0), 1, first, count, bench.slots);
             for (i64 token = 0; token < tokens; token++)

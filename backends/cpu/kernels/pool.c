@@ -72,7 +72,8 @@ static i64 take(Share *share, uint64_t ticket, i64 size, i64 *first) {
         if (ahead > 0 || *first >= size) return 0;
         i64 count = pieces(size - *first, 3);
         uint64_t next = serial | (*first + count);
-        if (__atomic_compare_exchange_n(&share->taken, &seen, next, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return count;
+        if (__atomic_compare_exchange_n(&share->taken, &seen, next, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+            return count;
     }
 }
 
@@ -122,7 +123,8 @@ static void run_together(Pool *pool, const Step *step) {
     pool->step = *step;
     __atomic_store_n(&pool->ticket, ticket, __ATOMIC_RELEASE);
     if (READ(pool->sleepers))
-        for (i64 count = __atomic_exchange_n(&pool->sleepers, 0, __ATOMIC_SEQ_CST); count; count--) sem_post(&pool->alarm);
+        for (i64 count = __atomic_exchange_n(&pool->sleepers, 0, __ATOMIC_SEQ_CST); count; count--)
+            sem_post(&pool->alarm);
     work(pool, ticket, 0, pool->threads);
     for (i64 spin = 0; READ(pool->finished) != goal; spin++) {
         if (spin < SPINS) relax();

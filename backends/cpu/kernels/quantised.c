@@ -35,7 +35,9 @@ INLINE void accumulate(const Run *run, const Quantised *x, int tokens, vfloat *s
             vfloat level_sum = splat(GROUPS == 1 ? x[t].sum : x[t].half_sums[g]);
             // These are whole numbers below 2^24, so the zero comes off exactly.
             if (ZERO > 0) product = multiply_add(level_sum, splat(-ZERO), product);
-            if (HAS_OFFSET) *sum = multiply_add(multiply_add(product, run->scale[g], level_sum * run->offset[g]), splat(x[t].scale), *sum);
+            if (HAS_OFFSET)
+                *sum = multiply_add(multiply_add(product, run->scale[g], level_sum * run->offset[g]),
+                                    splat(x[t].scale), *sum);
             else *sum = multiply_add(product, run->scale[g] * x[t].scale, *sum);
         }
     }
@@ -65,9 +67,13 @@ static void multiply(const char *tile, i64 second, i64 blocks, const void *activ
     for (const char *block = tile; block < end; block += TILE_BLOCK)
         for (int index = 0; index < RUNS; index++, x += tokens) {
 #define CASE(known) case known: start_run(block, known % RUNS, &run); break;
-            switch (index) { CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) default: start_run(block, RUNS - 1, &run); }
+            switch (index) {
+                CASE(0) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+                default: start_run(block, RUNS - 1, &run);
+            }
             i64 t = 0;
-            for (; t + TOGETHER <= tokens; t += TOGETHER) accumulate(&run, x + t, TOGETHER, (vfloat *)(sums + t * STRIP));
+            for (; t + TOGETHER <= tokens; t += TOGETHER)
+                accumulate(&run, x + t, TOGETHER, (vfloat *)(sums + t * STRIP));
             if (tokens & 2) accumulate(&run, x + t, 2, (vfloat *)(sums + t * STRIP)), t += 2;
             if (tokens & 1) accumulate(&run, x + t, 1, (vfloat *)(sums + t * STRIP));
         }

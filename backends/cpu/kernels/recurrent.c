@@ -18,7 +18,8 @@ typedef struct {
 
 // There are two turns for each sequence. One whose slot is outside the cache reads another's row, so it goes first.
 static int find_sequence(const State *state, i64 store, i64 turn, Sequence *sequence) {
-    i64 index = turn % state->y.shape[0], slot = index_at(&state->slots, index, 0), rewind = index_at(&state->rewind, index, 0);
+    i64 index = turn % state->y.shape[0], slot = index_at(&state->slots, index, 0),
+        rewind = index_at(&state->rewind, index, 0);
     i64 row = store ? slot : index, inside = row >= 0 && row < state->snapshots.shape[0];
     const Array *cache = &state->cache;
     *sequence = (Sequence){index, clamp(index_at(&state->counts, index, 0), state->y.shape[1] + 1),
@@ -53,20 +54,25 @@ KERNEL(causal_conv, ConvArguments, i64) {
             Sequence s;
             if (!find_sequence(&a->state, *p, turn, &s)) continue;
             for (i64 row = 0; row < width - 1; row++) {
-                if (s.start) read_row(ring + row * CHANNELS, s.start + row * cache->stride[2] + first * cache->stride[3], TYPE_F32, cache->stride[3], count, padded);
+                if (s.start)
+                    read_row(ring + row * CHANNELS, s.start + row * cache->stride[2] + first * cache->stride[3],
+                             TYPE_F32, cache->stride[3], count, padded);
                 else __builtin_memset(ring + row * CHANNELS, 0, padded * sizeof(float));
             }
             for (i64 t = 0;; t++) {
                 for (i64 due, stop = snapshots_due(&a->state, &s, t, &due); due < stop; due++)
                     for (i64 row = 0; row < width - 1; row++)
-                        write_row(s.snapshots + due * snapshots->stride[1] + row * snapshots->stride[2] + first * snapshots->stride[3],
+                        write_row(s.snapshots + due * snapshots->stride[1] + row * snapshots->stride[2] +
+                                      first * snapshots->stride[3],
                                   snapshots->stride[3], ring + (t + row) % width * CHANNELS, count);
                 if (t == s.count) break;
-                read_row(ring + (t + width - 1) % width * CHANNELS, at(x, s.index, t, first), TYPE_F32, x->stride[2], count, padded);
+                read_row(ring + (t + width - 1) % width * CHANNELS, at(x, s.index, t, first), TYPE_F32, x->stride[2],
+                         count, padded);
                 for (i64 tap = 0; tap < width; tap++) {
                     const float *input = ring + (t + tap) % width * CHANNELS;
                     for (i64 i = 0; i < padded; i += LANES)
-                        STORE(sums + i, multiply_add(load(input + i), load(taps + tap * CHANNELS + i), tap ? load(sums + i) : splat(0)));
+                        STORE(sums + i, multiply_add(load(input + i), load(taps + tap * CHANNELS + i),
+                                                     tap ? load(sums + i) : splat(0)));
                 }
                 write_row(at(y, s.index, t, first), y->stride[2], sums, count);
             }
@@ -110,27 +116,32 @@ KERNEL(gated_delta, DeltaArguments, DeltaParameters) {
     const Array *y = &a->state.y, *cache = &a->state.cache, *snapshots = &a->state.snapshots;
     i64 heads = y->shape[2], key_heads = a->q.shape[2], key_size = a->q.shape[3], size = round_up(key_size, LANES);
     i64 slices = pieces(y->shape[3], ROWS);
-    float *rows = (float *)worker->scratch, *q = rows + ROWS * size, *k = q + size, *decay = k + size, *v = decay + size;
+    float *rows = (float *)worker->scratch, *q = rows + ROWS * size, *k = q + size, *decay = k + size,
+        *v = decay + size;
     float scale = 1 / __builtin_sqrtf(key_size);
     for (i64 item = begin; item < end; item++) {
-        i64 head = item / slices, first = item % slices * ROWS, count = least(ROWS, y->shape[3] - first), padded = round_up(count, LANES);
+        i64 head = item / slices, first = item % slices * ROWS, count = least(ROWS, y->shape[3] - first),
+            padded = round_up(count, LANES);
         i64 key_head = p->grouped ? head / (heads / key_heads) : head % key_heads;
         for (i64 turn = 0; turn < 2 * y->shape[0]; turn++) {
             Sequence s;
             if (!find_sequence(&a->state, p->store, turn, &s)) continue;
             i64 known = s.start ? count : 0;
             for (i64 r = 0; r < known; r++)
-                read_row(rows + r * size, s.start + head * cache->stride[2] + (first + r) * cache->stride[3], TYPE_F32, cache->stride[4], key_size, size);
+                read_row(rows + r * size, s.start + head * cache->stride[2] + (first + r) * cache->stride[3], TYPE_F32,
+                         cache->stride[4], key_size, size);
             __builtin_memset(rows + known * size, 0, (padded - known) * size * sizeof(float));
             for (i64 t = 0;; t++) {
                 for (i64 due, stop = snapshots_due(&a->state, &s, t, &due); due < stop; due++)
                     for (i64 r = 0; r < count; r++)
-                        write_row(s.snapshots + due * snapshots->stride[1] + head * snapshots->stride[2] + (first + r) * snapshots->stride[3],
+                        write_row(s.snapshots + due * snapshots->stride[1] + head * snapshots->stride[2] +
+                                  (first + r) * snapshots->stride[3],
                                   snapshots->stride[4], rows + r * size, key_size);
                 if (t == s.count) break;
                 read_row(q, at(&a->q, s.index, t, key_head), TYPE_F32, a->q.stride[3], key_size, size);
                 read_row(k, at(&a->k, s.index, t, key_head), TYPE_F32, a->k.stride[3], key_size, size);
-                read_row(v, at(&a->v, s.index, t, head) + first * a->v.stride[3], TYPE_F32, a->v.stride[3], count, padded);
+                read_row(v, at(&a->v, s.index, t, head) + first * a->v.stride[3], TYPE_F32, a->v.stride[3], count,
+                         padded);
                 const char *gate = at(&a->gate, s.index, t, head);
                 if (a->gate.shape[3] == 1) {
                     vfloat fade = exponential(splat(LOAD(float, gate)));
@@ -140,11 +151,13 @@ KERNEL(gated_delta, DeltaArguments, DeltaParameters) {
                     for (i64 i = 0; i < size; i += LANES) STORE(decay + i, exponential(load(decay + i)));
                 }
                 float beta = LOAD(float, at(&a->beta, s.index, t, head));
-                for (i64 r = 0; r < padded; r += LANES) STORE(v + r, advance(rows + r * size, size, q, k, decay, load(v + r), beta) * scale);
+                for (i64 r = 0; r < padded; r += LANES)
+                    STORE(v + r, advance(rows + r * size, size, q, k, decay, load(v + r), beta) * scale);
                 write_row(at(y, s.index, t, head) + first * y->stride[3], y->stride[3], v, count);
             }
             __builtin_memset(v, 0, ROWS * sizeof(float));
-            for (i64 t = s.count; t < y->shape[1]; t++) write_row(at(y, s.index, t, head) + first * y->stride[3], y->stride[3], v, count);
+            for (i64 t = s.count; t < y->shape[1]; t++)
+                write_row(at(y, s.index, t, head) + first * y->stride[3], y->stride[3], v, count);
         }
     }
 }

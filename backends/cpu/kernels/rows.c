@@ -29,7 +29,8 @@ KERNEL(norm, RowArguments, NormParameters) {
     for (i64 row = begin; row < end; row++) {
         float squares = sum_of_squares(take_row(&a->x, row, values), padded);
         float scale = 1 / __builtin_sqrtf(squares / (float)p->divisor + (float)p->eps);
-        for (i64 i = 0; i < padded; i += LANES) STORE(values + i, load(values + i) * scale * (weight ? load(weight + i) : splat(1)));
+        for (i64 i = 0; i < padded; i += LANES)
+            STORE(values + i, load(values + i) * scale * (weight ? load(weight + i) : splat(1)));
         give_row(&a->output, row, values);
     }
 }
@@ -66,7 +67,8 @@ typedef struct {
 // An item is all the heads of a row. Each element becomes itself times a cosine, plus its partner times a signed sine.
 KERNEL(rope, RopeArguments, i64) {
     i64 interleaved = *p, heads = a->x.shape[2], pairs = a->table.shape[1], padded = round_up(a->x.shape[3], LANES);
-    float *values = (float *)worker->scratch, *cosines = values + padded, *sines = cosines + padded, *turned = sines + padded;
+    float *values = (float *)worker->scratch, *cosines = values + padded, *sines = cosines + padded,
+          *turned = sines + padded;
     for (i64 row = begin; row < end; row++) {
         i64 position = clamp(index_at(&a->positions, row, 0), a->table.shape[0]);
         for (i64 pair = 0; pair < pairs; pair++) {
@@ -87,8 +89,10 @@ KERNEL(rope, RopeArguments, i64) {
                     STORE(turned + i, load(values + i) * load(cosines + i) +
                                           load(values + (i < pairs ? i + pairs : i - pairs)) * load(sines + i));
             }
-            for (; i < 2 * pairs; i++)
-                turned[i] = values[i] * cosines[i] + values[interleaved ? i ^ 1 : i < pairs ? i + pairs : i - pairs] * sines[i];
+            for (; i < 2 * pairs; i++) {
+                i64 partner = interleaved ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
+                turned[i] = values[i] * cosines[i] + values[partner] * sines[i];
+            }
             __builtin_memcpy(turned + i, values + i, (a->x.shape[3] - i) * sizeof(float));
             give_row(&a->output, head, turned);
         }
@@ -130,7 +134,8 @@ static void sort(Entry *entries, Entry *spare, i64 count) {
     for (int shift = 0; shift < 32; shift += 8) {
         int32_t starts[256] = {0};
         for (i64 i = 0; i < count; i++) starts[entries[i].rank >> shift & 255]++;
-        for (int32_t digit = 0, before = 0; digit < 256; digit++) before += starts[digit], starts[digit] = before - starts[digit];
+        for (int32_t digit = 0, before = 0; digit < 256; digit++)
+            before += starts[digit], starts[digit] = before - starts[digit];
         for (i64 i = 0; i < count; i++) spare[starts[entries[i].rank >> shift & 255]++] = entries[i];
         Entry *sorted = spare;
         spare = entries, entries = sorted;
@@ -146,7 +151,8 @@ KERNEL(top_k, TopArguments, i64) {
     i64 length = a->x.shape[3], k = a->values.shape[3], room = *p;
     Entry *entries = (Entry *)worker->scratch, *spare = entries + room;
     for (i64 row = begin; row < end; row++) {
-        const float *values = a->x.stride[3] == 4 ? (const float *)row_of(&a->x, row) : take_row(&a->x, row, (float *)(spare + room));
+        const float *values =
+            a->x.stride[3] == 4 ? (const float *)row_of(&a->x, row) : take_row(&a->x, row, (float *)(spare + room));
         i64 count = 0, i = 0;
         for (; i < least(room, length); i++) entries[count++] = entry(values, i);
         for (sort(entries, spare, count); i < length; sort(entries, spare, count)) {

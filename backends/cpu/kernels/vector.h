@@ -119,7 +119,8 @@ INLINE vhalf to_f16(vfloat wide) {
     __asm__("fcvtn %0.4h, %1.4s" : "=w"(bits) : "w"(wide));
 #else
     // Adding a power of two that is 13 places larger makes the processor round away just the bits that f16 lacks.
-    vfloat magnitude = (vfloat)((vint)wide & 0x7fffffff), bounded = choose(magnitude < 65536.0f, magnitude, splat(65536));
+    vfloat magnitude = (vfloat)((vint)wide & 0x7fffffff),
+           bounded = choose(magnitude < 65536.0f, magnitude, splat(65536));
     vfloat large = larger((vfloat)((vint)bounded & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
     vuint rounded = (vuint)((bounded + large - large) * 0x1p-112f) >> 13;
     bits = CONVERT(rounded | ((vuint)(wide != wide) & 0x200) | ((vuint)wide >> 16 & 0x8000), vhalf);

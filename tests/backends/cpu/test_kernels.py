@@ -1,16 +1,22 @@
 """The tuned kernels against the reference, for each set of instructions that this processor has."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import crosstie as ct
 from crosstie.backends.cpu.device import CpuDevice
-from crosstie.backends.cpu.processor import INSTRUCTIONS, Processor
+from crosstie.backends.cpu.pool import Steps
+from crosstie.backends.cpu.processor import INSTRUCTIONS, Instructions, Processor
+from crosstie.backends.cpu.steps import address_of, round_up
 from crosstie.core import dtypes
+from crosstie.core.device import Executable
 
-USABLE = [each.name for each in INSTRUCTIONS if each.needs <= Processor.detect().features]
+# The last has AVX-512's tiles and shuffles, on any processor.
+SETS = (*INSTRUCTIONS, Instructions("sixteen_lanes", 16))
+USABLE = [each.name for each in SETS if each.needs <= Processor.detect().features]
 SCALE_BYTES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
 SCALE_BYTES |= {"Q6_K": (208,), "MXFP4": ()}
 COMMON = (dtypes.f16, dtypes.Q4_0, dtypes.Q8_0)
@@ -19,12 +25,35 @@ ALL_TYPES = [pytest.param(t, id=t.name, marks=[pytest.mark.slow] * (t not in COM
 
 @functools.cache
 def open_device(instructions, threads):
-    return CpuDevice(threads=threads, instructions=instructions)
+    with mock.patch("crosstie.backends.cpu.processor.INSTRUCTIONS", SETS):
+        return CpuDevice(threads=threads, instructions=instructions)
 
 
 @pytest.fixture(params=[USABLE[0], *(pytest.param(name, marks=pytest.mark.slow) for name in USABLE[1:])])
 def device(request):
     return open_device(request.param, 3)
+
+
+class Guarded(Executable):
+    """Runs each node with only the scratch that it asked for, full of NaN and followed by bytes that must stay."""
+
+    def __init__(self, pool, nodes, memory):
+        self.pool = pool
+        self.nodes = [(Steps(pool, [node], memory), max(step.scratch for step in node)) for node in nodes]
+
+    def launch(self):
+        for steps, nbytes in self.nodes:
+            pitch = round_up(nbytes, 64) + 1024
+            scratch = self.pool.allocate(pitch * self.pool.threads)
+            scratch.host[:] = 0xFF
+            with mock.patch.multiple(self.pool, _scratch_address=address_of(scratch), _scratch_bytes=pitch):
+                steps.launch()
+            assert (scratch.host.reshape(-1, pitch)[:, nbytes:] == 0xFF).all()
+
+
+@pytest.fixture(autouse=True)
+def guarded(monkeypatch):
+    monkeypatch.setattr("crosstie.backends.cpu.device.Steps", Guarded)
 
 
 @pytest.fixture
@@ -109,6 +138,23 @@ def test_norm_mixed_weights_and_epilogues_are_one_launch(device, rng, rows):
     args = normal(rng, rows, 96), normal(rng, 96), normal(rng, 83, rows), normal(rng, 20)
     agree(layer, device, *args, tolerance=2e-2)
     assert [node.kernel for node in ct.jit(layer, device, certified=False).plan(*args).graph.nodes] == ["tiled"]
+
+
+def test_products_of_random_shapes(device, rng):
+    for _ in range(20):
+        dtype, (rows, outputs) = COMMON[rng.integers(3)], rng.integers(1, 150, 2)
+        columns = dtype.block * int(rng.integers(1, 400 // dtype.block))
+        weights = weights_of(rng, dtype, outputs, columns)
+        agree(lambda x, weights=weights: ct.linear(x, weights), device, exact_in_int8(rng, rows, columns))
+
+
+def test_weights_take_no_more_memory_than_their_file(device, rng):
+    for shape in ((64, 96), (1, 4096), (4096, 2)):
+        weights = weights_of(rng, dtypes.f16, *shape)
+        run(lambda x, weights=weights: ct.linear(x, weights), device, normal(rng, 1, shape[1]))
+        storage = weights.view.storage
+        held = [buffer.nbytes for each in (storage, *storage.packed.values()) for buffer in each.buffers.values()]
+        assert held == [storage.nbytes]
 
 
 @pytest.mark.parametrize(("rows", "experts"), [(1, 5), (100, 2), (40, 9)])
