@@ -89,11 +89,8 @@ def _first_row(cache: View, write: Write) -> int | None:
     target, cell = write.target, cache.nbytes // (cache.shape[0] * cache.shape[1])
     if write.ids is None or not target.contiguous or target.nbytes != target.shape[0] * cell:
         return None
-    return (
-        None
-        if (cache.offset - target.offset) % cell or cache.strides[0] % cell
-        else (cache.offset - target.offset) // cell
-    )
+    first, rest = divmod(cache.offset - target.offset, cell)
+    return None if rest or cache.strides[0] % cell else first
 
 
 def _can_be_windowed(cache: View, memory: Memory) -> bool:

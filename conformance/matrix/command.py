@@ -57,8 +57,9 @@ def matrix(
     if not merged:
         raise Error("there is no certificate yet; `crosstie conform` makes one for each device")
     record = report.build(merged)
-    for certificate in merged if keep else ():
-        sources.keep(certificate, keep or Path())
+    if keep:
+        for certificate in merged:
+            sources.keep(certificate, keep)
     for path in out or ():
         write_atomically(path, _FORMATS[path.suffix.lower()](record).encode(errors="replace"))
         print(f"wrote {path}", file=sys.stderr)
