@@ -15,8 +15,8 @@ _MAX_WRITTEN_ROWS = 32
 """With more, the cache is written by a launch of its own."""
 _FEWEST_PROMPT_TOKENS = 17
 _MAX_SPLITS = 32
-SOLO_CELLS = 256
-PREFETCH = 64
+_SOLO_CELLS = 256
+"""Up to here one block takes a head, since joining several would cost more than they save."""
 
 
 def _refuse_few(node: Node, chip: Chip) -> Refusal | None:
@@ -72,19 +72,20 @@ def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     op, (q, keys, *_), result, operands = parts_of(node)
     (sequences, tokens, heads, size), (_, context, key_heads, _) = q.shape, keys.shape
     rows, queries, pitch = sequences * tokens, tokens * heads // key_heads, 2 * (size + 8)
-    writes = isinstance(op, AttentionStep) and rows <= _MAX_WRITTEN_ROWS
-    builder = _builder(node, setting, writes=writes)
-    builder.epilogue(result, operands, node.outputs[0])
-
     # The warps and the splits set the order of sums, so they depend on neither the batch nor the context.
     warps = 8 if size <= 128 else 4
     splits = min(max(setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
-    blocks = min(splits, 1 + divide_up(max(context - SOLO_CELLS, 0), 16 * warps))
+    fixed_bytes, row_bytes = (warps * 32 + 8) * pitch + 4, size * 4
+    most_rows = min((setting.chip.block_shared_bytes() - fixed_bytes) // row_bytes, _MAX_WRITTEN_ROWS)
+    writes = isinstance(op, AttentionStep) and rows <= most_rows
+    builder = _builder(node, setting, writes=writes)
+    builder.epilogue(result, operands, node.outputs[0])
+    blocks = min(splits, 1 + divide_up(max(context - _SOLO_CELLS, 0), 16 * warps))
     teams = sequences * key_heads * divide_up(queries, 8)
-    builder.define(WARPS=warps, SPLITS=splits, SOLO_CELLS=SOLO_CELLS, RESIDENT=2, PREFETCH=PREFETCH)
+    builder.define(WARPS=warps, SPLITS=splits, SOLO_CELLS=_SOLO_CELLS)
     builder.pointer("partials", "float", Scratch("partials", teams * blocks * (min(queries, 8) * size + 16) * 4))
     builder.pointer("arrivals", "u32", Scratch("arrivals", teams * 4))
-    shared_bytes = (warps * 32 + 8) * pitch + (rows if writes else 1) * size * 4 + 4
+    shared_bytes = fixed_bytes + (rows if writes else 1) * row_bytes
     launch = builder.launch("attend_few", (teams, 1, blocks), 32 * warps, shared_bytes)
     return [launch] if writes else [*_write_caches(node, setting), launch]
 

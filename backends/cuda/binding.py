@@ -9,7 +9,7 @@ import numpy as np
 
 from crosstie.backends import generator
 from crosstie.backends.cuda import matmul, matvec, tiles
-from crosstie.backends.cuda.builder import Chip, Launch, Scratch, Setting
+from crosstie.backends.cuda.builder import Launch, Scratch, Setting
 from crosstie.backends.cuda.variants import Variants
 from crosstie.core.device import Buffer, Device, Partition, Region
 from crosstie.core.graph import Node, Role, Storage, View
@@ -51,9 +51,7 @@ class Binder:
         setting = Setting(self._variants.chip, self._variants.generator.prelude, self._narrowed())
         nodes = [self._variants.generator.settled(node) for node in self._partition.nodes]
         tuned = [each.build(node, setting) if (each := self._variants.tuned(node)) else () for node in nodes]
-        launches = [launch for own in tuned for launch in own]
-        self._allocate_scratch(launches)
-        spread = iter(_spread(launches, setting.chip))
+        self._allocate_scratch(launch for own in tuned for launch in own)
         calls: list[list[Call]] = []
         written = None
         for node, own in zip(nodes, tuned, strict=True):
@@ -65,7 +63,7 @@ class Binder:
                 continue
             for launch in own or self._variants.generator.launches(node):
                 if isinstance(launch, Launch):
-                    call, early = self._tuned_call(next(spread)), launch.early
+                    call, early = self._tuned_call(launch), launch.early
                 else:
                     call, early = self._generated_call(launch), ()
                 safe = written is not None and not _overlap(map(self._span, early), written)
@@ -130,33 +128,6 @@ class Binder:
         shape = generator.pitched(node)
         assert shape is not None
         return DriverCopy(self._address(node.inputs[0]), self._address(node.outputs[0]), shape)
-
-
-POLICY, PAD = 1, 1
-
-
-def _spread(launches: Sequence[Launch], chip: Chip) -> list[Launch]:
-    """Keep two blocks of one mat-vec off one multiprocessor, where they would take half as long again as the rest.
-
-    A kernel that starts early finds room here and there, so that happens unless a block takes just over half of the
-    shared memory. Two neighbours that both did could not overlap, so the heavier one does. It also covers every
-    multiprocessor, which leaves its successor exactly one place on each.
-    """
-    result, chosen = list(launches), set[int]()
-    for index in sorted(range(len(launches)), key=lambda index: -launches[index].streamed_bytes):
-        launch = launches[index]
-        if (
-            POLICY
-            and launch.streamed_bytes
-            and chip.overlaps_launches
-            and (POLICY == 2 or chosen.isdisjoint((index - 1, index + 1)))
-        ):
-            chosen.add(index)
-            shared_bytes = max(launch.shared_bytes, chip.block_shared_bytes(2) + matvec.SPREAD_BYTES)
-            result[index] = launch._replace(
-                shared_bytes=shared_bytes, grid=(chip.multiprocessors, 1, 1) if PAD else launch.grid
-            )
-    return result
 
 
 def _overlap(spans: Iterable[tuple[int, int]], others: Sequence[tuple[int, int]]) -> bool:

@@ -63,8 +63,6 @@ class Launch(NamedTuple):
     arguments: tuple[View | Scratch, ...]
     early: tuple[View, ...]
     """What it reads before it waits for the kernel before it."""
-    streamed_bytes: int = 0
-    """The weights that it reads, if it means to have one block on each multiprocessor. Spare blocks do no harm."""
 
 
 class Variant(NamedTuple):
@@ -124,7 +122,7 @@ class Builder:
 
     def epilogue(self, result: Expr, operands: Sequence[View], out: View) -> None:
         """Define `operands_of` and `finish`, which take an element's indices and store `result` of its value."""
-        self.views(out=out, **{f"operand{i}": view for i, view in enumerate(operands)})
+        self.views(early=False, out=out, **{f"operand{i}": view for i, view in enumerate(operands)})
         indices = ", ".join(f"i{axis}" for axis in range(len(out.shape)))
         head = f"const Arguments& a, {indices.replace('i', 'int i')}"
         loads = ", ".join(loaded(view, f"a.operand{i}({indices})") for i, view in enumerate(operands))
@@ -144,6 +142,7 @@ class Builder:
             self.setting.prelude,
             '#include "tiles.cuh"',
             *self._defines,
+            f"#define SHARED_BYTES {shared_bytes}",
             f"struct Arguments {{ {'; '.join(self._members)}; }};",
             *self._functions,
             f'#include "{name}.cu"\n',

@@ -13,7 +13,6 @@ from crosstie.core.ops import Linear
 RUN = 2
 _FEWEST_ROWS = 33
 _MAX_STAGES = 5
-FORCE = None
 
 
 class _Shape(NamedTuple):
@@ -46,7 +45,6 @@ def _shapes(product: Product, chip: Chip) -> list[_Shape]:
     shapes = [_Shape(False, depth, tokens) for tokens in (128, 64, 32) if tokens * depth <= 256]
     if chip.capability == 90:
         shapes += [_Shape(True, depth, tokens) for depth in range(product.most_products, 3) for tokens in (128, 64)]
-    shapes = [s for s in shapes if FORCE and FORCE(s)] or shapes
     return [shape for shape in shapes if shape.fits(product, chip)]
 
 

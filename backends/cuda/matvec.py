@@ -1,37 +1,34 @@
 """Products of a few rows, and of chosen experts (see `kernels/matvec.cu`)."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from crosstie.backends.cuda import tiles
-from crosstie.backends.cuda.builder import (
-    MAX_GRID_Y,
-    Builder,
-    Chip,
-    Launch,
-    Scratch,
-    Setting,
-    Variant,
-    divide_up,
-)
+from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
 from crosstie.backends.cuda.products import Product
 from crosstie.core.capabilities import Refusal
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import ExpertLinear, Linear
 
 RUN = 8
-MAX_ROWS = 16
-"""What a block takes at once."""
+_WARPS, _MAX_ROWS, _MAX_STAGES = 16, 16, 6
+_MAX_GROUPED_EXPERTS = 4096
 _MAX_FOLDED = 8
 """The 16-byte pieces of x that a thread can hold while its block finds their norm."""
-_MAX_GROUPED_EXPERTS = 4096
-WARPS = 16
-TUNE = dict(STREAMING=1)
-STEP_BYTES = 10 << 10
-FLIGHT_BYTES = 36 << 10
-LEAD_BYTES = 40 << 10
-SPREAD_BYTES = 1 << 10
-MAX_STAGES = 6
-_BARRIER_BYTES = 8
+_BARRIER_BYTES = _PADDING_BYTES = 8
+_SHARED_GRAIN = 1 << 10
+
+# A block's weights: what it asks for at once, what it keeps in flight, and what is left when the next kernel may start.
+_STEP_BYTES, _FLIGHT_BYTES, _LEAD_BYTES = 10 << 10, 44 << 10, 56 << 10
+
+
+class _Block(NamedTuple):
+    slots: int
+    slices: int
+    held: int
+    """Its rows."""
+    folded: bool
+    """Whether it narrows x itself."""
 
 
 def _refuse(node: Node, chip: Chip) -> Refusal | None:
@@ -44,76 +41,77 @@ def _refuse(node: Node, chip: Chip) -> Refusal | None:
 def _batches(product: Product) -> tuple[int, int]:
     """The most rows that a block takes, and the blocks that all rows need. A block's rows have one expert."""
     if not product.ids:
-        return MAX_ROWS, divide_up(product.rows, MAX_ROWS)
-    if product.rows < max(2 * product.experts, MAX_ROWS) or product.experts > _MAX_GROUPED_EXPERTS:
+        return _MAX_ROWS, divide_up(product.rows, _MAX_ROWS)
+    if product.rows < max(2 * product.experts, _MAX_ROWS) or product.experts > _MAX_GROUPED_EXPERTS:
         return 1, product.rows
-    return MAX_ROWS, product.rows // MAX_ROWS + product.experts
-
-
-def _group_rows(ids: View, experts: int, batches: Scratch, count: int, setting: Setting) -> Launch:
-    builder, threads = Builder(setting), 512
-    builder.define(THREADS=threads, ROWS=ids.size, INNER=ids.shape[1], EXPERTS=experts, BATCH=MAX_ROWS, BATCHES=count)
-    builder.views(ids=ids)
-    builder.pointer("batches", "int", batches)
-    return builder.launch("group_rows", (1,), threads, 8 * experts + 4)
+    return _MAX_ROWS, product.rows // _MAX_ROWS + product.experts
 
 
 def _split(product: Product, chip: Chip) -> tuple[int, int]:
     """A block's tiles, and the warps that share each. They set the order of sums, so they never depend on the rows."""
     # Wide types have more bytes for each instruction, so fewer warps keep up, and their stages would be too large.
-    warps = WARPS if product.unit_bytes * WARPS * 6 <= chip.shared_bytes else WARPS // 2
-    options = range(product.most_products, warps + 1)
+    warps = _WARPS if product.unit_bytes * _WARPS * _MAX_STAGES <= chip.shared_bytes else _WARPS // 2
+    options = range(warps // 4 if product.ids else product.most_products, warps + 1)
     slots = next((n for n in options if sum(product.blocks(n)) <= chip.multiprocessors), warps)
-    if product.ids:
-        slots = max(slots, warps // 4)
     return slots, min(warps // slots, product.units)
 
 
+def _ring(builder: Builder, product: Product, block: _Block, one_wave: bool) -> int:
+    """Define the ring of weights, and give the shared memory that a block asks for."""
+    (slots, slices, held, folded), chip = block, builder.setting.chip
+    weights, rounds = slots * slices * product.unit_bytes, divide_up(product.units, slices)
+    teams = divide_up(slots, divide_up(slots, divide_up(weights, _STEP_BYTES)))
+    inputs = held * ((product.units if folded else slices) * tiles.UNIT * 2 + 64)
+    stage = weights + inputs * (not folded) + _BARRIER_BYTES * (2 * teams + 1)
+    fixed = held * slots * slices * tiles.TILE * 4 + folded * (inputs + held * product.units * 4) + _PADDING_BYTES
+
+    # Half of a multiprocessor, so that a neighbouring kernel can overlap this one, unless that leaves too little.
+    half = chip.block_shared_bytes(2)
+    shares = chip.overlaps_launches and held <= 8 and fixed + 2 * stage <= half - _SHARED_GRAIN
+    room = half - _SHARED_GRAIN if shares else chip.block_shared_bytes()
+    stages = min((room - fixed) // stage, rounds, _MAX_STAGES)
+    window = min(max(round(_FLIGHT_BYTES * teams / weights), 2), stages * teams)
+    builder.define(TEAMS=teams, STAGES=stages, WINDOW=window, LEAD=_LEAD_BYTES * teams // weights, RESIDENT=1 + shares)
+
+    # A kernel that starts early finds room here and there, and two of its blocks on one multiprocessor take half as
+    # long again as the rest. Where that would cost more than the overlap saves, each takes just over half.
+    apart = shares and one_wave and rounds > stages
+    return half + _SHARED_GRAIN if apart else fixed + stages * stage
+
+
+def _group_rows(ids: View, experts: int, batches: Scratch, count: int, setting: Setting) -> Launch:
+    builder, threads = Builder(setting), 512
+    builder.define(THREADS=threads, ROWS=ids.size, INNER=ids.shape[1], EXPERTS=experts, BATCH=_MAX_ROWS, BATCHES=count)
+    builder.views(ids=ids)
+    builder.pointer("batches", "int", batches)
+    return builder.launch("group_rows", (1,), threads, 8 * experts + 4)
+
+
 def _build(node: Node, setting: Setting) -> Sequence[Launch]:
-    product, chip, builder = Product.of(node), setting.chip, Builder(setting)
-    units, (batch, batches) = product.units, _batches(product)
-    slots, slices = _split(product, chip)
-    held, working, share = min(product.rows, batch), slots * slices, divide_up(units, WARPS)
+    product, builder = Product.of(node), Builder(setting)
+    (slots, slices), (batch, batches) = _split(product, setting.chip), _batches(product)
+    held, share, blocks = min(product.rows, batch), divide_up(product.units, _WARPS), product.blocks(slots)
     folded = product.x.storage not in setting.narrowed and held * share <= _MAX_FOLDED
-    warps = max(working, divide_up(units, share)) if folded else working
+    grouped = bool(product.ids) and batch > 1
+    warps = max(slots * slices, divide_up(product.units, share) * folded)
+
     before = []
     if folded:
         product.read_floats(builder)
     else:
         before = product.read_halves(builder, RUN)
-    blocks = product.blocks(slots)
-    product.describe(builder, blocks)
-    grouped = bool(product.ids) and batch > 1
     if product.ids and grouped:
         records = Scratch("batches", batches * (2 + batch) * 4)
         builder.pointer("batches", "const int", records)
         before.append(_group_rows(product.ids, product.experts, records, batches, setting))
     elif product.ids:
         builder.views(ids=product.ids)
-
-    weights = working * product.unit_bytes
-    teams = divide_up(slots, divide_up(slots, divide_up(weights, STEP_BYTES)))
-    inputs = held * ((units if folded else slices) * tiles.UNIT * 2 + 64)
-    stage = weights + inputs * (not folded) + _BARRIER_BYTES * (2 * teams + 1)
-    fixed = held * working * tiles.TILE * 4 + folded * (inputs + held * units * 4) + 8
-    # Half of a multiprocessor, so that the next kernel can fill its ring meanwhile, unless that leaves too little.
-    resident = (
-        2
-        if chip.overlaps_launches and held <= 8 and fixed + 2 * stage + SPREAD_BYTES <= chip.block_shared_bytes(2)
-        else 1
-    )
-    stages = min(
-        (chip.block_shared_bytes(resident) - SPREAD_BYTES - fixed) // stage, divide_up(units, slices), MAX_STAGES
-    )
-    window = min(max(round(FLIGHT_BYTES * teams / weights), 2), stages * teams)
-    builder.define(BATCH=batch, FOLDED=folded, WARPS=warps, SLOTS=slots, SLICES=slices, TEAMS=teams, STAGES=stages)
-    builder.define(WINDOW=window, RESIDENT=resident, EXPERTS=product.experts, GROUPED=grouped)
-    builder.define(LEAD=LEAD_BYTES * teams // weights, **TUNE)
-    threads = 32 * (warps + 2 - folded)
-    launch = builder.launch("matvec", (sum(blocks), batches), threads, fixed + stages * stage)
-    if batches == 1 and chip.multiprocessors // 2 < sum(blocks) <= chip.multiprocessors:
-        launch = launch._replace(streamed_bytes=sum(weight.nbytes for weight in product.weights))
-    return [*before, launch]
+    product.describe(builder, blocks)
+    builder.define(BATCH=batch, FOLDED=folded, GROUPED=grouped, EXPERTS=product.experts)
+    builder.define(WARPS=warps, SLOTS=slots, SLICES=slices)
+    one_wave = sum(blocks) * batches <= setting.chip.multiprocessors
+    shared_bytes = _ring(builder, product, _Block(slots, slices, held, folded), one_wave)
+    return [*before, builder.launch("matvec", (sum(blocks), batches), 32 * (warps + 2 - folded), shared_bytes)]
 
 
 VARIANTS = (Variant("tiled_matvec", (Linear, ExpertLinear), _refuse, _build),)

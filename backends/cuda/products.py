@@ -89,8 +89,8 @@ class Product:
         builder.define(ROWS=self.rows, MOST_PRODUCTS=self.most_products, STAGE_BYTES=self.unit_bytes)
         for index, weight in enumerate(self.weights):
             builder.pointer(f"weight{index}", "const char", weight, early=True)
-        builder.views(**{f"operand{index}": view for index, view in enumerate(self.operands)})
-        builder.views(**{f"out{index}": result.out for index, result in enumerate(self.results)})
+        builder.views(early=False, **{f"operand{index}": view for index, view in enumerate(self.operands)})
+        builder.views(early=False, **{f"out{index}": result.out for index, result in enumerate(self.results)})
         builder.operand_struct(self.operands)
         types = list(dict.fromkeys(weight.dtype for weight in self.weights))
         at, count = "(outer, inner, column)", len(self.weights)

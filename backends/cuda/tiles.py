@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
 from crosstie.backends.generator import render
 from crosstie.core import dtypes
@@ -16,15 +18,17 @@ from crosstie.core.ops import Embed
 LAYOUT = "cuda tiles 1"
 TILE, UNIT = 16, 128
 _MAX_COLUMNS = 1 << 17
+_TABLE_ZERO = 128
 
 # Where a scale is an f16 times a small integer: that integer's bits, and what makes it unsigned.
 _FACTORS = {
-    **dict.fromkeys((dtypes.Q4_0, dtypes.Q4_1, dtypes.Q5_0, dtypes.Q5_1, dtypes.Q8_0), (0, 0)),
+    **dict.fromkeys((dtypes.Q4_0, dtypes.Q4_1, dtypes.Q5_0, dtypes.Q5_1, dtypes.Q8_0, dtypes.IQ4_NL), (0, 0)),
     dtypes.Q2_K: (4, 0),
     dtypes.Q3_K: (6, 32),
     dtypes.Q4_K: (6, 0),
     dtypes.Q5_K: (6, 0),
     dtypes.Q6_K: (8, 128),
+    dtypes.IQ4_XS: (8, 128),
 }
 TYPES = (f16, bf16, *_FACTORS)
 
@@ -58,9 +62,10 @@ def struct_of(dtype: DType) -> str:
     if not dtype.quantised:
         return f"Floats<{int(dtype is bf16)}>"
     format = FORMATS[dtype]
-    return (
-        f"Quantised<{', '.join(map(str, (format.bits, format.zero, format.group, _parts(dtype), *_FACTORS[dtype])))}>"
-    )
+    zero = _TABLE_ZERO if format.table else format.zero
+    table = (np.array(format.table or (), np.int32) + zero).astype(np.uint8).view("<u4")
+    fields = (format.bits, zero, format.group, _parts(dtype), *_FACTORS[dtype], *table)
+    return f"Quantised<{', '.join(map(str, fields))}>"
 
 
 def refuse_weight(weight: View) -> Refusal | None:

@@ -8,7 +8,7 @@
 
 constexpr int QUERIES = TOKENS * GROUP, HELD = smaller(QUERIES, 8), ROUND = WARPS * 16, THREADS = WARPS * 32;
 constexpr int LEAD = SOLO_CELLS / ROUND - 1;  // more rounds that the first block takes, as joining would cost more
-constexpr int FRESH = WRITES ? ROWS : 1, OUTPUTS = divide_up(HELD * SIZE, THREADS);
+constexpr int FRESH = WRITES ? ROWS : 1, OUTPUTS = divide_up(HELD * SIZE, 4 * THREADS);
 
 struct Partial {
     float sums[HELD][SIZE], top[8], total[8];
@@ -23,24 +23,87 @@ struct Shared {
     Half fresh[FRESH][2][SIZE];
     int arrived;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Four elements of a query's result so far.
 struct Joined {
-    float sum, top, total;
+    float4 sums = {0, 0, 0, 0};
+    float top = LOWEST, total = 0;
+
+    // A part that saw nothing leaves every bit as it was.
+    template <int COUNT, class Read>
+    DEVICE void add(Read read) {
+        Joined parts[COUNT + 1];
+        parts[COUNT] = *this;
+        UNROLL for (int i = 0; i < COUNT; i++) parts[i] = read(i), top = fmaxf(top, parts[i].top);
+        sums = {0, 0, 0, 0}, total = 0;
+        UNROLL for (const Joined& part : parts) {
+            float weight = power_of_two(part.top - top);
+            sums = {fmaf(part.sums.x, weight, sums.x), fmaf(part.sums.y, weight, sums.y),
+                    fmaf(part.sums.z, weight, sums.z), fmaf(part.sums.w, weight, sums.w)};
+            total = fmaf(part.total, weight, total);
+        }
+    }
 };
 
-template <int COUNT, class Read>
-DEVICE Joined join(Read read) {
-    Joined parts[COUNT], all = {0, LOWEST, 0};
-    UNROLL for (int i = 0; i < COUNT; i++) parts[i] = read(i), all.top = fmaxf(all.top, parts[i].top);
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        float weight = power_of_two(parts[i].top - all.top);
-        all.sum = fmaf(parts[i].sum, weight, all.sum);
-        all.total = fmaf(parts[i].total, weight, all.total);
+// Call `use(i, query, element)` for each run of four of the block's results that is this thread's.
+template <class Use>
+DEVICE void for_outputs(Use use) {
+    UNROLL for (int i = 0; i < OUTPUTS; i++) {
+        int first = 4 * (i * THREADS + threadIdx.x);
+        if (first < HELD * SIZE) use(i, first / SIZE, first % SIZE);
     }
-    return all;
 }
 
-KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
+// Join the warps' results, and then those of the `active` blocks. Only the last to finish gives true.
+template <class IsActive>
+DEVICE bool join(const Arguments& a, Joined (&joined)[OUTPUTS], const Softmax<1>& softmax, int active, IsActive is_active) {
+    Shared& shared = as<Shared>(shared_memory());
+    Partial& mine = shared.warps[warp_index()].partial;
+    int lane = lane_index();
+    float total = sum_lanes<4>(softmax.total[0]);
+    if (lane % 4 == 0) mine.top[lane / 4] = softmax.top[0], mine.total[lane / 4] = total;
+    UNROLL for (int step = 0; step < SIZE / 16; step++) UNROLL for (int i = 0; i < 4; i++) {
+        int query = lane % 4 * 2 + i % 2;
+        if (query < HELD) mine.sums[query][16 * step + lane / 4 + i / 2 * 8] = softmax.sums[0][step][i];
+    }
+    __syncthreads();
+    for_outputs([&](int i, int query, int element) {
+        joined[i].add<WARPS>([&](int warp) {
+            const Partial& part = shared.warps[warp].partial;
+            return Joined{as<float4>(&part.sums[query][element]), part.top[query], part.total[query]};
+        });
+    });
+    if (active == 1) return true;
+
+    Partial* partials = (Partial*)a.partials + (long long)blockIdx.x * gridDim.z;
+    for_outputs([&](int i, int query, int element) {
+        Partial& part = partials[blockIdx.z];
+        as<float4>(&part.sums[query][element]) = joined[i].sums;
+        if (element == 0) part.top[query] = joined[i].top, part.total[query] = joined[i].total;
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        shared.arrived = atomicInc(a.arrivals + blockIdx.x, active - 1);
+        __threadfence();
+    }
+    __syncthreads();
+    if (shared.arrived != active - 1) return false;
+    for_outputs([&](int i, int query, int element) {
+        joined[i] = Joined{};
+        _Pragma("unroll 1") for (int first = 0; first < (WINDOW ? SPLITS : active); first += 16)
+            joined[i].add<16>([&](int offset) {
+                if (first + offset >= SPLITS || !is_active(first + offset)) return Joined{};
+                const Partial& part = partials[first + offset];
+                float4 sums = __ldcg((const float4*)&part.sums[query][element]);
+                return Joined{sums, __ldcg(&part.top[query]), __ldcg(&part.total[query])};
+            });
+    });
+    return true;
+}
+
+KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());
     int lane = lane_index(), warp = warp_index(), split = blockIdx.z, team = blockIdx.x;
     int head = team % KEY_HEADS, first_query = team / KEY_HEADS % divide_up(QUERIES, 8) * 8;
@@ -69,27 +132,22 @@ KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
     Half *keys = shared.warps[warp].cells[0], *values = shared.warps[warp].cells[1];
     auto first_cell = [=](int round) { return round * ROUND + 16 * warp; };
     auto needed = [=](int round) { return first_cell(round) <= all.last && first_cell(round) + 16 > all.first; };
-    auto prefetch = [&](int round) {
-        if (!PREFETCH || !needed(round)) return;
-        int cell = min(first_cell(round) + lane % 16, CONTEXT - 1);
-        UNROLL for (int element = 0; element < SIZE; element += larger(PREFETCH, 1))
-            prefetch_line(lane < 16 ? &a.keys(slot, cell, head, element) : &a.values(slot, cell, head, element));
-    };
     if (needed(round)) start_cells<16, 32>(a, keys, values, slot, head, first_cell(round), lane);
     end_copy_group();
-    prefetch(after(round));
-    prefetch(after(after(round)));
     prefetch_constants(a, __shfl_sync(WHOLE_WARP, angle, sequence * TOKENS + warp % TOKENS));
     for (int i = HELD * PITCH + threadIdx.x; i < 8 * PITCH; i += THREADS) shared.queries[i].bits = 0;
     wait_for_inputs();
 
-    auto coordinates = [=](int output, auto use) {
-        int query = first_query + output / SIZE;
-        if (output < HELD * SIZE && query < QUERIES) use(query / GROUP, head * GROUP + query % GROUP, output % SIZE);
+    auto for_results = [=](auto use) {
+        for_outputs([&](int i, int held, int element) {
+            int query = first_query + held;
+            if (query < QUERIES) use(i, query / GROUP, head * GROUP + query % GROUP, element);
+        });
     };
-    Operands operands[OUTPUTS] = {};
-    UNROLL for (int i = 0; i < OUTPUTS; i++)
-        coordinates(i * THREADS + threadIdx.x, [&](int token, int q_head, int element) { operands[i] = operands_of(a, sequence, token, q_head, element); });
+    Operands operands[OUTPUTS][4] = {};
+    for_results([&](int i, int token, int q_head, int element) {
+        UNROLL for (int j = 0; j < 4; j++) operands[i][j] = operands_of(a, sequence, token, q_head, element + j);
+    });
 
     // Every block works out the new keys and values of its slot for itself, and one of them writes the cache.
     for (int job = warp; job < HELD + (WRITES ? 2 * ROWS : 0); job += WARPS) {
@@ -131,53 +189,13 @@ KERNEL(THREADS, RESIDENT) attend_few(ARGUMENTS) {
         }
         if (needed(after(round))) start_cells<16, 32>(a, keys, values, slot, head, first_cell(after(round)), lane);
         end_copy_group();
-        prefetch(after(after(after(round))));
     }
-
-    Partial& mine = shared.warps[warp].partial;
-    float total = sum_lanes<4>(softmax.total[0]);
-    if (lane % 4 == 0) mine.top[lane / 4] = softmax.top[0], mine.total[lane / 4] = total;
-    UNROLL for (int step = 0; step < SIZE / 16; step++) UNROLL for (int i = 0; i < 4; i++) {
-        int query = lane % 4 * 2 + i % 2;
-        if (query < HELD) mine.sums[query][16 * step + lane / 4 + i / 2 * 8] = softmax.sums[0][step][i];
-    }
-    __syncthreads();
 
     Joined joined[OUTPUTS];
-    Partial* partials = (Partial*)a.partials + (long long)team * gridDim.z;
-    UNROLL for (int i = 0; i < OUTPUTS; i++) {
-        int query = (i * THREADS + threadIdx.x) / SIZE, element = (i * THREADS + threadIdx.x) % SIZE;
-        if (query >= HELD) break;
-        joined[i] = join<WARPS>([&](int other) {
-            const Partial& part = shared.warps[other].partial;
-            return Joined{part.sums[query][element], part.top[query], part.total[query]};
-        });
-        if (active == 1) continue;
-        partials[split].sums[query][element] = joined[i].sum;
-        if (element == 0) partials[split].top[query] = joined[i].top, partials[split].total[query] = joined[i].total;
-    }
-    if (active > 1) {
-        __syncthreads();
-        if (threadIdx.x == 0) {
-            __threadfence();
-            shared.arrived = atomicInc(a.arrivals + team, active - 1);
-            __threadfence();
-        }
-        __syncthreads();
-        if (shared.arrived != active - 1) return;
-        UNROLL for (int i = 0; i < OUTPUTS; i++) {
-            int query = (i * THREADS + threadIdx.x) / SIZE, element = (i * THREADS + threadIdx.x) % SIZE;
-            if (query >= HELD) break;
-            joined[i] = join<SPLITS>([&](int other) {
-                if (rank_of(other) >= active) return Joined{0, LOWEST, 0};
-                const Partial& part = partials[other];
-                return Joined{__ldcg(&part.sums[query][element]), __ldcg(&part.top[query]), __ldcg(&part.total[query])};
-            });
-        }
-    }
-    UNROLL for (int i = 0; i < OUTPUTS; i++)
-        coordinates(i * THREADS + threadIdx.x, [&](int token, int q_head, int element) {
-            float value = joined[i].total == 0 ? 0 : joined[i].sum / joined[i].total;
-            finish(a, sequence, token, q_head, element, value, operands[i]);
-        });
+    if (!join(a, joined, softmax, active, [=](int block) { return rank_of(block) < active; })) return;
+    for_results([&](int i, int token, int q_head, int element) {
+        float sums[] = {joined[i].sums.x, joined[i].sums.y, joined[i].sums.z, joined[i].sums.w};
+        float inverse = joined[i].total == 0 ? 0 : 1 / joined[i].total;
+        UNROLL for (int j = 0; j < 4; j++) finish(a, sequence, token, q_head, element + j, sums[j] * inverse, operands[i][j]);
+    });
 }

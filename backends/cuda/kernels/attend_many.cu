@@ -9,6 +9,7 @@ struct Shared {
     Half cells[2][2][CELLS * PITCH];
     int first[WARPS], last[WARPS];
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 KERNEL(THREADS, 1) attend_many(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());

@@ -7,6 +7,7 @@ constexpr int PARTS = divide_up(SIZE, TEAMS), GATES = CHANNEL_GATES ? KEY_SIZE :
 struct Shared {
     float q[SPAN][KEY_SIZE], k[SPAN][KEY_SIZE], decay[SPAN][GATES], v[SPAN][TEAMS], beta[SPAN];
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 using Row = float[4 * QUADS];
 

@@ -5,6 +5,7 @@
 struct Shared {
     u32 counts[EXPERTS], first[EXPERTS], used;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 KERNEL(THREADS, 1) group_rows(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());

@@ -22,6 +22,7 @@ struct Shared {
     float squares[HELD][UNITS];
 #endif
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return as<Shared>(shared_memory()); }
 DEVICE u32 filled(int stage, int team) { return shared_address(&shared().barriers[stage].filled[team]); }
@@ -105,7 +106,7 @@ DEVICE void fetch_weights(const Arguments& a, Result result, int expert) {
                 wait_for_phase(barrier(paced_stage, paced_team), paced_parity);
                 if (paced_team == TEAMS - 1) next_stage(paced_stage, paced_parity);
             }
-            copy_pieces<TEAM_SLOTS, STREAMING>(barrier(stage, team), [&](int i) {
+            copy_pieces<TEAM_SLOTS, true>(barrier(stage, team), [&](int i) {
                 int slot = team * TEAM_SLOTS + i, tile = min(first_tile + slot / Known::PRODUCTS, last_tile);
                 Weight weight = weight_of(a, Known::INDEX, slot % Known::PRODUCTS);
                 u64 unit = (u64)(expert * (last_tile + 1) + tile) * UNITS + round * SLICES;

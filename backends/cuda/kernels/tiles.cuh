@@ -42,10 +42,17 @@ struct Floats : LaneWords<32> {
     DEVICE u32 halves(int pair) const { return BRAIN ? pack_halves(value(pair, 0), value(pair, 1)) : words[pair]; }
 };
 
-// weight = scale * (code - ZERO) + offset. A unit holds the low bits of the codes, their high bits, and then:
+// The bytes that the four low nibbles name, among sixteen.
+DEVICE u32 table_bytes(u32 nibbles, u32 first, u32 second, u32 third, u32 fourth) {
+    u32 low = __byte_perm(first, second, nibbles & 0x7777), high = __byte_perm(third, fourth, nibbles & 0x7777);
+    return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+// weight = scale * (level - ZERO) + offset, where the level is the code, or that byte of the words of a TABLE.
+// A unit holds the low bits of the codes, their high bits, and then:
 //   without factors: for each lane, a word of two f16 scales (rows g and g + 8), and with two PARTS one of offsets;
 //   with factors: those words once for each quad, then for each lane the small integers that multiply them.
-template <int BITS, int ZERO, int GROUP_, int PARTS_, int FACTOR_BITS_, int FACTOR_ZERO_>
+template <int BITS, int ZERO, int GROUP_, int PARTS_, int FACTOR_BITS_, int FACTOR_ZERO_, u32... TABLE>
 struct Quantised {
     static constexpr bool QUANTISED = true;
     static constexpr int GROUP = GROUP_, PARTS = PARTS_, FACTOR_BITS = FACTOR_BITS_, FACTOR_ZERO = FACTOR_ZERO_;
@@ -95,6 +102,11 @@ struct Quantised {
 
     // The code goes into the mantissa of a power of two, whose last place is then one, and that power is taken off.
     DEVICE u32 levels(int pair) const {
+        if constexpr (sizeof...(TABLE) > 0) {
+            u32 word = codes.words[pair / 4], picks = pair % 4 * 0x101 + 0x400;
+            u32 bytes = __byte_perm(table_bytes(word, TABLE...), table_bytes(word >> 16, TABLE...), picks);
+            return subtract_halves(mask_into(bytes, twice(255), twice(0x6400)), twice(0x6400 + ZERO));
+        }
         int position = pair % (16 / LOW) * LOW, place = position % 8;
         u32 power = (25 - place) << 10;
         u32 bits = mask_into(codes.words[pair / (16 / LOW)] >> (position - place), twice(((1 << LOW) - 1) << place), twice(power));

@@ -7,6 +7,7 @@ struct Shared {
     u64 bests[THREADS], candidates[K * SHARE], bound;
     u32 count;
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE u64 entry_of(float value, int index) {
     u32 bits = value == value ? __float_as_uint(value + 0.0f) : 0xff800000;

@@ -9,7 +9,22 @@ from crosstie.core.formats import FORMATS
 from tests.support.devices import on_devices
 
 pytestmark = on_devices("cuda")
-TILED = ["f16", "bf16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+TILED = [
+    "f16",
+    "bf16",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+]
 SCALES_AT = {
     "Q4_1": (0, 2),
     "Q5_1": (0, 2),
@@ -59,7 +74,7 @@ def check(device, function, *arguments, kernels, tolerance=3e-3, **options):
 
 @pytest.mark.parametrize("name", TILED)
 def test_tiles_lose_nothing_and_multiply(device, rng, name):
-    columns = 512 if name.endswith("K") else 352
+    columns = 512 if dtypes.dtype_of(name).block == 256 else 352
     table, ids = weight(rng, name, 41, columns), np.arange(-1, 43, dtype=np.int32)
     check(device, lambda ids: ct.embed(table, ids), ids, kernels=["tiled_embed"], tolerance=1e-7)
     check(device, lambda x: ct.linear(x, table), normal(rng, 3, columns), kernels=["tiled_matvec"])

@@ -13,7 +13,7 @@ DECODED = 5
 TOLERANCE = 0.005
 """Of the error's root mean square against the logits'. A dropped norm weight costs more than 0.08."""
 EIGHT_BIT_TOLERANCE = 0.04
-"""For the weight types whose kernels round activations to eight bits."""
+"""For the one weight type whose kernels round activations to eight bits."""
 
 
 def errors(path, device):
@@ -27,7 +27,7 @@ def errors(path, device):
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
 def test_logits_in_every_weight_type(tmp_path, device, weight_type):
     path = write_tiny(tmp_path / "model.gguf", "qwen3", weight_type, tied=True)
-    assert max(errors(path, device)) < (EIGHT_BIT_TOLERANCE if weight_type[0] in "IM" else TOLERANCE)
+    assert max(errors(path, device)) < (EIGHT_BIT_TOLERANCE if weight_type == "MXFP4" else TOLERANCE)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -40,7 +40,7 @@ template <class A, class B> inline auto max(A a, B b) -> decltype(a + b) { retur
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
-inline float __ldcg(const float* address) { return *address; }
+template <class T> inline T __ldcg(const T* address) { return *address; }
 inline void __threadfence() {}
 inline u32 atomicAdd(u32* address, u32 step) { return (*address += step) - step; }
 
