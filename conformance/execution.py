@@ -15,11 +15,12 @@ from crosstie.conformance.trials import NO_REPLAY, Loaded, Trial, attempt, share
 from crosstie.core.capabilities import DEVICE_FEATURES, Disabled, tags_of
 from crosstie.core.certificates import FAILURES, Check, Result
 from crosstie.core.device import Device
-from crosstie.core.errors import Error, OutOfMemory, PlanError, TraceError
+from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError
 from crosstie.core.graph import Node
 
 _BATCH_BYTES = 2**26
 _RETRIES = 3
+_MOST_LATE_ERRORS = 1000
 _TIMING_SECONDS = 0.05
 _MESSAGE_LENGTH = 600
 
@@ -45,8 +46,21 @@ class Risk(NamedTuple):
     next_variant: int = 0
 
 
-class BatchFailed(Exception):
-    """Something raised while several cases ran together."""
+class Interrupted(Exception):
+    """The job cannot go on: something raised while several cases ran together, or the device was lost."""
+
+
+def settle(device: Device) -> bool:
+    """Let queued work raise what it has left to raise, so that no later case is blamed. False if the device is lost."""
+    for _ in range(_MOST_LATE_ERRORS):
+        try:
+            device.synchronize()
+        except DeviceLost:
+            break
+        except Exception:
+            continue
+        return True
+    return False
 
 
 def with_outcome(result: Result, outcome: str, message: str, checks: Iterable[Check] = ()) -> Result:
@@ -99,12 +113,18 @@ class Execution:
                 batch = []
         yield from self._together(batch)
 
+    def _survive(self, error: Exception) -> str:
+        if not settle(self._device):
+            raise Interrupted(_describe(error)) from None
+        return _describe(error)
+
     def _plan(self, case: Case) -> _Planned | Result:
         result, bench = Result(case.id, case.feature, "not run"), Bench(self._device, case.rng())
         try:
             graph = bench.record(case.family.function, **case.parameters)
         except Declined as reason:
-            return result._replace(message=str(reason))
+            lost = isinstance(reason, attachments.Unavailable)
+            return result._replace(outcome="not run" if lost else "unsupported", message=str(reason))
         except (TraceError, ValueError, ZeroDivisionError, IndexError, MemoryError) as error:
             raise UsageError(f"{case.id} is not a valid case: {error}") from None
         except UsageError:
@@ -141,10 +161,10 @@ class Execution:
             self._at_risk(Risk(None, " ".join(sorted(common))))
             try:
                 verdicts = dict(zip(trials, attempt(self._device, trials, self._piecemeal), strict=True))
-            except OutOfMemory:
+            except (OutOfMemory, MemoryError):
                 pass
             except Exception as error:
-                raise BatchFailed(_describe(error)) from None
+                raise Interrupted(self._survive(error)) from None
         for planned in batch:
             yield self._alone(planned, verdicts)
 
@@ -177,7 +197,7 @@ class Execution:
         outcome, message = self._verdict(trial, Risk(result, suspect, following), earlier)
         if outcome not in FAILURES:
             return with_outcome(result, outcome, message, planned.passed(trial) if outcome == "pass" else ())
-        cured = outcome == "crash" or all(attempt(self._device, [trial], True)[0][0] == "pass" for _ in range(_RETRIES))
+        cured = self._verdict(trial, Risk(result, "", following), None, piecemeal=True)[0] == "pass"
         kernels = {f"kernel:{node.kernel} op:{node.op.name}" for node in trial.nodes}
         blamed = [suspect] if cured and suspect and outcome != "flaky" else []
         blamed = blamed or [tags for tags in kernels if len(kernels) == 1]
@@ -185,22 +205,22 @@ class Execution:
             result, outcome, f"only with its nodes together: {message}", [Check(t, outcome) for t in blamed]
         )
 
-    def _verdict(self, trial: Trial, risk: Risk, earlier: tuple[str, str] | None) -> tuple[str, str]:
+    def _verdict(
+        self, trial: Trial, risk: Risk, earlier: tuple[str, str] | None, piecemeal: bool = False
+    ) -> tuple[str, str]:
         """A failure is tried again, and is flaky if it then passes."""
-        for _ in range(1 if earlier and earlier[0] == "flaky" else 2):
-            self._at_risk(risk)
-            try:
-                ((outcome, message),) = attempt(self._device, [trial], self._piecemeal)
-            except OutOfMemory as error:
-                return "not run", str(error)
-            except Exception as error:
-                return "crash", _describe(error)
-            if outcome == "pass":
-                return ("flaky", earlier[1]) if earlier else (outcome, "")
-            if outcome == "flaky" or earlier:
-                return outcome if not earlier or earlier[0] == "wrong" else "flaky", message
-            earlier = outcome, message
-        raise AssertionError
+        self._at_risk(risk)
+        try:
+            ((outcome, message),) = attempt(self._device, [trial], piecemeal or self._piecemeal)
+        except (OutOfMemory, MemoryError) as error:
+            return "not run", str(error)
+        except Exception as error:
+            return "crash", self._survive(error)
+        if earlier is None:
+            return (
+                self._verdict(trial, risk, (outcome, message), piecemeal) if outcome == "wrong" else (outcome, message)
+            )
+        return (outcome, message) if outcome == earlier[0] else ("flaky", earlier[1])
 
     def _seconds(self, trial: Trial) -> float:
         loaded, count = Loaded(self._device, [trial], self._piecemeal), 1
@@ -230,7 +250,7 @@ class Execution:
             rig = Rig(self._device, case.rng(), disabled, blame)
             try:
                 case.family.function(rig, **case.parameters)
-            except (attachments.Unavailable, OutOfMemory) as error:
+            except (attachments.Unavailable, OutOfMemory, MemoryError) as error:
                 return "not run", str(error), ""
             except (Declined, PlanError) as reason:
                 return "unsupported", str(reason), ""
@@ -239,7 +259,7 @@ class Execution:
             except Wrong as error:
                 return "wrong", str(error), blamed[-1]
             except Exception as error:
-                return "crash", _describe(error), blamed[-1]
+                return "crash", self._survive(error), blamed[-1]
             return "pass", rig.note, blamed[-1]
 
         outcome, message, tags = once()

@@ -58,7 +58,8 @@ def _seen_to_pass(results: Iterable[Result]) -> dict[frozenset[str], set[str]]:
 def untested(device: Device, nodes: Sequence[Node]) -> tuple[list[str], dict[str, Node]]:
     """The contract cases that have not run, and for each class of node that has not, its largest member."""
     certificate = certificates.load(device)
-    current = certificate.results if certificate and certificate.identity == identity_of(device) else {}
+    results = certificate.results if certificate and certificate.identity == identity_of(device) else {}
+    current = {case: result for case, result in results.items() if result.outcome != "not run"}
     distinct = {_kind(node): node for node in nodes}
     classes: dict[frozenset[str], Node] = {}
     for node in sorted(distinct.values(), key=lambda node: sum(view.size for view in node.views)):

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstie.conformance.attachments import Unavailable
-from crosstie.conformance.bench import Bench
+from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
 from crosstie.conformance.oracle import unfused
 from crosstie.core import ops
@@ -114,7 +113,7 @@ class Probe:
 
     def build(self, bench: Bench) -> None:
         if _size(self.node) > MOST_ELEMENTS:
-            raise Unavailable("it is too large for the oracle, and no smaller node is of its class")
+            raise Declined("it is too large for the oracle, and no smaller node is of its class")
         twins: dict[Storage, Storage] = {}
         memory: dict[Storage, Array] = {}
         for storage in dict.fromkeys(view.storage for view in _views(self.node)):

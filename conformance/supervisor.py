@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from crosstie.conformance.catalogue import UsageError, parse
-from crosstie.conformance.execution import BatchFailed, Execution, Job, Risk, with_outcome
+from crosstie.conformance.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
 from crosstie.conformance.identity import fingerprint
 from crosstie.core.certificates import FAILURES, Check, Result
 from crosstie.core.device import Device
@@ -49,9 +49,11 @@ class Worker:
         self._risk = Risk(None, "")
 
     def _results(self, job: Job) -> Iterator[Result]:
+        if not settle(self.device):
+            raise _Stopped("not run", "the device was lost in an earlier case")
         try:
             yield from Execution(self.device, job, lambda risk: setattr(self, "_risk", risk)).results()
-        except BatchFailed as error:
+        except Interrupted as error:
             raise _Stopped("crash", str(error)) from None
 
     def close(self) -> None:

@@ -9,9 +9,8 @@ import time
 from multiprocessing.connection import Connection
 
 from crosstie.conformance.catalogue import UsageError
-from crosstie.conformance.execution import BatchFailed, Execution
+from crosstie.conformance.execution import Execution, Interrupted, settle
 from crosstie.conformance.identity import fingerprint
-from crosstie.core.device import Device
 from crosstie.core.registry import find_device
 
 
@@ -19,14 +18,6 @@ def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
-
-
-def _healthy(device: Device) -> bool:
-    try:
-        device.synchronize()
-    except Exception:
-        return False
-    return True
 
 
 def serve(connection: Connection) -> None:
@@ -41,13 +32,11 @@ def serve(connection: Connection) -> None:
         try:
             for result in Execution(device, job, lambda risk: connection.send(("risk", risk))).results():
                 connection.send(("result", result))
-                if result.outcome == "crash" and not _healthy(device):
-                    break
-        except BatchFailed as error:
-            connection.send(("batch failed", str(error)))
+        except Interrupted as error:
+            connection.send(("interrupted", str(error)))
         except UsageError as error:
             connection.send(("misuse", str(error)))
-        connection.send(("done", _healthy(device)))
+        connection.send(("done", settle(device)))
 
 
 if __name__ == "__main__":

@@ -77,9 +77,16 @@ def synchronize_ends_queued_copies(rig: Rig) -> None:
         rig.expect_equal(found, data, "a queued download, once the device is idle")
 
 
+def _needs_events(rig: Rig) -> None:
+    """Events are seen through queued copies, so those are tried first, and take the blame for their own faults."""
+    rig.needs("events", "async_host_copy")
+    async_copies_keep_queue_order(rig)
+    rig.needs("events")
+
+
 @promise("events", grid(size=2**16), grid(size=[4, 2**22]))
 def event_frees_the_source_of_an_upload(rig: Rig, size: int = 256) -> None:
-    rig.needs("events", "async_host_copy")
+    _needs_events(rig)
     cells, source = [rig.filled(poisoned(size)) for _ in range(_ROUNDS)], rig.device.pinned(size)
     for step, cell in enumerate(cells):
         _busy(rig)
@@ -94,7 +101,7 @@ def event_frees_the_source_of_an_upload(rig: Rig, size: int = 256) -> None:
 @promise("events", grid(size=2**16), grid(size=[4, 2**22]))
 def event_completes_a_download(rig: Rig, size: int = 256) -> None:
     """All the events are recorded before any is waited for, and each is waited for twice."""
-    rig.needs("events", "async_host_copy")
+    _needs_events(rig)
     data = [rig.bytes(size) for _ in range(_ROUNDS)]
     cells, targets = [rig.filled(each) for each in data], [_pinned(rig, poisoned(size)) for _ in data]
     events, found = [], []
@@ -145,6 +152,8 @@ def peer_copy_moves_its_region_alone(rig: Rig, size: int = 256, offset: int = 0)
 @promise("events")
 def wait_holds_work_until_a_peer_is_done(rig: Rig) -> None:
     rig.needs("events", "peer_copy")
+    peer_copy_moves_its_region_alone(rig, 4096)
+    rig.needs("events")
     peer = _peer(rig)
     for _ in range(_ROUNDS):
         data, blank = rig.bytes(4096), poisoned(4096)

@@ -464,7 +464,9 @@ def _rows_alone_and_together(device, options, rng):
     return [np.asarray(step(x))[:1] != np.asarray(step(x[:1]))]
 
 
-@in_kernel("op:linear mode:invariant", _rows_alone_and_together, lambda node: node.inputs[0].shape[0] > 1)
+@in_kernel(
+    "op:linear mode:invariant", _rows_alone_and_together, lambda node: node.invariant and node.inputs[0].shape[0] > 1
+)
 def bits_depend_on_the_batch(k):
     k.run()
     for view in k.outputs:
