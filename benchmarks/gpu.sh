@@ -21,7 +21,7 @@ models() {
 part_suite() {
     local started=() failed=0
     for device in cuda vulkan opencl; do
-        crosstie conform --device $device -j $((JOBS / 3 + 1)) --out "$RESULTS/certificates/$device.json" &
+        CROSSTIE_CUDA_STREAMS=2 crosstie conform --device $device -j $((JOBS / 3 + 1)) --out "$RESULTS/certificates/$device.json" &
         started+=($!)
     done
     for process in "${started[@]}"; do wait "$process" || failed=1; done

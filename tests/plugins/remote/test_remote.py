@@ -109,3 +109,25 @@ def test_a_worker_that_dies_costs_only_its_own_device(address):
     assert len(outcomes) == 4
     for label, outcome in outcomes.items():
         assert isinstance(outcome, ct.DeviceLost) if label.startswith("reference") else outcome == "cpu:0"
+
+
+@pytest.mark.slow
+def test_smollm2_over_two_workers_gives_the_golden_tokens(address):
+    golden = json.loads((Path(__file__).parents[2] / "data/smollm2-135m-greedy.json").read_text())
+    case = golden["cases"][0]
+    options = ("--device", "ray:0,ray:1", "--split", "1,1", "--temp", "0", "-n", "32", "--ignore-eos", "--strict")
+    reply = crosstie("run", golden["model"], case["user"], *options, "--no-check", "--json", address=address)
+    assert reply["ids"] == case["greedy_ids"]
+
+
+@pytest.mark.slow
+def test_a_remote_device_passes_the_quick_suite(address):
+    (report,) = crosstie("conform", "--device", "ray:0", "--quick", "--json", address=address)
+    assert report["counts"]["pass"] > 300 and not report["disabled"]
+
+
+@pytest.mark.slow
+def test_conform_collects_a_certificate_from_each_node(address, tmp_path):
+    reports = crosstie("conform", "--ray", address, "--device", "cpu", "-k", "softmax", "--json", address=address)
+    assert len({report["device"] for report in reports}) == 2
+    assert all(report["counts"]["pass"] and not report["disabled"] for report in reports)
