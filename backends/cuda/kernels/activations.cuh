@@ -9,7 +9,8 @@ DEVICE float4 load_four(const Array& array, int unit, Index... index) {
     int column = unit * UNIT + 4 * lane_index();
     if (column >= K) return float4{0, 0, 0, 0};
     if constexpr (ALIGNED) return as<float4>(&array(index..., column));
-    return float4{array(index..., column), array(index..., column + 1), array(index..., column + 2), array(index..., column + 3)};
+    return float4{array(index..., column), array(index..., column + 1), array(index..., column + 2),
+                  array(index..., column + 3)};
 }
 
 DEVICE float sum_of_squares(float4 x) { return sum_lanes(fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w)); }

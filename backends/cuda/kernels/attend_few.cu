@@ -57,16 +57,18 @@ DEVICE void for_outputs(Use use) {
 
 // Join the warps' results, and then those of the `active` blocks. Only the last to finish gives true.
 template <class IsActive>
-DEVICE bool join(const Arguments& a, Joined (&joined)[OUTPUTS], const Softmax<1>& softmax, int active, IsActive is_active) {
+DEVICE bool join(const Arguments& a, Joined (&joined)[OUTPUTS], const Softmax<1>& softmax, int active,
+                 IsActive is_active) {
     Shared& shared = as<Shared>(shared_memory());
     Partial& mine = shared.warps[warp_index()].partial;
     int lane = lane_index();
     float total = sum_lanes<4>(softmax.total[0]);
     if (lane % 4 == 0) mine.top[lane / 4] = softmax.top[0], mine.total[lane / 4] = total;
-    UNROLL for (int step = 0; step < SIZE / 16; step++) UNROLL for (int i = 0; i < 4; i++) {
-        int query = lane % 4 * 2 + i % 2;
-        if (query < HELD) mine.sums[query][16 * step + lane / 4 + i / 2 * 8] = softmax.sums[0][step][i];
-    }
+    UNROLL for (int step = 0; step < SIZE / 16; step++)
+        UNROLL for (int i = 0; i < 4; i++) {
+            int query = lane % 4 * 2 + i % 2;
+            if (query < HELD) mine.sums[query][16 * step + lane / 4 + i / 2 * 8] = softmax.sums[0][step][i];
+        }
     __syncthreads();
     for_outputs([&](int i, int query, int element) {
         joined[i].add<WARPS>([&](int warp) {
@@ -92,7 +94,7 @@ DEVICE bool join(const Arguments& a, Joined (&joined)[OUTPUTS], const Softmax<1>
     if (shared.arrived != active - 1) return false;
     for_outputs([&](int i, int query, int element) {
         joined[i] = Joined{};
-        _Pragma("unroll 1") for (int first = 0; first < (WINDOW ? SPLITS : active); first += 16)
+        LOOP for (int first = 0; first < (WINDOW ? SPLITS : active); first += 16)
             joined[i].add<16>([&](int offset) {
                 if (first + offset >= SPLITS || !is_active(first + offset)) return Joined{};
                 const Partial& part = partials[first + offset];
@@ -110,9 +112,11 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     int sequence = team / KEY_HEADS / divide_up(QUERIES, 8), slot = clamp(a.slots(sequence), 0, CACHE_SLOTS - 1);
 
     Softmax<1> softmax;
-    if (first_query + lane / 4 < QUERIES) softmax.sight[0] = Sight(a.positions(sequence, (first_query + lane / 4) / GROUP));
+    if (first_query + lane / 4 < QUERIES)
+        softmax.sight[0] = sight_from(a.positions(sequence, (first_query + lane / 4) / GROUP));
     Sight all;
-    UNROLL for (int i = 0; i < HELD; i++) all.include(Sight(a.positions(sequence, min(first_query + i, QUERIES - 1) / GROUP)));
+    UNROLL for (int i = 0; i < HELD; i++)
+        all.include(sight_from(a.positions(sequence, min(first_query + i, QUERIES - 1) / GROUP)));
     // Lane r knows row r's angle and cell.
     int angle = 0;
 #if PAIRS
@@ -156,7 +160,8 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
 #if PAIRS
             position = WRITES ? __shfl_sync(WHOLE_WARP, angle, row) : a.angles(row);
 #endif
-            query_of(a, sequence, query / GROUP, head * GROUP + query % GROUP, position).store(shared.queries + job * PITCH);
+            query_of(a, sequence, query / GROUP, head * GROUP + query % GROUP, position)
+                .store(shared.queries + job * PITCH);
             continue;
         }
 #if WRITES
@@ -176,7 +181,8 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
         if (needed(round)) {
 #if WRITES
             int within = fresh_cell - first_cell(round);
-            for (u32 rows = __ballot_sync(WHOLE_WARP, fresh_cell >= 0 && within >= 0 && within < 16); rows; rows &= rows - 1) {
+            for (u32 rows = __ballot_sync(WHOLE_WARP, fresh_cell >= 0 && within >= 0 && within < 16); rows;
+                 rows &= rows - 1) {
                 int row = __ffs(rows) - 1, offset = __shfl_sync(WHOLE_WARP, within, row) * PITCH + 8 * lane;
                 if (8 * lane >= SIZE) continue;
                 as<uint4>(keys + offset) = as<uint4>(shared.fresh[row][0] + 8 * lane);
@@ -196,6 +202,7 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     for_results([&](int i, int token, int q_head, int element) {
         float sums[] = {joined[i].sums.x, joined[i].sums.y, joined[i].sums.z, joined[i].sums.w};
         float inverse = joined[i].total == 0 ? 0 : 1 / joined[i].total;
-        UNROLL for (int j = 0; j < 4; j++) finish(a, sequence, token, q_head, element + j, sums[j] * inverse, operands[i][j]);
+        UNROLL for (int j = 0; j < 4; j++)
+            finish(a, sequence, token, q_head, element + j, sums[j] * inverse, operands[i][j]);
     });
 }

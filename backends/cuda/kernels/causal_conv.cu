@@ -9,12 +9,14 @@ KERNEL(THREADS, 1) causal_conv(ARGUMENTS) {
     float taps[WIDTH], state[KEPT] = {};
     UNROLL for (int i = 0; i < WIDTH; i++) taps[i] = a.taps(channel, i);
     if (first == 0 && rewind >= 0)
-        UNROLL for (int i = 0; i < KEPT; i++) state[i] = a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), i, channel);
+        UNROLL for (int i = 0; i < KEPT; i++)
+            state[i] = a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), i, channel);
     wait_for_inputs();
 
     float history[KEPT + SPAN];
     UNROLL for (int i = 0; i < KEPT + SPAN; i++)
-        history[i] = i < KEPT && first == 0 ? state[i % KEPT] : a.x(sequence, min(first + i - KEPT, TOKENS - 1), channel);
+        history[i] =
+            i < KEPT && first == 0 ? state[i % KEPT] : a.x(sequence, min(first + i - KEPT, TOKENS - 1), channel);
     Operands operands[SPAN];
     UNROLL for (int i = 0; i < SPAN; i++) operands[i] = operands_of(a, sequence, min(first + i, TOKENS - 1), channel);
     UNROLL for (int i = 0; i < SPAN; i++) {
@@ -30,7 +32,8 @@ KERNEL(THREADS, 1) causal_conv(ARGUMENTS) {
         UNROLL for (int i = 0; i < KEPT; i++) {
             int index = clamp(count - snapshot, 0, TOKENS) + i;
             window[i] = SPANS > 1 && index >= KEPT ? a.x(sequence, index - KEPT, channel) : 0.0f;
-            UNROLL for (int j = 0; j < (SPANS > 1 ? KEPT : KEPT + SPAN); j++) window[i] = index == j ? history[j] : window[i];
+            UNROLL for (int j = 0; j < (SPANS > 1 ? KEPT : KEPT + SPAN); j++)
+                window[i] = index == j ? history[j] : window[i];
         }
         UNROLL for (int i = 0; i < KEPT; i++) a.snapshots(target, snapshot, i, channel) = window[i];
     }

@@ -2,7 +2,6 @@
 #pragma once
 #include "ptx.cuh"
 
-#define UNROLL _Pragma("unroll")
 #define ARGUMENTS const __grid_constant__ Arguments a
 
 constexpr u32 WHOLE_WARP = 0xffffffffu;

@@ -9,5 +9,6 @@ KERNEL(THREADS, 1) embed(ARGUMENTS) {
     long long unit = (long long)(row / TILE) * divide_up(K, UNIT) + first / UNIT;
     weights.load(a.table + unit * Format::BYTES, row % 8 * 4 + first / 32 % 4);
     UNROLL for (int i = 0; i < 32; i++)
-        a.out(token, first + i) = row % TILE < 8 ? weights.value(i / 2 * 2, i % 2) : weights.value(i / 2 * 2 + 1, i % 2);
+        a.out(token, first + i) =
+            row % TILE < 8 ? weights.value(i / 2 * 2, i % 2) : weights.value(i / 2 * 2 + 1, i % 2);
 }

@@ -21,7 +21,8 @@ DEVICE void load_row(Row& row, const float* source) {
 }
 
 DEVICE void store_row(float* target, const Row& row) {
-    UNROLL for (int i = 0; i < 4 * QUADS; i += 4) as<float4>(target + column_of(i)) = float4{row[i], row[i + 1], row[i + 2], row[i + 3]};
+    UNROLL for (int i = 0; i < 4 * QUADS; i += 4)
+        as<float4>(target + column_of(i)) = float4{row[i], row[i + 1], row[i + 2], row[i + 3]};
 }
 
 DEVICE float dot(const Row& x, const Row& y) {
@@ -82,14 +83,16 @@ struct Incoming {
 
 KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());
-    int first_row = blockIdx.x % PARTS * TEAMS, head = blockIdx.x / PARTS % HEADS, sequence = blockIdx.x / PARTS / HEADS;
+    int first_row = blockIdx.x % PARTS * TEAMS, head = blockIdx.x / PARTS % HEADS,
+        sequence = blockIdx.x / PARTS / HEADS;
     int slot = a.slots(sequence), rewind = a.rewind(sequence), count = clamp(a.counts(sequence), 0, TOKENS);
     int target = STORE ? slot : sequence, team = threadIdx.x / LANES, row = first_row + team;
     Row state = {};
     if (rewind >= 0 && row < SIZE)
         load_row(state, &a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), head, row, 0));
     auto keep = [&](int snapshot) {
-        if (target >= 0 && target < TARGETS && row < SIZE) store_row(&a.snapshots(target, snapshot, head, row, 0), state);
+        if (target >= 0 && target < TARGETS && row < SIZE)
+            store_row(&a.snapshots(target, snapshot, head, row, 0), state);
     };
     auto advance = [&](int token) {
         Row q, k, decay;
@@ -121,7 +124,7 @@ KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
             UNROLL for (int token = 0; token < SPAN; token++) give(first + token, y[token]);
             continue;
         }
-        _Pragma("unroll 1") for (int token = first; token < min(first + SPAN, count); token++) {
+        LOOP for (int token = first; token < min(first + SPAN, count); token++) {
             give(token, advance(token - first));
             if (count - 1 - token < SNAPSHOTS) keep(count - 1 - token);
         }

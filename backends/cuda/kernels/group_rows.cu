@@ -9,7 +9,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 KERNEL(THREADS, 1) group_rows(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());
-    auto batches = (int(*)[2 + BATCH])a.batches;
+    auto batches = (int (*)[2 + BATCH]) a.batches;
     auto expert_of = [&](int row) { return clamp(a.ids(row / INNER, row % INNER), 0, EXPERTS - 1); };
     for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) shared.counts[expert] = 0;
     if (threadIdx.x == 0) shared.used = 0;

@@ -13,10 +13,11 @@ struct Head {
 
     template <class Visit>
     DEVICE void each(Visit visit) {
-        UNROLL for (int i = 0; i < LANE_PAIRS; i++) UNROLL for (int second = 0; second < 2; second++) {
-            int pair = 32 * i + lane_index();
-            if (pair < SIZE / 2) visit(x[i][second], element_of(pair, second));
-        }
+        UNROLL for (int i = 0; i < LANE_PAIRS; i++)
+            UNROLL for (int second = 0; second < 2; second++) {
+                int pair = 32 * i + lane_index();
+                if (pair < SIZE / 2) visit(x[i][second], element_of(pair, second));
+            }
     }
 
     template <class Read>
@@ -30,8 +31,9 @@ struct Head {
         float total = 0;
         each([&](float value, int) { total = fmaf(value, value, total); });
         float inverse = rsqrtf(sum_lanes(total) * (1.0f / SIZE) + eps);
-        UNROLL for (int i = 0; i < LANE_PAIRS; i++) UNROLL for (int second = 0; second < 2; second++)
-            x[i][second] = x[i][second] * inverse * scale.x[i][second];
+        UNROLL for (int i = 0; i < LANE_PAIRS; i++)
+            UNROLL for (int second = 0; second < 2; second++)
+                x[i][second] = x[i][second] * inverse * scale.x[i][second];
     }
 
     DEVICE void rotate(const Arguments& a, int position) {

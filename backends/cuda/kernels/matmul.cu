@@ -12,7 +12,8 @@ using Decoded = u32[8][4];
 
 // A stage of inputs is two halves with rows of 128 bytes, swizzled so that eight rows fall in different banks.
 DEVICE char* input_at(int unit, int row, int chunk) {
-    return shared_memory() + unit % STAGES * INPUT_BYTES + (chunk / 8 * TOKENS + row) * 128 + (chunk % 8 ^ row % 8) * 16;
+    return shared_memory() + unit % STAGES * INPUT_BYTES + (chunk / 8 * TOKENS + row) * 128 +
+           (chunk % 8 ^ row % 8) * 16;
 }
 
 DEVICE char* weights_at(int unit, int slot) {
@@ -45,7 +46,8 @@ struct Block {
         int row = threadIdx.x / 16, chunk = threadIdx.x % 16;
         UNROLL for (int step = 0; step < TOKENS; step += THREADS / 16) {
             int source_row = ROWS % TOKENS ? min(first_row + row + step, ROWS - 1) : first_row + row + step;
-            start_copy(input_at(unit, row, chunk) + 128 * step, a.halves + ((long long)source_row * UNITS + unit) * UNIT + 8 * chunk);
+            start_copy(input_at(unit, row, chunk) + 128 * step,
+                       a.halves + ((long long)source_row * UNITS + unit) * UNIT + 8 * chunk);
         }
     }
 
@@ -67,7 +69,8 @@ struct Block {
         auto advance = [&](Decoded& present, Decoded& next, int unit, int i) {
             UNROLL for (int j = 0; j < 32; j++) pin(present[j / 4][j % 4]);
             begin_product_group();
-            UNROLL for (int step = 0; step < 8; step++) start_product(sums[i], present[step], input_at(unit, 0, 2 * step));
+            UNROLL for (int step = 0; step < 8; step++)
+                start_product(sums[i], present[step], input_at(unit, 0, 2 * step));
             end_product_group();
             wait_for_products<1>();
             if (i == DEPTH - 1) {
@@ -84,7 +87,7 @@ struct Block {
         __syncthreads();
         decode(even, 0, 0);
         UNROLL for (int j = 0; j < DEPTH * OCTETS * 4; j++) pin(sums[j / 4 / OCTETS][j / 4 % OCTETS][j % 4]);
-        _Pragma("unroll 1") for (int item = 0; item + 1 < UNITS * DEPTH; item += 2) {
+        LOOP for (int item = 0; item + 1 < UNITS * DEPTH; item += 2) {
             advance(even, odd, item / DEPTH, 0);
             advance(odd, even, (item + 1) / DEPTH, DEPTH - 1);
         }
@@ -95,7 +98,7 @@ struct Block {
 #else
     DEVICE void multiply(Sums& sums) const {
         int lane = lane_index();
-        _Pragma("unroll 1") for (int unit = 0; unit < UNITS; unit++) {
+        LOOP for (int unit = 0; unit < UNITS; unit++) {
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             Decoded weights[DEPTH];
@@ -103,7 +106,8 @@ struct Block {
             UNROLL for (int step = 0; step < 8; step++) {
                 UNROLL for (int octet = 0; octet < OCTETS; octet += 2) {
                     u32 b[4];
-                    load_matrices(b, input_at(unit, warp_row + 8 * octet + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+                    load_matrices(
+                        b, input_at(unit, warp_row + 8 * octet + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
                     UNROLL for (int i = 0; i < DEPTH; i++) {
                         multiply_tiles(sums[i][octet], weights[i][step], b[0], b[1]);
                         multiply_tiles(sums[i][octet + 1], weights[i][step], b[2], b[3]);
@@ -118,19 +122,22 @@ struct Block {
     template <class Known>
     DEVICE void store(const Sums& sums) const {
         auto row_of = [&](int j) { return first_row + warp_row + j / 2 * 8 + lane_index() % 4 * 2 + j % 2; };
-        UNROLL for (int i = 0; i + Known::PRODUCTS <= DEPTH; i += Known::PRODUCTS) UNROLL for (int half = 0; half < 2; half++) {
-            int column = tile_of(first_slot + i) * TILE + lane_index() / 4 + 8 * half;
-            if (column >= result.columns) continue;
-            // All loads first: the compiler cannot know that the stores leave the operands alone.
-            Operands operands[2 * OCTETS];
-            UNROLL for (int j = 0; j < 2 * OCTETS; j++)
-                if (ROWS % TOKENS == 0 || row_of(j) < ROWS) operands[j] = operands_of(a, Known::INDEX, 0, row_of(j), column);
-            UNROLL for (int j = 0; j < 2 * OCTETS; j++) {
-                float products[MOST_PRODUCTS] = {};
-                UNROLL for (int p = 0; p < Known::PRODUCTS; p++) products[p] = sums[i + p][j / 2][2 * half + j % 2];
-                if (ROWS % TOKENS == 0 || row_of(j) < ROWS) finish(a, Known::INDEX, 0, row_of(j), column, products, operands[j]);
+        UNROLL for (int i = 0; i + Known::PRODUCTS <= DEPTH; i += Known::PRODUCTS)
+            UNROLL for (int half = 0; half < 2; half++) {
+                int column = tile_of(first_slot + i) * TILE + lane_index() / 4 + 8 * half;
+                if (column >= result.columns) continue;
+                // All loads first: the compiler cannot know that the stores leave the operands alone.
+                Operands operands[2 * OCTETS];
+                UNROLL for (int j = 0; j < 2 * OCTETS; j++)
+                    if (ROWS % TOKENS == 0 || row_of(j) < ROWS)
+                        operands[j] = operands_of(a, Known::INDEX, 0, row_of(j), column);
+                UNROLL for (int j = 0; j < 2 * OCTETS; j++) {
+                    float products[MOST_PRODUCTS] = {};
+                    UNROLL for (int p = 0; p < Known::PRODUCTS; p++) products[p] = sums[i + p][j / 2][2 * half + j % 2];
+                    if (ROWS % TOKENS == 0 || row_of(j) < ROWS)
+                        finish(a, Known::INDEX, 0, row_of(j), column, products, operands[j]);
+                }
             }
-        }
     }
 };
 

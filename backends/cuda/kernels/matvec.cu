@@ -71,21 +71,24 @@ struct Narrowing {
 #if FOLDED
         int warp = warp_index();
         float4 x[HELD][SHARE];
-        UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++)
-            x[row][i] = load_four<X_ALIGNED>(a.x, warp + i * WARPS, batch.row(row) / INNER, batch.row(row) % INNER);
+        UNROLL for (int row = 0; row < HELD; row++)
+            UNROLL for (int i = 0; i < SHARE; i++)
+                x[row][i] = load_four<X_ALIGNED>(a.x, warp + i * WARPS, batch.row(row) / INNER, batch.row(row) % INNER);
 #if NORMED
-        UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++) {
-            float total = sum_of_squares(x[row][i]);
-            if (lane_index() == 0 && warp + i * WARPS < UNITS) shared().squares[row][warp + i * WARPS] = total;
-        }
+        UNROLL for (int row = 0; row < HELD; row++)
+            UNROLL for (int i = 0; i < SHARE; i++) {
+                float total = sum_of_squares(x[row][i]);
+                if (lane_index() == 0 && warp + i * WARPS < UNITS) shared().squares[row][warp + i * WARPS] = total;
+            }
         synchronise_first<32 * WARPS>();
         UNROLL for (int row = 0; row < HELD; row++) {
             float inverse = inverse_rms(shared().squares[row]);
             UNROLL for (int i = 0; i < SHARE; i++) x[row][i] = normed(x[row][i], inverse, weights[i]);
         }
 #endif
-        UNROLL for (int row = 0; row < HELD; row++) UNROLL for (int i = 0; i < SHARE; i++)
-            if (warp + i * WARPS < UNITS) store_four<8>(shared().x[0][row], warp + i * WARPS, x[row][i]);
+        UNROLL for (int row = 0; row < HELD; row++)
+            UNROLL for (int i = 0; i < SHARE; i++)
+                if (warp + i * WARPS < UNITS) store_four<8>(shared().x[0][row], warp + i * WARPS, x[row][i]);
         synchronise_first<32 * WARPS>();
 #endif
     }
@@ -97,8 +100,10 @@ DEVICE void fetch_weights(const Arguments& a, Result result, int expert) {
     int first_tile = result.block * (SLOTS / Known::PRODUCTS), last_tile = (result.columns - 1) / TILE;
     u32 ring = shared_address(shared().weights), barriers = filled(0, 0), stage = 0, parity = 0;
     u32 paced_stage = 0, paced_parity = 0;
-    auto barrier = [=](u32 stage, int index) { return barriers + stage * (u32)sizeof shared().barriers[0] + 8 * index; };
-    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++) {
+    auto barrier = [=](u32 stage, int index) {
+        return barriers + stage * (u32)sizeof shared().barriers[0] + 8 * index;
+    };
+    LOOP for (int round = 0; round < ROUNDS; round++) {
         UNROLL for (int team = 0; team < TEAMS; team++) {
             int step = round * TEAMS + team, paced_team = (team + (TEAMS - 1) * WINDOW) % TEAMS;
             if (round >= STAGES) wait_for_phase(barrier(stage, TEAMS + team), parity ^ 1);
@@ -111,7 +116,8 @@ DEVICE void fetch_weights(const Arguments& a, Result result, int expert) {
                 Weight weight = weight_of(a, Known::INDEX, slot % Known::PRODUCTS);
                 u64 unit = (u64)(expert * (last_tile + 1) + tile) * UNITS + round * SLICES;
                 u32 bytes = slot < SLOTS ? units_in(round) * weight.unit_bytes : 0;
-                return Piece{ring + (stage * SLOTS + slot) * SLICES * STAGE_BYTES, weight.data + unit * weight.unit_bytes, bytes};
+                return Piece{ring + (stage * SLOTS + slot) * SLICES * STAGE_BYTES,
+                             weight.data + unit * weight.unit_bytes, bytes};
             });
             // Only now may the next kernel start, so that its fetches fill the gap between the two.
             if (step == larger(ROUNDS * TEAMS - 1 - LEAD, STAGES * TEAMS - 1)) wait_for_inputs();
@@ -125,11 +131,14 @@ DEVICE void fetch_x(const Arguments& a, const Batch& batch) {
 #if !FOLDED
     u32 stage = 0, parity = 0;
     wait_for_previous_kernel();
-    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++, next_stage(stage, parity)) {
-        if (round >= STAGES) UNROLL for (int team = 0; team < TEAMS; team++) wait_for_phase(used(stage, team), parity ^ 1);
+    LOOP for (int round = 0; round < ROUNDS; round++, next_stage(stage, parity)) {
+        if (round >= STAGES)
+            UNROLL for (int team = 0; team < TEAMS; team++) wait_for_phase(used(stage, team), parity ^ 1);
         copy_pieces<HELD, false>(x_filled(stage), [&](int i) {
-            const Half* source = a.halves + ((long long)batch.row(min(i, batch.rows - 1)) * UNITS + round * SLICES) * UNIT;
-            return Piece{shared_address(shared().x[stage][i]), (const char*)source, i < batch.rows ? units_in(round) * UNIT * 2u : 0};
+            const Half* source =
+                a.halves + ((long long)batch.row(min(i, batch.rows - 1)) * UNITS + round * SLICES) * UNIT;
+            return Piece{shared_address(shared().x[stage][i]), (const char*)source,
+                         i < batch.rows ? units_in(round) * UNIT * 2u : 0};
         });
     }
     finish_pieces();
@@ -142,10 +151,11 @@ DEVICE void multiply(float (&sums)[OCTETS][4], int slot, int slice, int rows) {
     u32 weights_at = kept(shared_address(shared().weights[0][slot] + slice * Format::BYTES)), x_at[OCTETS];
     u32 barriers = kept(filled(0, team)), x_barrier = kept(x_filled(0));
     UNROLL for (int octet = 0; octet < OCTETS; octet++)
-        x_at[octet] = kept(shared_address(&shared().x[0][min(8 * octet + lane / 4, rows - 1)][slice * UNIT + lane % 4 * 8]));
+        x_at[octet] =
+            kept(shared_address(&shared().x[0][min(8 * octet + lane / 4, rows - 1)][slice * UNIT + lane % 4 * 8]));
     int rounds = UNITS % SLICES ? divide_up(UNITS - slice, SLICES) : ROUNDS;
     u32 stage = 0, parity = 0;
-    _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
+    LOOP for (int round = 0; round < rounds; round++) {
         u32 stage_barriers = stage * sizeof shared().barriers[0];
         wait_for_phase(barriers + stage_barriers, parity);
         if (!FOLDED) wait_for_phase(x_barrier + stage_barriers, parity);
@@ -202,18 +212,19 @@ KERNEL((WARPS + 2 - FOLDED) * 32, RESIDENT) matvec(ARGUMENTS) {
 
     if (warp < WORKING) {
         float sums[OCTETS][4] = {};
-        with_format(weight_of(a, result.index, warp / SLICES % result.products).format, [&](auto format) {
-            multiply<decltype(format)>(sums, warp / SLICES, warp % SLICES, batch.rows);
-        });
-        UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int i = 0; i < 4; i++) {
-            int row = 8 * octet + lane % 4 * 2 + i % 2;
-            if (row < HELD) shared().partial[warp][row][lane / 4 + i / 2 * 8] = sums[octet][i];
-        }
+        with_format(weight_of(a, result.index, warp / SLICES % result.products).format,
+                    [&](auto format) { multiply<decltype(format)>(sums, warp / SLICES, warp % SLICES, batch.rows); });
+        UNROLL for (int octet = 0; octet < OCTETS; octet++)
+            UNROLL for (int i = 0; i < 4; i++) {
+                int row = 8 * octet + lane % 4 * 2 + i % 2;
+                if (row < HELD) shared().partial[warp][row][lane / 4 + i / 2 * 8] = sums[octet][i];
+            }
     }
     synchronise_first<32 * WARPS>();
 
-    _Pragma("unroll 1") for (int output = threadIdx.x; output < outputs; output += WARPS * 32) {
-        int row = row_of(output), column = column_of(output), first_slot = (output - row * width) / TILE * result.products;
+    LOOP for (int output = threadIdx.x; output < outputs; output += WARPS * 32) {
+        int row = row_of(output), column = column_of(output),
+            first_slot = (output - row * width) / TILE * result.products;
         if (column >= result.columns) continue;
         if (output >= WARPS * 32) operands = operands_for(output);
         float products[MOST_PRODUCTS] = {};

@@ -3,6 +3,9 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define UNROLL_BY_8 _Pragma("unroll 8")
+#define LOOP _Pragma("unroll 1")
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 
 typedef unsigned char u8;
@@ -140,7 +143,9 @@ DEVICE void wait_for_phase(u32 barrier, u32 parity) {
 #else
 #define TEST_PHASE "mbarrier.test_wait.parity.shared.b64"
 #endif
-    asm volatile("{ .reg .pred over; again: " TEST_PHASE " over, [%0], %1; @!over bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred over; again: " TEST_PHASE " over, [%0], %1; @!over bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
 }
 
 // Bytes on their way to shared memory. All three are multiples of 16.
@@ -159,19 +164,23 @@ template <int PIECES, bool ONCE, class PieceOf>
 DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
     u32 total = 0, elected;
     u64 policy;
-    if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    if (ONCE)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("{ .reg .pred me; elect.sync _|me, 0xffffffff; selp.u32 %0, 1, 0, me; }" : "=r"(elected));
     if (!elected) return;
-    _Pragma("unroll") for (int i = 0; i < PIECES; i++) total += piece_of(i).bytes;
+    UNROLL for (int i = 0; i < PIECES; i++) total += piece_of(i).bytes;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(total) : "memory");
-    _Pragma("unroll") for (int i = 0; i < PIECES; i++) {
+    UNROLL for (int i = 0; i < PIECES; i++) {
         Piece piece = piece_of(i);
         if (piece.bytes)
-            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                         :
-                         : "r"(piece.target), "l"(piece.source), "r"(piece.bytes), "r"(barrier), "l"(policy)
-                         : "memory");
+            asm volatile(
+                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+                "[%3], %4;"
+                :
+                : "r"(piece.target), "l"(piece.source), "r"(piece.bytes), "r"(barrier), "l"(policy)
+                : "memory");
     }
 }
 
@@ -181,10 +190,11 @@ constexpr int COPY_ARRIVALS = 32;
 
 template <int PIECES, bool ONCE, class PieceOf>
 DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
-    _Pragma("unroll") for (int i = 0; i < PIECES; i++) {
+    UNROLL for (int i = 0; i < PIECES; i++) {
         Piece piece = piece_of(i);
         for (u32 at = threadIdx.x % 32 * 16; at < piece.bytes; at += 512)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(piece.target + at), "l"(piece.source + at) : "memory");
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(piece.target + at), "l"(piece.source + at)
+                         : "memory");
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -199,7 +209,7 @@ DEVICE void finish_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // bytes, start from a multiple of 1,024, and have their 16-byte chunks exchanged by the row's number.
 #define OCTET_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define FOUR_OCTETS(i) OCTET_SUMS(i), OCTET_SUMS(i + 1), OCTET_SUMS(i + 2), OCTET_SUMS(i + 3)
-#define FIRST_SUMS                                                                                             \
+#define FIRST_SUMS                                                                                               \
     "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28," \
     "%29,%30,%31"
 
@@ -207,7 +217,8 @@ template <int OCTETS>
 DEVICE void start_product(float (&sums)[OCTETS][4], const u32 (&a)[4], const void* b) {
     u64 matrix = (shared_address(b) & 0x3ffff) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
     if constexpr (OCTETS == 8)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_SUMS "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_SUMS
+                     "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
                      : FOUR_OCTETS(0), FOUR_OCTETS(4)
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix));
     else

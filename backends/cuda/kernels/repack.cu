@@ -21,7 +21,8 @@ DEVICE void write_codes(char* unit, int lane, Locate locate, int first_word, int
         for (int field = 0; field < 32 / bits; field++) {
             int pair = word * (16 / bits) + field % (16 / bits);
             Source source = locate(pair % 2, pair / 2 * 2 + field / (16 / bits));
-            if (source.block) packed |= (code(source.block, source.element) >> shift & ((1 << bits) - 1)) << field * bits;
+            if (source.block)
+                packed |= (code(source.block, source.element) >> shift & ((1 << bits) - 1)) << field * bits;
         }
         as<u32>(unit + Format::Codes::offset(first_word + word, lane)) = packed;
     }
@@ -33,7 +34,8 @@ DEVICE void write_unit(char* unit, int lane, Locate locate) {
         write_floats<Format>(unit, lane, locate);
     } else {
         write_codes<Format>(unit, lane, locate, 0, 0, Format::LOW);
-        if constexpr (Format::HIGH > 0) write_codes<Format>(unit, lane, locate, 2 * Format::LOW, Format::LOW, Format::HIGH);
+        if constexpr (Format::HIGH > 0)
+            write_codes<Format>(unit, lane, locate, 2 * Format::LOW, Format::LOW, Format::HIGH);
         u32 factors = 0;
         for (int part = 0; part < Format::PARTS; part++) {
             float scales[2] = {};

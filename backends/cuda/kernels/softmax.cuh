@@ -5,10 +5,9 @@
 constexpr int PITCH = SIZE + 8;  // of rows in shared memory, so that eight of them fall in different banks
 constexpr float LOWEST = -3e38f;
 
-// The cells that a query at a position sees.
+// A run of cells.
 struct Sight {
-    int first, last;
-    DEVICE Sight(int position = -1) : first(WINDOW ? max(position - WINDOW + 1, 0) : 0), last(min(position, CONTEXT - 1)) {}
+    int first = 0, last = -1;
     DEVICE bool empty() const { return last < first; }
 
     DEVICE void include(Sight other) {
@@ -17,6 +16,10 @@ struct Sight {
         last = empty() ? other.last : max(last, other.last);
     }
 };
+
+DEVICE Sight sight_from(int position) {
+    return {WINDOW && position >= WINDOW ? position - WINDOW + 1 : 0, min(position, CONTEXT - 1)};
+}
 
 template <int OCTETS>
 struct Softmax {
@@ -48,37 +51,44 @@ struct Softmax {
         u32 weights[OCTETS][COUNT / 8];
         UNROLL for (int octet = 0; octet < OCTETS; octet++) {
             float highest = top[octet];
-            UNROLL for (int i = 0; i < COUNT / 8; i++) UNROLL for (int j = 0; j < 2; j++) {
-                int cell = first_cell + 8 * i + lane % 4 * 2 + j;
-                float& score = scores[i][2 * octet + j];
-                bool seen = cell <= sight[octet].last && (!WINDOW || cell >= sight[octet].first);
-                score = seen ? score * SCALE : __uint_as_float(0xff800000);
-                highest = fmaxf(highest, score);
-            }
-            UNROLL for (int step = 1; step < 4; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, step));
+            UNROLL for (int i = 0; i < COUNT / 8; i++)
+                UNROLL for (int j = 0; j < 2; j++) {
+                    int cell = first_cell + 8 * i + lane % 4 * 2 + j;
+                    float& score = scores[i][2 * octet + j];
+                    bool seen = cell <= sight[octet].last && (!WINDOW || cell >= sight[octet].first);
+                    score = seen ? score * SCALE : __uint_as_float(0xff800000);
+                    highest = fmaxf(highest, score);
+                }
+            UNROLL for (int step = 1; step < 4; step *= 2)
+                highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, step));
             float shrink = power_of_two(top[octet] - highest);
             top[octet] = highest;
             total[octet] *= shrink;
             UNROLL for (int i = 0; i < COUNT / 8; i++) {
-                float first = power_of_two(scores[i][2 * octet] - highest), second = power_of_two(scores[i][2 * octet + 1] - highest);
+                float first = power_of_two(scores[i][2 * octet] - highest),
+                      second = power_of_two(scores[i][2 * octet + 1] - highest);
                 total[octet] += first + second;
                 weights[octet][i] = pack_halves(first, second);
             }
             UNROLL for (int j = 0; j < 2; j++) {
                 float factor = of_column(shrink, j);
-                UNROLL for (int step = 0; step < SIZE / 16; step++) sums[octet][step][j] *= factor, sums[octet][step][j + 2] *= factor;
+                UNROLL for (int step = 0; step < SIZE / 16; step++)
+                    sums[octet][step][j] *= factor, sums[octet][step][j + 2] *= factor;
             }
         }
-        UNROLL for (int i = 0; i < COUNT / 16; i++) UNROLL for (int step = 0; step < SIZE / 16; step++) {
-            u32 v[4];
-            load_matrices_transposed(v, values + 16 * i * PITCH + cell_offset + 16 * step);
-            UNROLL for (int octet = 0; octet < OCTETS; octet++)
-                multiply_tiles(sums[octet][step], v, weights[octet][2 * i], weights[octet][2 * i + 1]);
-        }
+        UNROLL for (int i = 0; i < COUNT / 16; i++)
+            UNROLL for (int step = 0; step < SIZE / 16; step++) {
+                u32 v[4];
+                load_matrices_transposed(v, values + 16 * i * PITCH + cell_offset + 16 * step);
+                UNROLL for (int octet = 0; octet < OCTETS; octet++)
+                    multiply_tiles(sums[octet][step], v, weights[octet][2 * i], weights[octet][2 * i + 1]);
+            }
     }
 
     // A per-query value, for the query of this lane's sums.
-    static DEVICE float of_column(float by_quad, int j) { return __shfl_sync(WHOLE_WARP, by_quad, 4 * (lane_index() % 4 * 2 + j)); }
+    static DEVICE float of_column(float by_quad, int j) {
+        return __shfl_sync(WHOLE_WARP, by_quad, 4 * (lane_index() % 4 * 2 + j));
+    }
 };
 
 // COPIERS threads, of which this is `thread`, start copying COUNT cells of a head's keys and values.
@@ -86,7 +96,8 @@ template <int COUNT, int COPIERS>
 DEVICE void start_cells(const Arguments& a, Half* keys, Half* values, int slot, int head, int first_cell, int thread) {
     constexpr int CHUNKS = SIZE / 8;
     UNROLL for (int first = 0; first < COUNT * CHUNKS; first += COPIERS) {
-        int row = (first + thread) / CHUNKS, element = (first + thread) % CHUNKS * 8, cell = min(first_cell + row, CONTEXT - 1);
+        int row = (first + thread) / CHUNKS, element = (first + thread) % CHUNKS * 8,
+            cell = min(first_cell + row, CONTEXT - 1);
         if (COUNT * CHUNKS % COPIERS && row >= COUNT) break;
         start_copy(keys + row * PITCH + element, &a.keys(slot, cell, head, element));
         start_copy(values + row * PITCH + element, &a.values(slot, cell, head, element));

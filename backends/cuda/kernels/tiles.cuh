@@ -85,16 +85,18 @@ struct Quantised {
         }
         UNROLL for (int part = 0; part < PARTS; part++) {
             u32 both = as<u32>(unit + scales_offset(lane, part));
-            UNROLL for (int row = 0; row < 2; row++) UNROLL for (int group = 0; group < GROUPS; group++) {
-                u32 scale = __byte_perm(both, 0, row ? 0x3232 : 0x1010);
-                exact[part][row][group] = widen(scale);
-                if constexpr (FACTOR_BITS > 0) {
-                    u32 field = factors >> factor_shift(part, row, group) & ((1 << FACTOR_BITS) - 1);
-                    exact[part][row][group] *= (int)field - FACTOR_ZERO;
-                    scale = multiply_halves(scale, subtract_halves(field * 0x10001 + twice(0x6400), twice(0x6400 + FACTOR_ZERO)));
+            UNROLL for (int row = 0; row < 2; row++)
+                UNROLL for (int group = 0; group < GROUPS; group++) {
+                    u32 scale = __byte_perm(both, 0, row ? 0x3232 : 0x1010);
+                    exact[part][row][group] = widen(scale);
+                    if constexpr (FACTOR_BITS > 0) {
+                        u32 field = factors >> factor_shift(part, row, group) & ((1 << FACTOR_BITS) - 1);
+                        exact[part][row][group] *= (int)field - FACTOR_ZERO;
+                        scale = multiply_halves(
+                            scale, subtract_halves(field * 0x10001 + twice(0x6400), twice(0x6400 + FACTOR_ZERO)));
+                    }
+                    rounded[part][row][group] = scale;
                 }
-                rounded[part][row][group] = scale;
-            }
         }
     }
 
@@ -109,7 +111,8 @@ struct Quantised {
         }
         int position = pair % (16 / LOW) * LOW, place = position % 8;
         u32 power = (25 - place) << 10;
-        u32 bits = mask_into(codes.words[pair / (16 / LOW)] >> (position - place), twice(((1 << LOW) - 1) << place), twice(power));
+        u32 bits = mask_into(codes.words[pair / (16 / LOW)] >> (position - place), twice(((1 << LOW) - 1) << place),
+                             twice(power));
         if constexpr (HIGH > 0) {
             u32 word = codes.words[2 * LOW + pair / (16 / HIGH)];
             int move = place + LOW - pair % (16 / HIGH) * HIGH;
@@ -120,8 +123,10 @@ struct Quantised {
 
     DEVICE u32 halves(int pair) const {
         int row = pair % 2, group = pair / GROUP;
-        if constexpr (PARTS == 1) return multiply_halves(levels(pair), rounded[0][row][group]);
-        else return multiply_add_halves(levels(pair), rounded[0][row][group], rounded[1][row][group]);
+        if constexpr (PARTS == 1)
+            return multiply_halves(levels(pair), rounded[0][row][group]);
+        else
+            return multiply_add_halves(levels(pair), rounded[0][row][group], rounded[1][row][group]);
     }
 
     DEVICE float value(int pair, int second) const {
@@ -137,7 +142,8 @@ DEVICE void operand(u32 (&pairs)[4], const Format& weights, int step) {
     UNROLL for (int i = 0; i < 4; i++) pairs[i] = weights.halves(4 * step + i);
 }
 
-// What a product's generated code says of a block: the result that it serves, and its number among that result's blocks.
+// What a product's generated code says of a block: the result that it serves, and its number among that result's
+// blocks.
 struct Result {
     int index, products, columns, block;
 };

@@ -18,7 +18,7 @@ DEVICE u64 better(u64 x, u64 y) { return x > y ? x : y; }
 
 DEVICE int rank_of(u64 entry, const u64* others, int count) {
     int rank = 0;
-    _Pragma("unroll 8") for (int i = 0; i < count; i++) rank += others[i] > entry;
+    UNROLL_BY_8 for (int i = 0; i < count; i++) rank += others[i] > entry;
     return rank;
 }
 

@@ -6,12 +6,14 @@ It checks their arithmetic, indexing and barriers. It knows nothing of speed, or
 import ctypes
 import functools
 import mmap
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -57,16 +59,20 @@ def _for_the_processor(source):
         return re.sub(r'#include "(.*)"', included, text)
 
     source = re.sub(r'#include "(.*)"', included, source.replace(prelude_file("ptx"), ""))
-    source = re.sub(r'asm volatile\("griddepcontrol.*', "", source).replace('_Pragma("unroll")', "")
+    source = re.sub(r'asm volatile\("griddepcontrol.*', "", source).replace('#define UNROLL _Pragma("unroll")', "")
     name = re.findall(r"(?:KERNEL|__launch_bounds__)\(.*?\) (\w+)\(", source)[-1]
     entry = f'extern "C" void entry(void** arguments) {{ call({name}, arguments); }}'
     return "\n".join([(HERE / "device.h").read_text(), source, entry])
 
 
 def _libraries(sources, architecture):
-    texts = {source: _for_the_processor(source) for source in sources}
-    flags = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
-    return {source: cache.cached("emulator", text, lambda t=text: _gxx(t, *flags)) for source, text in texts.items()}
+    def library(source):
+        text = _for_the_processor(source)
+        flags = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+        return cache.cached("emulator", text, lambda: _gxx(text, *flags))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(sources, pool.map(library, sources), strict=True))
 
 
 class Error(Exception):

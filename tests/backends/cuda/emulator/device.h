@@ -9,6 +9,9 @@
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
 #define DEVICE inline
+#define UNROLL
+#define UNROLL_BY_8
+#define LOOP
 #define KERNEL(threads, blocks) extern "C" void
 
 typedef unsigned char u8;
@@ -16,31 +19,52 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct alignas(8) uint2 {
+    u32 x, y;
+};
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
 
-#define UNARY(name) inline float name(float x) { return __builtin_##name##f(x); } inline float name##f(float x) { return name(x); }
-#define BINARY(name) inline float name(float x, float y) { return __builtin_##name##f(x, y); } inline float name##f(float x, float y) { return name(x, y); }
+#define UNARY(name)                                               \
+    inline float name(float x) { return __builtin_##name##f(x); } \
+    inline float name##f(float x) { return name(x); }
+#define BINARY(name)                                                          \
+    inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+    inline float name##f(float x, float y) { return name(x, y); }
 namespace math {
-UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sqrt) UNARY(floor) UNARY(fabs) UNARY(rint)
-BINARY(pow) BINARY(fmax) BINARY(fmin)
-inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+UNARY(exp)
+UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sqrt) UNARY(floor) UNARY(fabs) UNARY(rint) BINARY(pow)
+    BINARY(fmax) BINARY(fmin) inline float fma(float a, float b, float c) {
+    return __builtin_fmaf(a, b, c);
+}
 inline float fmaf(float a, float b, float c) { return fma(a, b, c); }
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(x); }
 }  // namespace math
 using namespace math;
 
-template <class A, class B> inline auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
-template <class A, class B> inline auto max(A a, B b) -> decltype(a + b) { return a < b ? b : a; }
+template <class A, class B>
+inline auto min(A a, B b) -> decltype(a + b) {
+    return a < b ? a : b;
+}
+template <class A, class B>
+inline auto max(A a, B b) -> decltype(a + b) {
+    return a < b ? b : a;
+}
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
-template <class T> inline T __ldcg(const T* address) { return *address; }
+template <class T>
+inline T __ldcg(const T* address) {
+    return *address;
+}
 inline void __threadfence() {}
 inline u32 atomicAdd(u32* address, u32 step) { return (*address += step) - step; }
 
@@ -56,8 +80,14 @@ inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
     return result;
 }
 
-template <class T> inline T __shfl_sync(u32, T value, int lane) { return *(const T*)exchange_lanes(&value, sizeof value)[lane & 31]; }
-template <class T> inline T __shfl_xor_sync(u32 all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x ^ mask); }
+template <class T>
+inline T __shfl_sync(u32, T value, int lane) {
+    return *(const T*)exchange_lanes(&value, sizeof value)[lane & 31];
+}
+template <class T>
+inline T __shfl_xor_sync(u32 all, T value, int mask) {
+    return __shfl_sync(all, value, threadIdx.x ^ mask);
+}
 
 inline u32 __ballot_sync(u32, u32 vote) {
     const Lanes& lanes = exchange_lanes(&vote, 4);
@@ -72,7 +102,10 @@ inline void prefetch_line(const void* address) { *(const volatile char*)address;
 inline u32 kept(u32 value) { return value; }
 inline u32 shared_address(const void* pointer) { return (const char*)pointer - shared_memory(); }
 inline char* shared_pointer(u32 address) { return shared_memory() + address; }
-template <int COUNT> inline void synchronise_first() { synchronise_some(COUNT); }
+template <int COUNT>
+inline void synchronise_first() {
+    synchronise_some(COUNT);
+}
 
 struct Phased {
     u16 members, arrived, phase;
@@ -103,7 +136,10 @@ inline void copy_pieces(u32 barrier, PieceOf piece_of) {
     }
     arrive(barrier);
 }
-template <int STILL_PENDING> inline void wait_for_copies() { finish_copies(STILL_PENDING); }
+template <int STILL_PENDING>
+inline void wait_for_copies() {
+    finish_copies(STILL_PENDING);
+}
 
 inline float widen(u16 half) { return __builtin_bit_cast(_Float16, half); }
 inline u32 narrowed(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
@@ -122,7 +158,8 @@ inline float power_of_two(float exponent) { return __builtin_exp2f(exponent); }
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int i = 0; i < 4; i++)
         for (int pair = 0; pair < 8; pair++) {
-            u32 left = lanes[4 * g + pair % 4][pair / 4 * 2 + i / 2], right = lanes[4 * (2 * t + i % 2) + pair % 4][4 + pair / 4];
+            u32 left = lanes[4 * g + pair % 4][pair / 4 * 2 + i / 2],
+                right = lanes[4 * (2 * t + i % 2) + pair % 4][4 + pair / 4];
             sums[i] += widen(left) * widen(right) + widen(left >> 16) * widen(right >> 16);
         }
 }
@@ -151,9 +188,11 @@ template <int OCTETS>
 }
 inline void begin_product_group() {}
 inline void end_product_group() {}
-template <int STILL_PENDING> inline void wait_for_products() {}
+template <int STILL_PENDING>
+inline void wait_for_products() {}
 inline void publish_copies() {}
-template <class T> inline void pin(T&) {}
+template <class T>
+inline void pin(T&) {}
 
 // The generator's.
 #define SUBGROUP 32

@@ -58,7 +58,8 @@ void arrive(Barrier& barrier) {
 void run_thread() {
     kernel(parameters);
     fibers[threadIdx.x].done = true;
-    for (Barrier* barrier : {&block_barrier, &warp_barriers[threadIdx.x / 32]}) barrier->members--, open_if_full(*barrier);
+    for (Barrier* barrier : {&block_barrier, &warp_barriers[threadIdx.x / 32]})
+        barrier->members--, open_if_full(*barrier);
     yield();
 }
 
@@ -66,7 +67,8 @@ void run_thread() {
 bool run_block(int threads, bool backward) {
     block_barrier = {threads, 0, 0};
     int warps = (threads + 31) / 32;
-    for (int warp = 0; warp < warps; warp++) warp_barriers[warp] = {threads - 32 * warp < 32 ? threads - 32 * warp : 32, 0, 0};
+    for (int warp = 0; warp < warps; warp++)
+        warp_barriers[warp] = {threads - 32 * warp < 32 ? threads - 32 * warp : 32, 0, 0};
     for (int thread = 0; thread < threads; thread++) {
         void** top = (void**)(stacks[thread] + STACK_BYTES) - 2;
         *top = (void*)run_thread;
@@ -122,7 +124,8 @@ void finish_copies(int still_pending) {
 }
 
 // Gives 1 for a deadlock, and 2 for a write past the shared memory that was asked for.
-extern "C" int run_grid(void (*function)(void**), void** arguments, int x, int y, int z, int threads, int shared_bytes) {
+extern "C" int run_grid(void (*function)(void**), void** arguments, int x, int y, int z, int threads,
+                        int shared_bytes) {
     kernel = function, parameters = arguments, gridDim = {(unsigned)x, (unsigned)y, (unsigned)z};
     for (long block = 0; block < (long)x * y * z; block++) {
         blockIdx = {unsigned(block % x), unsigned(block / x % y), unsigned(block / x / y)};
