@@ -214,8 +214,8 @@ def test_rope(device, rng, size, pairs, interleaved):
 
 
 def test_a_cache_write_rounds_to_nearest_even(device):
-    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
         ties = (halves[:-1] + halves[1:]) / 2
         x = np.float32([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), halves[1:] * 1.0003, halves[1:]])
         wanted = x[:4].astype(np.float16)
