@@ -24,7 +24,7 @@ class Variants:
         target = Target(dialect, subgroup=32, shared_bytes=48 << 10, units=chip.multiprocessors, integer_dot=True)
         self.chip, self.generator = chip, Generator(device, target, driver_copies=True)
         self._tuned = {variant.name: variant for variant in TUNED if chip.capability >= 80}
-        self.rules = (*(RULES if self._tuned else ()), *self.generator.rules)
+        self.rules = RULES if self._tuned else self.generator.rules
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
         op = parts_of(node).op
