@@ -264,3 +264,5 @@ class Backend:
     """The default device is the first, software drivers aside, of the highest priority above 0 that has one."""
     stands_in: bool = False
     """Whether its first device may take, unasked, what the chosen devices cannot run."""
+    needs_gpu: bool = False
+    """On a machine that shows no GPU, the search for the default device does not open it."""

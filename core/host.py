@@ -1,7 +1,9 @@
 """The memory half of the contract, for devices that compute in the host's own memory."""
 
+import glob
 import mmap
 import os
+import sys
 
 import numpy as np
 
@@ -10,10 +12,20 @@ from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Bytes
 
 _ALIGNMENT = 256
+# Through one of these a process reaches a GPU: DRM, NVIDIA, Tegra, AMD compute, WSL, Mali, Adreno and Vivante.
+_GPU_FILES = (
+    *("/dev/dri/*", "/dev/nvidia*", "/proc/driver/nvidia", "/dev/nvmap", "/dev/kfd"),
+    *("/dev/dxg", "/dev/mali*", "/dev/kgsl*", "/dev/galcore"),
+)
 
 
 def host_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def may_have_gpu() -> bool:
+    """Far quicker than loading the drivers to ask them."""
+    return sys.platform != "linux" or any(map(glob.glob, _GPU_FILES))
 
 
 class HostMemory(Device):

@@ -13,6 +13,7 @@ import pluggy
 from crosstie.core import hooks
 from crosstie.core.device import CONTRACT_VERSION, Backend, Device
 from crosstie.core.errors import DeviceUnavailable, Error
+from crosstie.core.host import may_have_gpu
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Listing:
     available: bool
     reason: str = ""
     device: Device | None = None
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def _reason(error: BaseException) -> str:
@@ -132,7 +136,8 @@ def find_device(name: str | Device | None = None) -> Device:
         return name
     backends = registry().backends()
     if name is None:
-        for device in _hardware([backend for backend in backends if backend.priority > 0]):
+        gpu = may_have_gpu()
+        for device in _hardware([each for each in backends if each.priority > 0 and (gpu or not each.needs_gpu)]):
             return device
         raise DeviceUnavailable("no device is available; `crosstie devices` says why")
     wanted, colon, index = str(name).strip().lower().partition(":")

@@ -24,4 +24,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("vulkan", _devices, contract=1, priority=60)]
+    return [Backend("vulkan", _devices, contract=1, priority=60, needs_gpu=True)]

@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import crosstie as ct
-from crosstie.core import cache
+from crosstie.backends.reference.device import ReferenceDevice
+from crosstie.core import cache, host
+from crosstie.core.device import Backend
+from crosstie.core.registry import registry
 
 PLUGINS = {
     "broken": "raise ImportError('libabacus.so is missing')",
@@ -61,3 +64,21 @@ def test_a_reader_never_sees_part_of_an_entry(monkeypatch, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(data and len(set(data)) == 1 for data in pool.map(store_and_read, range(60)))
+
+
+@pytest.mark.parametrize("gpu_file", [False, True])
+def test_a_gpu_backend_is_opened_for_the_default_only_where_a_gpu_shows(monkeypatch, tmp_path, gpu_file):
+    card, opened = ReferenceDevice(), []
+    backends = [
+        Backend("card", lambda: opened.append("card") or [card], contract=1, priority=2, needs_gpu=True),
+        Backend("plain", lambda: [ReferenceDevice()], contract=1, priority=1),
+    ]
+    monkeypatch.setattr(registry(), "backends", lambda: backends)
+    monkeypatch.setattr(host, "_GPU_FILES", [f"{tmp_path}/card*"])
+    (tmp_path / ("card0" if gpu_file else "null")).touch()
+    assert (ct.find_device() is card, opened) == (gpu_file, ["card"] * gpu_file)
+    assert ct.find_device("card") is card
+
+
+def test_a_listed_device_can_be_asked_for():
+    assert all(ct.find_devices(each) == (each.device,) for each in ct.devices() if each.backend == "cpu")
