@@ -1,6 +1,6 @@
 """Trains the tiny models in this folder, whose prediction heads are right often but not always.
 
-usage: python tests/data/train_tiny.py [STEPS]      It needs torch, and takes a few minutes on one core.
+usage: python tests/data/train_tiny.py [qwen35] [step35]      It needs torch, and takes two minutes on one core.
 The text is made up by a seeded chain of words, so the models hold no outside data.
 """
 
@@ -16,13 +16,15 @@ from crosstie.plugins.architectures.tiny import Sizes, random_tensors, tiny_sett
 FOLDER = Path(__file__).parent
 SHAPE = dict(width=64, inner=64, vocabulary=288, query_heads=2, key_heads=1, head_size=64, window=16, tied=True)
 MODELS = {"qwen35": (Sizes(layers=3, **SHAPE), 1), "step35": (Sizes(layers=2, **SHAPE), 3)}
+STEPS = {"qwen35": 200, "step35": 450}
+"""Few enough that the heads still disagree with the trunk."""
 BATCH, LENGTH, DEPTH = 12, 64, 3
 
 
 def made_up_text(rng, count):
     """Each word picks among three successors, and which is likeliest depends on the word before it."""
     syllables = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
-    words = sorted({"".join(rng.choice(syllables, rng.integers(1, 4))) for _ in range(48)})
+    words = sorted({"".join(rng.choice(syllables, rng.integers(1, 4))) for _ in range(400)})
     successors, chain = rng.integers(0, len(words), (len(words), 3)), [0, 1]
     for choice in rng.choice(3, count, p=[0.6, 0.25, 0.15]):
         chain.append(successors[chain[-1], (choice + chain[-2]) % 3] if rng.random() < 0.95 else rng.choice(len(words)))
@@ -142,5 +144,5 @@ if __name__ == "__main__":
     held_out = text[-20_000:].split()
     prompts = [" ".join(held_out[start : start + rng.integers(1, 6)]) for start in range(1, 2001, 20)]
     (FOLDER / "tiny-prompts.txt").write_text("\n".join(prompts) + "\n")
-    for architecture in MODELS:
-        train(architecture, text[:-20_000], int(sys.argv[1]) if sys.argv[1:] else 400)
+    for architecture in sys.argv[1:] or MODELS:
+        train(architecture, text[:-20_000], STEPS[architecture])

@@ -33,7 +33,7 @@ def test_greedy_text_is_the_same_at_every_draft_length_alone_or_among_four(tmp_p
         pytest.skip("a software driver compiles slowly, so it gets one weight type for each model")
     path = trained(tmp_path, architecture, weight_type)
     acceptance = assert_same_text(path, device, PROMPTS[:PROMPT_COUNT], 32, range(5))
-    assert all(0.2 < share < 1 for share in acceptance), acceptance
+    assert 0.3 < acceptance[0] < 0.9 and all(acceptance), acceptance
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_low_temperature_keeps_acceptance_near_the_greedy_rate():
         engine = load(TRAINED["qwen35"], "reference", draft=2, parallel=4)
         finish(engine, PROMPTS[:4], 40, sampling)
         rates.append(engine.stats.acceptance[0])
-    assert rates[0] > 0.6 and rates[1] > rates[0] - 0.12, rates
+    assert rates[0] > 0.5 and rates[1] > rates[0] - 0.12, rates
 
 
 @pytest.mark.slow
