@@ -8,7 +8,7 @@ from crosstie.core.device import Device
 from crosstie.core.errors import OutOfMemory, PlanError
 from crosstie.core.planning.report import size
 
-WORKING_SHARE = 0.06
+WORKING_SHARE = 0.1
 MAX_WORKING_BYTES = 2**30
 """A share of each device's room, up to this, is left for temporaries, streamed weights and the driver."""
 

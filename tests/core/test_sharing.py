@@ -38,7 +38,7 @@ def test_the_faster_device_is_filled_first_whatever_the_order(pair):
 
 def test_a_model_that_fits_nowhere_is_refused_with_the_sizes(pair):
     fast, host = pair
-    with pytest.raises(ct.OutOfMemory, match="needs 200.0 MB.*fast:0 has room for 94.0 MB"):
+    with pytest.raises(ct.OutOfMemory, match="needs 200.0 MB.*fast:0 has room for 90.0 MB"):
         ct.share_layers([10 * MB] * 20, [fast])
     with pytest.raises(ct.OutOfMemory, match="the split gives fast:0 100.0 MB"):
         ct.share_layers([10 * MB] * 20, [fast, host], [1, 1])
