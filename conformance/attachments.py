@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from crosstie.conformance.bench import Declined
+from crosstie.conformance.bench import Unavailable
 from crosstie.core import cache
 
 _KIND = "checked-nodes-1"
@@ -48,7 +48,3 @@ def get(digest: str) -> Any:
         return pickle.loads(data)
     except (ImportError, AttributeError, TypeError) as error:
         raise Unavailable(f"what it tests cannot be loaded: {error}") from None
-
-
-class Unavailable(Declined):
-    """The case cannot run, which says nothing about the device."""

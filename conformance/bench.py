@@ -19,6 +19,10 @@ class Declined(Exception):
     """The device does not offer what the case tests."""
 
 
+class Unavailable(Declined):
+    """The case cannot run here, which says nothing about the device."""
+
+
 @dataclass
 class Bench:
     device: Device

@@ -93,6 +93,10 @@ def conform(
         started = time.monotonic()
         if not as_json:
             print("\n".join(map(reports.printable, done[-1].lines())), flush=True)
+    if not model and (skipped := reports.never_run(done)):
+        families = Counter(each.partition("/")[0] for each in skipped)
+        listed = ", ".join(f"{name} ({count})" for name, count in families.items())
+        print(f"No device here ran {len(skipped)} of the cases: {listed}", file=sys.stderr)
     _finish(done, lost, as_json, junit, out)
 
 
@@ -156,10 +160,6 @@ def _finish(
 ) -> None:
     if as_json:
         print(json.dumps([report.as_json() for report in done]))
-    if skipped := reports.never_run(done):
-        families = Counter(case.partition("/")[0] for case in skipped)
-        listed = ", ".join(f"{name} ({count})" for name, count in families.items())
-        print(f"No device here ran {len(skipped)} of the cases: {listed}", file=sys.stderr)
     if junit:
         junit.write_bytes(reports.junit(done))
     for place, report in enumerate(done) if out else ():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from crosstie.conformance import attachments
-from crosstie.conformance.bench import Bench, Declined
+from crosstie.conformance.bench import Bench, Declined, Unavailable
 from crosstie.conformance.catalogue import Case, UsageError, parse
 from crosstie.conformance.diagnosis import SPECIAL_VALUES
 from crosstie.conformance.rig import Rig, Wrong
@@ -123,7 +123,7 @@ class Execution:
         try:
             graph = bench.record(case.family.function, **case.parameters)
         except Declined as reason:
-            lost = isinstance(reason, attachments.Unavailable)
+            lost = isinstance(reason, Unavailable)
             return result._replace(outcome="not run" if lost else "unsupported", message=str(reason))
         except (TraceError, ValueError, ZeroDivisionError, IndexError, MemoryError) as error:
             raise UsageError(f"{case.id} is not a valid case: {error}") from None
@@ -250,7 +250,7 @@ class Execution:
             rig = Rig(self._device, case.rng(), disabled, blame)
             try:
                 case.family.function(rig, **case.parameters)
-            except (attachments.Unavailable, OutOfMemory, MemoryError) as error:
+            except (Unavailable, OutOfMemory, MemoryError) as error:
                 return "not run", str(error), ""
             except (Declined, PlanError) as reason:
                 return "unsupported", str(reason), ""

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.conformance.identity import identity_of
+from crosstie.conformance.identity import identity_of, peer_of
 from crosstie.core import certificates
 from crosstie.core.capabilities import tags_of
 from crosstie.core.certificates import Result
@@ -22,11 +22,10 @@ CONTRACT_CASES = (
     "synchronize_ends_queued_copies",
     "event_frees_the_source_of_an_upload/size=65536",
     "event_completes_a_download/size=65536",
-    "peer_copy_moves_its_region_alone/size=4099,offset=3",
-    "wait_holds_work_until_a_peer_is_done",
     "replay_equals_one_node_at_a_time/size=256",
 )
 """What every graph relies on, whatever its nodes."""
+PEER_CASES = ("peer_copy_moves_its_region_alone/size=4099,offset=3", "wait_holds_work_until_a_peer_is_done")
 
 _checking = threading.RLock()
 
@@ -70,7 +69,8 @@ def untested(device: Device, nodes: Sequence[Node]) -> tuple[list[str], dict[str
         rest, functions = _split(tags)
         if rest not in seen or not functions <= seen[rest]:
             missing[case_for(node, tags)] = node
-    return [case for case in CONTRACT_CASES if case not in current], missing
+    contract = CONTRACT_CASES + (PEER_CASES if peer_of(device) else ())
+    return [case for case in contract if case not in current], missing
 
 
 def check(device: Device, nodes: Sequence[Node]) -> None:

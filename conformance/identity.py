@@ -1,4 +1,4 @@
-"""What a certificate's passes depend on."""
+"""What a certificate's passes depend on, and how a device is known to other processes and to its peers."""
 
 import functools
 import hashlib
@@ -8,6 +8,7 @@ from pathlib import Path
 import crosstie.core
 from crosstie.core.certificates import Identity
 from crosstie.core.device import Device
+from crosstie.core.registry import registry
 
 _BUILT = {".pyc", ".md"}
 
@@ -42,3 +43,9 @@ def fingerprint(device: Device) -> tuple[str, ...]:
     """Equal for a device and the same one opened in another process."""
     info = device.info
     return type(device).__name__, device.name, info.description, info.driver, info.compiler
+
+
+def peer_of(device: Device) -> Device | None:
+    opened = (registry().open(each) for each in registry().backends() if each.name == device.backend)
+    others = (other for found in opened if not isinstance(found, str) for other in found)
+    return next((other for other in others if other is not device and device.is_peer(other)), None)

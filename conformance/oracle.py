@@ -7,11 +7,11 @@ import numpy as np
 
 from crosstie.backends.reference.oracles import ORACLES, numbers
 from crosstie.conformance import tolerances
+from crosstie.conformance.bench import Declined
 from crosstie.conformance.data import POISON, Array, poisoned
 from crosstie.conformance.tolerances import Slack
 from crosstie.core import ops
 from crosstie.core.dtypes import boolean, to_stored
-from crosstie.core.errors import PlanError
 from crosstie.core.graph import Bytes, Constant, Node, Storage, View
 from crosstie.core.tensor import Tensor, Trace, write
 
@@ -34,7 +34,7 @@ def unfused(node: Node) -> Iterator[Node]:
         with Trace().recording() as trace:
             results = node.op.decompose(*map(Tensor, node.inputs))
             if results is None:
-                raise PlanError(f"{node.op.name} has neither an oracle nor a decomposition to be judged by")
+                raise Declined(f"{node.op.name} has neither an oracle nor a decomposition to be judged by")
             for view, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):
                 write(Tensor(view), result)
         for part in trace.nodes:

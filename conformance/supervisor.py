@@ -130,7 +130,7 @@ class ProcessWorker(Worker):
                     stderr=self._log,
                     env=environment,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,
+                    process_group=0,
                 )
         except OSError as error:
             raise CannotReopen(f"a worker process for {self.device} cannot be started: {error}") from None

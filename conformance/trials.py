@@ -9,13 +9,13 @@ import numpy as np
 from crosstie.backends.reference.oracles import numbers
 from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.data import Array, poisoned
-from crosstie.conformance.oracle import Decoded, Oracle, difference, unfused
+from crosstie.conformance.oracle import Decoded, Oracle, difference
 from crosstie.core.capabilities import Disabled, Refusal, tags_of
 from crosstie.core.device import Buffer, Device, Executable, Partition, Region
 from crosstie.core.errors import PlanError
 from crosstie.core.fusions import SHARED_RULES
 from crosstie.core.graph import Bytes, Graph, Node, Storage, View
-from crosstie.core.planning.plan import Settings, make_plan
+from crosstie.core.planning.plan import Plan, Settings, make_plan
 from crosstie.core.planning.routing import pack_constants
 from crosstie.core.registry import registry
 from crosstie.core.rules import Rule
@@ -211,22 +211,27 @@ def shared_rules() -> tuple[Rule, ...]:
     return (*SHARED_RULES, *registry().collect("crosstie_rules"))
 
 
+def _plan(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...]) -> Plan:
+    """A rule that another of the device's gets ahead of is tried with those others off."""
+    for off in (frozenset[str](), frozenset(rule.name for rule in bench.device.rules) - {bench.rule}):
+        try:
+            plan = make_plan(graph, Settings((bench.device,), None, shared_rules(), off, lambda _: disabled))
+        except PlanError as error:
+            raise Declined(str(error).rpartition("]: ")[2].partition(". Without strict")[0]) from None
+        if not bench.rule or any(bench.rule in node.rules for node in plan.graph.nodes):
+            return plan
+    reasons = [each.reason for each in plan.declined if each.rule == bench.rule]
+    raise Declined(reasons[0] if reasons else "the rule does not apply to its example on this device")
+
+
 def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -> list[Trial]:
     """The graph on the bench's device alone: as routing would run it, then once more for each further variant."""
     device = bench.device
-    for node in graph.nodes:
-        tuple(unfused(node))
     nodes, original, detour = tuple(bench.routed), None, ""
     if not nodes:
-        try:
-            plan = make_plan(graph, Settings((device,), None, shared_rules(), frozenset(), lambda _: disabled))
-        except PlanError as error:
-            raise Declined(str(error).rpartition("]: ")[2].partition(". Without strict")[0]) from None
+        plan = _plan(bench, graph, disabled)
         nodes, original = plan.graph.nodes, graph if plan.fallbacks else None
         detour = plan.fallbacks[0].reason if plan.fallbacks else ""
-        if bench.rule and not any(bench.rule in node.rules for node in nodes):
-            reasons = [each.reason for each in plan.declined if each.rule == bench.rule]
-            raise Declined(reasons[0] if reasons else "the rule does not apply to its example on this device")
     choices = [
         [node.kernel] if original or bench.routed or bench.work else _kernels(device, node, disabled) for node in nodes
     ]

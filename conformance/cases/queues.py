@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench, Declined
+from crosstie.conformance.bench import Bench, Declined, Unavailable
 from crosstie.conformance.catalogue import grid, promise
 from crosstie.conformance.data import poisoned
+from crosstie.conformance.identity import peer_of
 from crosstie.conformance.rig import Rig
 from crosstie.conformance.trials import Loaded
 from crosstie.core.device import Device, Region
 from crosstie.core.graph import Bytes
-from crosstie.core.registry import registry
 
 _ROUNDS = 6
 _SLOW_BYTES = 2**22
@@ -131,11 +131,10 @@ def waiting_for_its_own_event_is_harmless(rig: Rig) -> None:
 
 
 def _peer(rig: Rig) -> Device:
-    for opened in (registry().open(each) for each in registry().backends() if each.name == rig.device.backend):
-        for other in () if isinstance(opened, str) else opened:
-            if other is not rig.device and rig.device.is_peer(other):
-                return other
-    raise Declined("no peer of it is present")
+    peer = peer_of(rig.device)
+    if peer is None:
+        raise Unavailable("no peer of it is present")
+    return peer
 
 
 @promise("peer_copy", grid(size=4099, offset=3), grid(size=[1, 2**22], offset=[0, 256]))
@@ -149,7 +148,7 @@ def peer_copy_moves_its_region_alone(rig: Rig, size: int = 256, offset: int = 0)
     rig.expect_equal(rig.read(target), wanted, "the target")
 
 
-@promise("events")
+@promise("peer_copy")
 def wait_holds_work_until_a_peer_is_done(rig: Rig) -> None:
     rig.needs("events", "peer_copy")
     peer_copy_moves_its_region_alone(rig, 4096)

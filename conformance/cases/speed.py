@@ -6,7 +6,10 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.cases.weights import EVERY
 from crosstie.conformance.catalogue import Stage, UsageError, case, grid
+from crosstie.core.capabilities import Refusal
 from crosstie.core.dtypes import DType, f16, f32
+from crosstie.core.graph import Node, View
+from crosstie.core.ops import Linear
 from crosstie.core.tensor import Tensor
 
 
@@ -42,8 +45,11 @@ def matmul_speed(bench: Bench, size: int = 512) -> Tensor:
 
 @case("linear {dtype}", "Weights", (), grid(dtype=EVERY), stage=Stage.SPEED)
 def linear_speed(bench: Bench, dtype: DType = f32) -> Tensor:
-    weights = bench.weights((2048, 4096), dtype)
-    return _moves(bench, weights, ct.linear(bench.random((1, 4096)), weights))
+    x, few = bench.random((1, 4096)), bench.weights((64, 4096), dtype)
+    probe = Node(Linear(), (x.view, few.view), (View.temporary((1, 64), f32),))
+    # Each step of a decomposition is judged in float64, which at full size would take minutes and gigabytes.
+    weights = few if isinstance(bench.device.kernels(probe), Refusal) else bench.weights((2048, 4096), dtype)
+    return _moves(bench, weights, ct.linear(x, weights))
 
 
 @case("cached_attention", "Ops", (), ({},), stage=Stage.SPEED)

@@ -3,7 +3,7 @@ import pytest
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import UsageError, catalogue, families, matching, parse
 from crosstie.conformance.certify import Options, run_suite
-from crosstie.conformance.first_use import CONTRACT_CASES
+from crosstie.conformance.first_use import CONTRACT_CASES, PEER_CASES
 from crosstie.core import ops
 from crosstie.core.capabilities import FIXED_TAGS, tags_of
 from crosstie.core.dtypes import ELEMENT_TYPES, WEIGHT_TYPES
@@ -17,7 +17,7 @@ def test_there_are_two_thousand_cases_and_each_id_gives_its_case_back():
     cases = catalogue(Good())
     assert len(cases) >= 2000
     assert all(parse(each.id).parameters == each.parameters for each in cases)
-    assert set(CONTRACT_CASES) <= {each.id for each in catalogue(Good(), quick=True)}
+    assert {*CONTRACT_CASES, *PEER_CASES} <= {each.id for each in catalogue(Good(), quick=True)}
 
 
 def test_the_quick_cases_reach_every_op_function_type_layout_and_rule():

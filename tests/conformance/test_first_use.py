@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from crosstie.conformance.probes import Probe
 from crosstie.core import certificates
 from crosstie.core.capabilities import tags_of
 from crosstie.core.dtypes import Q4_K
+from crosstie.core.graph import Op
+from crosstie.core.tensor import emit
 from tests.conformance.faults import FAULTS
-from tests.conformance.planted import Good
+from tests.conformance.planted import Fault, Good
 
 SCRIPT = """
 import sys
@@ -85,6 +88,26 @@ def test_a_broken_compiler_is_an_error_and_is_not_remembered(monkeypatch):
         patch.setattr(device, "compile", compile)
         ct.jit(ct.softmax, device)(np.zeros(3))
     assert not ct.jit(ct.softmax, device).plan(np.zeros(3)).fallbacks
+
+
+@pytest.mark.parametrize("defined, outcome", [(True, "wrong"), (False, "unsupported")])
+def test_an_op_of_the_users_own_is_judged_by_its_decomposition(defined, outcome):
+    @dataclass(frozen=True)
+    class Twice(Op):
+        name = "twice"
+
+        def decompose(self, x):
+            return x + x if defined else None
+
+    def thrice(kernel):
+        kernel.write(kernel.read(0) * 3)
+
+    device = Good()
+    device.fault = Fault("thrice", None, "op:twice", lambda node: node.op.name == "twice", thrice)
+    found = ct.jit(lambda x: emit(Twice(), [x], x.shape, x.dtype), device)(np.ones(4, np.float32))
+    results = certificates.load(device).results
+    assert [result.outcome for case, result in results.items() if "twice" in case] == [outcome]
+    assert (np.asarray(found) == (2 if defined else 3)).all()
 
 
 def test_the_flag_skips_it(monkeypatch):
