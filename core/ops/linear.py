@@ -66,6 +66,12 @@ class ExpertLinear(Op):
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         x, weights, ids = inputs
+        experts, height, width = weights.shape
+        if ids.size > experts:
+            # Decoding an expert for each use would take more memory than multiplying by them all.
+            every = x.reshape(ids.size, width) @ _floats(weights).reshape(experts * height, width).T
+            places = fn.clip(ids.reshape(-1), 0, experts - 1) + np.arange(ids.size) * experts
+            return fn.gather(every.reshape(ids.size * experts, height), places).reshape(*ids.shape, height)
         chosen = _floats(_rows_of(weights, ids.reshape(-1)))
         return (x.reshape(ids.size, 1, x.shape[-1]) @ chosen.mT).reshape(*ids.shape, weights.shape[1])
 
