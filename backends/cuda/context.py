@@ -1,5 +1,6 @@
 """A GPU's primary context: what makes it current, its errors, its modules, and the end of what it owns."""
 
+import atexit
 import ctypes
 import threading
 import weakref
@@ -28,6 +29,20 @@ def checked(answer: tuple[Any, ...]) -> Any:
     if answer[0]:
         raise DriverError(answer[0].name)
     return answer[-1]
+
+
+class _Entered(threading.local):
+    count = 0
+
+
+_entered = _Entered()
+
+
+@atexit.register
+def _leave_contexts() -> None:
+    """Ctrl-C can come between entering and leaving, and pycuda aborts a process that ends inside a context."""
+    for _ in range(_entered.count):
+        pycuda.Context.pop()
 
 
 class Context:
@@ -61,15 +76,18 @@ class Context:
         if self._lost:
             raise DeviceLost(self._lost)
         try:
-            self.primary.push()
+            primary = self.primary
         except pycuda.Error as error:
             raise DeviceError(f"GPU {self.ordinal} cannot be opened: {error}") from None
+        _entered.count += 1
+        primary.push()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             if isinstance(error, pycuda.Error | DriverError):
                 raise self._explained(error) from None
         finally:
+            _entered.count -= 1
             pycuda.Context.pop()
 
     def _explained(self, error: Exception) -> DeviceError:

@@ -111,6 +111,13 @@ print(pending.result()[0])
     assert (done.returncode, done.stdout, done.stderr) == (0, "2.0\n", "")
 
 
+def test_exit_from_inside_the_context_is_silent(device):
+    done = _script("""
+ct.find_device("cuda").context.__enter__()
+""")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
 def test_a_fault_loses_the_device_for_good(device):
     done = _script("""
 gpu, step = ct.find_device("cuda"), ct.jit(lambda x: x + 1, "cuda")

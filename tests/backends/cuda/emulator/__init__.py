@@ -3,6 +3,7 @@
 It checks their arithmetic, indexing and barriers. It knows nothing of speed, or of two kernels that overlap.
 """
 
+import atexit
 import ctypes
 import functools
 import mmap
@@ -93,13 +94,17 @@ class Driver:
         """The name and configuration of each kernel that was launched or recorded."""
         self._thread, self._captures = threading.local(), {}
 
+    @property
+    def depth(self):
+        return getattr(self._thread, "depth", 0)
+
     def check(self):
-        assert getattr(self._thread, "depth", 0) > 0, "no context is current"
+        assert self.depth > 0, "no context is current"
         if self.faulted:
             raise Error("an illegal memory access was encountered")
 
     def push(self, step=1):
-        self._thread.depth = getattr(self._thread, "depth", 0) + step
+        self._thread.depth = self.depth + step
 
     def enqueue(self, stream, work):
         self.check()
@@ -225,6 +230,7 @@ class Driver:
 
         from crosstie.backends.cuda import compiler
 
+        atexit.register(lambda: self.depth and os.abort())  # as pycuda does
         sys.modules["pycuda"] = package = ModuleType("pycuda")
         sys.modules["pycuda.driver"] = package.driver = self.pycuda()
         vars(driver).update(self.bindings())
