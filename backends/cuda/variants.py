@@ -28,6 +28,12 @@ class Variants:
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
         op = parts_of(node).op
+        if (
+            self._tuned
+            and isinstance(op, Linear)
+            and len({not tiles.refuse_weight(w) for w in op.parts(node).weights}) > 1
+        ):
+            return Refusal("only some of its weights have tiles, and those are faster and more exact by themselves")
         answers = {name: self._refusal(each, node) for name, each in self._tuned.items() if isinstance(op, each.op)}
         names = [name for name, refusal in answers.items() if refusal is None]
         others = self.generator.kernels(node)

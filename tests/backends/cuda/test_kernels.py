@@ -95,6 +95,12 @@ def test_products_of_a_layer(device, rng, rows):
     check(device, layer, *arguments, kernels=["tiled_matmul" if rows > 32 else "tiled_matvec"] * 3)
 
 
+def test_a_weight_keeps_its_tiles_beside_one_that_has_none(device, rng):
+    weights, x = [weight(rng, name, 32, 256) for name in ("f32", "Q4_0")], normal(rng, 1, 256)
+    plan = ct.jit(lambda x: [ct.linear(x, w) for w in weights], device).plan(x)
+    assert [node.kernel == "tiled_matvec" for node in plan.graph.nodes] == [False, True]
+
+
 def test_a_product_keeps_its_bits_in_any_batch(device, rng):
     matrix, norm, x = weight(rng, "Q4_K", 70, 4096), ct.constant(normal(rng, 4096)), normal(rng, 35, 4096)
     alone, few, many = (
