@@ -42,6 +42,19 @@ abs, negative, sqrt, tanh = _unary("abs"), _unary("neg"), _unary("sqrt"), _unary
 exp, log, log1p, sin, cos = _unary("exp"), _unary("log"), _unary("log1p"), _unary("sin"), _unary("cos")
 add, subtract, multiply, divide, pow = _binary("add"), _binary("sub"), _binary("mul"), _binary("div"), _binary("pow")
 maximum, minimum = _binary("max"), _binary("min")
+floor_divide, remainder = _binary("floordiv"), _binary("mod")
+equal, not_equal, less, less_equal = _binary("eq"), _binary("ne"), _binary("lt"), _binary("le")
+bitwise_and, bitwise_or, bitwise_xor, bitwise_invert = _binary("and"), _binary("or"), _binary("xor"), _unary("not")
+bitwise_left_shift, bitwise_right_shift = _binary("shl"), _binary("shr")
+
+
+def greater(a: Operand, b: Operand) -> Tensor:
+    return less(b, a)
+
+
+def greater_equal(a: Operand, b: Operand) -> Tensor:
+    return less_equal(b, a)
+
 
 _X = arg(0)
 _LOGISTIC_DIVISOR = apply("exp", -_X) + 1.0
@@ -71,22 +84,25 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        return as_tensor(x).copy()
     raised = as_tensor(x) if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
 
 
-def astype(x: Operand, dtype: object) -> Tensor:
-    return as_tensor(x).astype(dtype)
+def astype(x: Operand, dtype: object, *, copy: bool = True) -> Tensor:
+    converted = as_tensor(x).astype(dtype)
+    return converted.copy() if copy and converted is x else converted
 
 
 def shape_of(shape: int | Sequence[int]) -> tuple[int, ...]:
-    lengths = tuple(int(length) for length in (shape if isinstance(shape, Sequence) else (shape,)))
+    lengths = tuple(map(indexing.length_of, shape if isinstance(shape, Sequence) else (shape,)))
     require(builtins.all(length >= 0 for length in lengths), f"shape {lengths} has a negative length")
     return lengths
 
 
 def full(shape: int | Sequence[int], value: float, dtype: object = None) -> Tensor:
-    filled = Tensor(View.temporary(shape_of(shape), dtype_of(type(value) if dtype is None else dtype)))
+    filled = Tensor(View.temporary(shape_of(shape), as_tensor(value).dtype if dtype is None else dtype_of(dtype)))
     write(filled, value)
     return filled
 
@@ -94,11 +110,15 @@ def full(shape: int | Sequence[int], value: float, dtype: object = None) -> Tens
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: object = None) -> Tensor:
     """Evenly spaced values, as a constant."""
     require(step != 0, "arange: the step cannot be 0")
-    return constant(np.arange(start) if stop is None else np.arange(start, stop, step), dtype)
+    return constant(np.arange(0, start, step) if stop is None else np.arange(start, stop, step), dtype)
 
 
-def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
-    return as_tensor(x).reshape(shape)
+def reshape(x: Operand, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    x = as_tensor(x)
+    result = (x.copy() if copy else x).reshape(shape)
+    shared = result.view.storage is x.view.storage
+    require(shared or copy is not False, f"this view of shape {x.shape} can become {result.shape} only as a copy")
+    return result
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
@@ -109,19 +129,25 @@ def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
     return Tensor(indexing.permuted(as_tensor(x).view, axes))
 
 
-def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     x = as_tensor(x)
-    order = list(range(x.ndim))
-    order.insert(indexing.axis_of(destination, x.ndim), order.pop(indexing.axis_of(source, x.ndim)))
+    sources, places = indexing.axes_of(source, x.ndim), indexing.axes_of(destination, x.ndim)
+    require(len(sources) == len(places), f"cannot move axes {source} to {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
     return permute_dims(x, order)
 
 
-def expand_dims(x: Operand, axis: int = 0) -> Tensor:
-    return moveaxis(as_tensor(x)[None], 0, axis)
+def expand_dims(x: Operand, axis: int | Sequence[int] = 0) -> Tensor:
+    count = len(axis) if isinstance(axis, Sequence) else 1
+    return moveaxis(as_tensor(x)[(None,) * count], range(count), axis)
 
 
-def concat(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
+def concat(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
     parts = [as_tensor(each) for each in arrays]
+    if axis is None:
+        return concat([part.reshape(part.size) for part in parts])
     require(len(parts) > 0, "there is nothing to join")
     axis = indexing.axis_of(axis, parts[0].ndim)
     others = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
@@ -141,9 +167,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def _reduce(kind: Literal["sum", "max", "min"], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     x = as_tensor(x)
-    asked = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else (axis,)
-    axes = sorted({indexing.axis_of(each, x.ndim) for each in asked})
-    require(len(axes) == len(asked), f"{kind}: axis {axis} repeats")
+    axes = sorted(indexing.axes_of(axis, x.ndim))
     kept = [each for each in range(x.ndim) if each not in axes]
     shape, length = tuple(x.shape[each] for each in kept), math.prod(x.shape[each] for each in axes)
     require(kind == "sum" or length > 0, f"there is no {kind} of an empty axis")
@@ -153,8 +177,10 @@ def _reduce(kind: Literal["sum", "max", "min"], x: Operand, axis: Axes, keepdims
     return result.reshape([1 if each in axes else n for each, n in enumerate(x.shape)]) if keepdims else result
 
 
-def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum, as f32 or i32."""
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: object = None) -> Tensor:
+    """The sum: f32 or i32, unless `dtype` gives a type for the terms and the result."""
+    if dtype is not None:
+        return sum(as_tensor(x).astype(dtype), axis, keepdims).astype(dtype)
     return _reduce("sum", x, axis, keepdims)
 
 
@@ -173,23 +199,28 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return sum(astype(x, boolean), axis, keepdims) > 0
+    return sum(as_tensor(x).astype(boolean), axis, keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return ~any(~astype(x, boolean), axis, keepdims)
+    return ~any(~as_tensor(x).astype(boolean), axis, keepdims)
 
 
-def cumulative_sum(x: Operand, axis: int | None = None) -> Tensor:
-    x = as_tensor(x)
+def cumulative_sum(
+    x: Operand, axis: int | None = None, *, dtype: object = None, include_initial: bool = False
+) -> Tensor:
+    x = as_tensor(x) if dtype is None else as_tensor(x).astype(dtype)
     require(axis is not None or x.ndim == 1, f"cumulative_sum needs an axis for shape {x.shape}")
     rows = moveaxis(x, axis or 0, -1).astype(f32 if x.dtype.floating else i32)
-    return moveaxis(emit(CumSum(), [rows], rows.shape, rows.dtype), -1, axis or 0)
+    sums = emit(CumSum(), [rows], rows.shape, rows.dtype)
+    sums = concat([full((*rows.shape[:-1], 1), 0, rows.dtype), sums], -1) if include_initial else sums
+    return moveaxis(sums if dtype is None else sums.astype(dtype), -1, axis or 0)
 
 
 def top_k(x: Operand, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The k largest values, as f32, and their indices. Ties go to the lower index."""
-    rows = moveaxis(astype(x, f32), axis, -1)
+    rows = moveaxis(as_tensor(x).astype(f32), axis, -1)
+    k = indexing.length_of(k)
     require(0 <= k <= rows.shape[-1], f"cannot take the top {k} of {rows.shape[-1]} values")
     shape = (*rows.shape[:-1], k)
     values, indices = emit_several(TopK(k), [rows], [(shape, f32), (shape, i32)])
@@ -200,6 +231,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
     x = as_tensor(x)
     if axis is None:
         return argmax(x.reshape(x.size), 0).reshape((1,) * x.ndim if keepdims else ())
+    require(x.shape[indexing.axis_of(axis, x.ndim)] > 0, "an empty axis has no largest or smallest entry")
     # f32 cannot tell large integers apart.
     scores = x if x.dtype.floating else x == max(x, axis, keepdims=True)
     best = top_k(scores, 1, axis)[1]

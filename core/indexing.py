@@ -11,9 +11,27 @@ from crosstie.core.graph import Shape, View
 
 
 def axis_of(axis: int, rank: int) -> int:
+    if not isinstance(axis, int | np.integer):
+        raise TraceError(f"an axis is an integer, not {axis!r}")
     if not -rank <= axis < rank:
         raise TraceError(f"axis {axis} is out of range for {rank} axes")
-    return axis % rank
+    return int(axis) % rank
+
+
+def axes_of(axes: int | Sequence[int] | None, rank: int) -> list[int]:
+    """None means all of them."""
+    asked = range(rank) if axes is None else axes if isinstance(axes, Sequence) else (axes,)
+    found = [axis_of(axis, rank) for axis in asked]
+    if len(set(found)) < len(found):
+        raise TraceError(f"axis {axes} repeats")
+    return found
+
+
+def length_of(length: Any) -> int:
+    try:
+        return operator.index(length)
+    except TypeError:
+        raise TraceError(f"a shape holds integers, not {length!r}") from None
 
 
 def common_shape(*shapes: Shape) -> Shape:
@@ -61,13 +79,15 @@ def indexed(view: View, key: Any) -> View:
         if part is None:
             axes.append((1, 0))
             continue
+        if isinstance(part, bool):
+            raise TraceError(f"cannot index with {part}; choose with ct.where")
         length, stride = next(old)
         try:
             chosen = range(length)[part if isinstance(part, slice) else operator.index(part)]
         except IndexError:
             raise TraceError(f"index {part} is out of range for an axis of length {length}") from None
         except (TypeError, ValueError):
-            raise TraceError(f"cannot index with {part!r}; an array of indices must be the only index") from None
+            raise TraceError(f"cannot index with {part!r}; use integers, slices of them, or arrays") from None
         if isinstance(chosen, range):
             axes.append((len(chosen), stride * chosen.step))
             chosen = chosen.start if chosen else 0

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ from crosstie.core.runtime.executor import Inputs, Program
 from crosstie.core.tensor import Operand, Tensor, Trace, as_tensor, current_trace, host_array, require, tracing
 
 MAX_BINDINGS = 8
+_OWN_KINDS = (np.ndarray, Tensor, int, float, np.generic)
 
 
 @dataclass(eq=False)
@@ -57,7 +58,8 @@ class Pending:
 
 class Jitted:
     def __init__(self, function: Callable[..., Any], settings: Settings, invariant: bool) -> None:
-        functools.update_wrapper(self, function)
+        require(callable(function), f"ct.jit takes a function first, not {function!r}; name a device with device=")
+        functools.update_wrapper(self, function, updated=())
         self._function, self._settings, self._invariant = function, settings, invariant
         self._variants: dict[Any, _Variant] = {}
         self._captured: set[Storage] = set()
@@ -70,6 +72,10 @@ class Jitted:
         with self._lock:
             variant, program, leaves, inputs = self._bind(args, kwargs)
             return self._results(variant, leaves, program.call(inputs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Self | Callable[..., Any]":
+        """As a method, it is traced once for each instance."""
+        return self if instance is None else functools.partial(self, instance)
 
     def submit(self, *args: Any, **kwargs: Any) -> Pending:
         """Queue a run whose results go to the host. Numpy arguments may be changed as soon as it returns."""
@@ -94,7 +100,7 @@ class Jitted:
     def _results(self, variant: _Variant, leaves: list[Any], outputs: Sequence[Any]) -> Any:
         returned = len(outputs) - len(variant.written)
         for leaf, value in zip(variant.written, outputs[returned:], strict=True):
-            leaves[leaf][...] = np.asarray(value)
+            _write_back(leaves[leaf], np.asarray(value))
         return trees.unflatten(variant.results, outputs[:returned])
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, Program, list[Any], Inputs]:
@@ -184,7 +190,25 @@ class Jitted:
 
 
 def _flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-    return trees.flatten((tuple(args), dict(kwargs)))
+    leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
+    return [leaf if isinstance(leaf, _OWN_KINDS) else _from_other_library(leaf) for leaf in leaves], structure
+
+
+def _from_other_library(leaf: Any) -> Any:
+    """As part of the signature, an array would keep the values that it had on the first call."""
+    if not hasattr(type(leaf), "__array__"):
+        return leaf
+    try:
+        return np.asarray(leaf)
+    except (TypeError, RuntimeError) as error:
+        raise TraceError(f"cannot read this {type(leaf).__name__} ({error}); ct.from_dlpack may share it") from None
+
+
+def _write_back(argument: NDArray[Any], values: NDArray[Any]) -> None:
+    """Cells that were not written keep the precision that float64 lost on its way to the device."""
+    narrowed = argument.dtype.kind == "f" and argument.dtype.itemsize > values.dtype.itemsize
+    changed = host_array(argument)[0].view(np.int32) != values.view(np.int32) if narrowed else True
+    np.copyto(argument, values, "unsafe", changed)
 
 
 def _program(variant: _Variant, arrays: Mapping[Storage, Storage]) -> Program:
@@ -207,9 +231,16 @@ def _forget(reference: "weakref.ref[_Variant]", key: tuple[int, ...]) -> None:
         variant.programs.pop(key, None)
 
 
-def jit(
-    function: Callable[..., Any],
-    device: str | Device | Sequence[str | Device] | None = None,
+_Devices = str | Device | Sequence[str | Device] | None
+
+
+@overload
+def jit(function: Callable[..., Any], device: _Devices = None, **options: Any) -> Jitted: ...
+@overload
+def jit(*, device: _Devices = None, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    device: _Devices = None,
     *,
     strict: bool = False,
     sync: Literal["async", "blocking"] = "async",
@@ -219,8 +250,8 @@ def jit(
     rules_off: Iterable[str] = (),
     stream_weights: bool = False,
     certified: bool = True,
-) -> Jitted:
-    """Compile a function of arrays for a device, or for several.
+) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
+    """Compile a function of arrays for a device, or for several. Without a function, it gives a decorator.
 
     strict: leaving the device for something that it cannot run is an error.
     sync: "blocking" makes every copy block the host.
@@ -259,7 +290,8 @@ def jit(
         streaming_pays=costs.streaming_pays if stream_weights else None,
         check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
     )
-    return Jitted(function, settings, batch_invariant)
+    decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant)
+    return decorator if function is None else decorator(function)
 
 
 @contextmanager

@@ -18,12 +18,14 @@ from crosstie.core.dtypes import DType, boolean, dtype_of, f32, i32, promote, to
 from crosstie.core.errors import TraceError
 from crosstie.core.expr import Expr
 from crosstie.core.graph import Constant, Node, Op, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.primitives import Copy, Gather, Map, Matmul, Scatter
+from crosstie.core.primitives import Copy, Gather, Map, Matmul, Reduce, Scatter
 
 if TYPE_CHECKING:
     from crosstie.core.device import Device
 
 _SHARED_CONSTANT_BYTES = 2**16
+_WRAPPING = expr.BITWISE | {"add", "sub", "mul", "shl"}
+"""These give the same bits for an unsigned 32-bit number as for the i32 that it wraps to."""
 
 
 @dataclass
@@ -55,7 +57,7 @@ def tracing() -> bool:
 def current_trace() -> Trace:
     trace = _trace.get()
     if trace is None:
-        raise TraceError("tensors are computed with only inside a function given to ct.jit; np.asarray(x) reads one")
+        raise TraceError("compute inside a function given to ct.jit, or read the array first with np.asarray(x)")
     return trace
 
 
@@ -74,7 +76,9 @@ def _backward(op: str) -> Callable[[Tensor, Any], Tensor]:
 
 def _in_place(op: str) -> Callable[[Tensor, Any], Tensor]:
     def update(self: Tensor, other: Any) -> Tensor:
-        self[...] = elementwise(op, self, other)
+        result = elementwise(op, self, other)
+        require(self.dtype.floating or not result.dtype.floating, f"{op} in place would cut floats to {self.dtype}")
+        self[...] = result
         return self
 
     return update
@@ -124,6 +128,18 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape}, {self.device or self.view.storage.role.value})"
 
+    def __str__(self) -> str:
+        on_a_device = self.device and self.view.storage.buffers and not tracing()
+        return str(np.asarray(self)) if on_a_device else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec) if spec else str(self)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        from crosstie.core.runtime.arrays import asarray
+
+        return self if self.view.storage.constant else asarray(self, copy=True)
+
     def __len__(self) -> int:
         require(self.ndim > 0, "a tensor with no axes has no length")
         return self.shape[0]
@@ -141,9 +157,22 @@ class Tensor:
     def __int__(self) -> int:
         return int(np.asarray(self))
 
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def to_device(self, device: str | Device) -> Tensor:
+        from crosstie.core.runtime.arrays import asarray
+
+        return asarray(self, device=device)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         from crosstie.core.runtime.arrays import read
 
+        if copy is False:
+            raise ValueError("reading an array from its device makes a copy; np.from_dlpack shares memory")
         return np.asarray(read(self), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -157,8 +186,10 @@ class Tensor:
         return device_code(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        if _is_index_array(key):
-            return gather(self, wrap_indices(key, len(self)))
+        if parts := _with_arrays(key):
+            from crosstie.core import selection
+
+            return selection.read(self, parts)
         return Tensor(indexing.indexed(self.view, key))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
@@ -166,13 +197,16 @@ class Tensor:
             from crosstie.core.jit import assign
 
             assign(self, key, value)
-        elif _is_index_array(key):
-            scatter(self, wrap_indices(key, len(self)), value)
+        elif parts := _with_arrays(key):
+            from crosstie.core import selection
+
+            selection.write(self, parts, value)
         else:
             write(self[key], value)
 
     def reshape(self, *lengths: int | Sequence[int]) -> Tensor:
-        asked = [int(n) for part in lengths for n in (part if isinstance(part, Sequence) else (part,))]
+        parts = [part if isinstance(part, Sequence) else (part,) for part in lengths]
+        asked = [indexing.length_of(n) for part in parts for n in part]
         known = math.prod(n for n in asked if n != -1)
         shape = tuple(self.size // known if n == -1 and known else n for n in asked)
         if math.prod(shape) != self.size or min(shape, default=0) < 0 or asked.count(-1) > 1:
@@ -204,6 +238,9 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return elementwise("neg", self)
 
+    def __pos__(self) -> Tensor:
+        return self.copy()
+
     def __abs__(self) -> Tensor:
         return elementwise("abs", self)
 
@@ -234,8 +271,14 @@ class Tensor:
 Operand: TypeAlias = Tensor | ArrayLike
 
 
-def _is_index_array(key: object) -> bool:
+def is_index_array(key: object) -> bool:
     return isinstance(key, Tensor | list) or (isinstance(key, np.ndarray) and key.ndim > 0)
+
+
+def _with_arrays(key: object) -> tuple[Any, ...]:
+    """The parts of an index, if any of them is an array."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return parts if any(map(is_index_array, parts)) else ()
 
 
 def host_array(data: object, dtype: DType | None = None) -> tuple[NDArray[Any], DType]:
@@ -332,7 +375,8 @@ def _result_type(op: str, values: Sequence[Any]) -> DType:
     """Plain numbers take the tensors' type, unless they are of a higher kind."""
     dtype = promote(*(value.dtype for value in values if isinstance(value, Tensor)))
     numbers = [value for value in values if not isinstance(value, Tensor)]
-    if not dtype.floating and (op in expr.FLOAT_ONLY or any(isinstance(n, float | np.floating) for n in numbers)):
+    whole = op not in expr.FLOAT_ONLY or op == "pow"
+    if not dtype.floating and (not whole or any(isinstance(n, float | np.floating) for n in numbers)):
         return f32
     counts = op not in expr.BITWISE | expr.COMPARISONS | {"where"} or op in ("lt", "le")
     if dtype is boolean and (counts or not all(isinstance(n, bool | np.bool_) for n in numbers)):
@@ -344,6 +388,10 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
     """Apply one of `expr.FUNCTIONS`, with broadcasting and type promotion."""
     values: list[Any] = [value if _is_number(value) else as_tensor(value) for value in operands]
     dtype = _result_type(op, values[1:] if op == "where" else values)
+    if dtype.floating and op in ("floordiv", "mod"):
+        return _float_divmod(*(as_tensor(value).astype(f32) for value in operands))[op == "mod"].astype(dtype)
+    if not dtype.floating and op == "pow":
+        return _integer_power(as_tensor(values[0]).astype(i32), values[1]).astype(dtype)
     if dtype.floating and op in expr.INTEGER_ONLY | expr.BITWISE:
         raise TraceError(f"{op} needs integers, not {dtype}")
     tensors: list[Tensor] = []
@@ -353,17 +401,37 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
         if isinstance(value, Tensor):
             args.append(expr.cast(expr.arg(len(tensors), value.dtype), wanted))
             tensors.append(value)
-        elif wanted is i32 and not -(2**31) <= value < 2**32:
-            raise TraceError(f"{value} does not fit in 32 bits")
+        elif wanted is i32 and not -(2**31) <= value < (2**32 if op in _WRAPPING else 2**31):
+            raise TraceError(f"{value} does not fit in i32")
         else:
             args.append(expr.const(value, wanted))
     shape = indexing.common_shape(*(tensor.shape for tensor in tensors))
     return emit_map(expr.apply(op, *args), tensors, boolean if op in expr.COMPARISONS else dtype, shape)
 
 
+def _float_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    quotient = elementwise("floor", a / b)
+    rest = a - quotient * b
+    # Where the division was rounded up to a whole number, the rest has the wrong sign.
+    over = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return quotient - over, elementwise("where", over, rest + b, rest)
+
+
+def _integer_power(base: Tensor, exponent: Any) -> Tensor:
+    """By squaring. An exponent past 31 overflows, unless the base is 0, 1 or -1."""
+    require(isinstance(exponent, Tensor) or exponent >= 0, "an integer has no negative power; make it a float first")
+    exponent = as_tensor(exponent).astype(i32)
+    exponent, result = elementwise("min", exponent, 30 + (exponent & 1)), as_tensor(1)
+    for bit in (1, 2, 4, 8, 16):
+        result, base = result * elementwise("where", exponent & bit, base, 1), base * base
+    return result
+
+
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """The matrix product, with numpy's rules for vectors and batches. The result is f32."""
-    a, b = (x if x.dtype.floating else x.astype(f32) for x in (as_tensor(a), as_tensor(b)))
+    """The matrix product, with numpy's rules for vectors and batches. It is f32, or i32 when both hold integers."""
+    a, b = as_tensor(a), as_tensor(b)
+    integers = a.dtype.compute is b.dtype.compute is i32
+    a, b = (x.astype(i32) if integers else x if x.dtype.floating else x.astype(f32) for x in (a, b))
     if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-min(b.ndim, 2)]):
         raise TraceError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
     if a.ndim == 1:
@@ -371,6 +439,9 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     if b.ndim == 1:
         return matmul(a, b[:, None])[..., 0]
     batch = indexing.common_shape(a.shape[:-2], b.shape[:-2])
+    if integers:
+        products = a[..., None, :] * b.mT[..., None, :, :]
+        return emit(Reduce("sum"), [products], products.shape[:-1], i32)
     operands = [Tensor(indexing.broadcast(x.view, batch + x.shape[-2:])) for x in (a, b)]
     return emit(Matmul(), operands, (*batch, a.shape[-2], b.shape[-1]), f32)
 
@@ -417,6 +488,9 @@ def write(target: Tensor, value: Operand) -> None:
     _check_writable(target)
     if not isinstance(value, Tensor) and _is_number(value):
         number: Any = value
+        if target.dtype.compute is i32:
+            require(math.isfinite(number), f"{number} does not fit in {target.dtype}")
+            host_array(int(number), target.dtype)
         current_trace().add(
             Map(expr.const(bool(number) if target.dtype is boolean else number, target.dtype)), [], [target.view]
         )

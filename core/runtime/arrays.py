@@ -38,19 +38,18 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def asarray(data: Operand, dtype: object = None, device: str | Device | None = None) -> Tensor:
+def asarray(
+    data: Operand, dtype: object = None, device: str | Device | None = None, *, copy: bool | None = None
+) -> Tensor:
     """An array on a device, by default the best one present. Inside a trace, host data becomes a constant."""
     dtype = None if dtype is None else dtype_of(dtype)
-    if tracing():
-        return (
-            as_tensor(data).astype(dtype)
-            if isinstance(data, Tensor) and dtype
-            else (data if isinstance(data, Tensor) else constant(data, dtype))
-        )
     if isinstance(data, Tensor):
         dtype, device = dtype or data.dtype, device or data.device
-        if dtype is data.dtype and find_device(device) is data.device:
+        if not copy and dtype is data.dtype and (tracing() or find_device(device) is data.device):
             return data
+    require(copy is not False, "ct.asarray would have to copy this; ct.from_dlpack shares memory")
+    if tracing():
+        return functions.astype(data, dtype) if isinstance(data, Tensor) else constant(data, dtype)
     home = find_device(device)
     stored, dtype = host_array(data, dtype)
     tensor = allocate(stored.shape, dtype, home)
@@ -67,6 +66,7 @@ def full(
     if tracing():
         return functions.full(shape, fill_value, dtype)
     one, dtype = host_array(fill_value, None if dtype is None else dtype_of(dtype))
+    require(one.ndim == 0, f"ct.full takes one value, not shape {one.shape}")
     home = find_device(device)
     tensor = allocate(functions.shape_of(shape), dtype, home)
     buffer, _, nbytes = region_of(tensor.view.storage)
@@ -84,11 +84,48 @@ def full(
 
 
 def zeros(shape: int | Sequence[int], dtype: object = f32, device: str | Device | None = None) -> Tensor:
-    return full(shape, 0, dtype, device)
+    return full(shape, 0.0, dtype, device)
 
 
 def ones(shape: int | Sequence[int], dtype: object = f32, device: str | Device | None = None) -> Tensor:
-    return full(shape, 1, dtype, device)
+    return full(shape, 1.0, dtype, device)
+
+
+def full_like(x: Operand, fill_value: float, dtype: object = None, device: str | Device | None = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device or x.device)
+
+
+def zeros_like(x: Operand, dtype: object = None, device: str | Device | None = None) -> Tensor:
+    return full_like(x, 0, dtype, device)
+
+
+def ones_like(x: Operand, dtype: object = None, device: str | Device | None = None) -> Tensor:
+    return full_like(x, 1, dtype, device)
+
+
+empty, empty_like = zeros, zeros_like
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: object = None, device: str | Device | None = None
+) -> Tensor:
+    """Evenly spaced values: on a device, or, inside a trace, a constant."""
+    values = functions.arange(start, stop, step, dtype)
+    return values if tracing() else asarray(values, device=device)
+
+
+def linspace(
+    start: float, stop: float, num: int, dtype: object = None, device: str | Device | None = None, endpoint: bool = True
+) -> Tensor:
+    return asarray(np.linspace(start, stop, *functions.shape_of(num), endpoint=endpoint), dtype, device)
+
+
+def eye(
+    rows: int, columns: int | None = None, k: int = 0, dtype: object = None, device: str | Device | None = None
+) -> Tensor:
+    rows, columns = functions.shape_of((rows, rows if columns is None else columns))
+    return asarray(np.eye(rows, columns, k, np.float32), dtype, device)
 
 
 def read(tensor: Tensor) -> NDArray[Any]:

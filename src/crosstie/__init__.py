@@ -1,168 +1,21 @@
 """Array programs that run on any device, and only in ways that the device was seen to get right."""
 
-from crosstie.core.capabilities import Disabled
-from crosstie.core.device import Device
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.errors import DeviceError, DeviceLost, DeviceUnavailable, Error, OutOfMemory, PlanError, TraceError
-from crosstie.core.functions import (
-    abs,
-    add,
-    all,
-    any,
-    arange,
-    argmax,
-    astype,
-    broadcast_to,
-    clip,
-    concat,
-    cos,
-    cumulative_sum,
-    divide,
-    exp,
-    expand_dims,
-    floor,
-    log,
-    log1p,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    moveaxis,
-    multiply,
-    negative,
-    permute_dims,
-    pow,
-    reshape,
-    sigmoid,
-    silu,
-    sin,
-    softplus,
-    sqrt,
-    stack,
-    subtract,
-    sum,
-    take,
-    take_along_axis,
-    tanh,
-    top_k,
-    where,
-)
-from crosstie.core.hooks import hookimpl
-from crosstie.core.jit import Jitted, Pending, jit, on
-from crosstie.core.ops.attention import attention, cached_attention, rope
-from crosstie.core.ops.linear import dequantize, embed, expert_linear, linear
-from crosstie.core.ops.norms import l2_norm, rms_norm, softmax
-from crosstie.core.ops.recurrent import causal_conv, gated_delta
-from crosstie.core.planning.plan import Plan
-from crosstie.core.registry import devices, find_device, find_devices, offered
-from crosstie.core.runtime.arrays import asarray, full, ones, zeros
-from crosstie.core.runtime.dlpack import from_dlpack
-from crosstie.core.runtime.timeline import timeline
-from crosstie.core.sharing import share_layers
-from crosstie.core.tensor import Tensor, constant, gather, lazy_constant, matmul, scatter
+# The names are imported on first use, so that the command can guard against Ctrl-C before numpy loads.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from crosstie.core.public import *  # noqa: F403
+else:
 
-# The array API standard's spellings.
-float32, float16, bfloat16, int32, uint8, bool = f32, f16, bf16, i32, u8, boolean
+    def _names():
+        from crosstie.core import public
 
-__all__ = [
-    "DType",
-    "Device",
-    "DeviceError",
-    "DeviceLost",
-    "DeviceUnavailable",
-    "Disabled",
-    "Error",
-    "Jitted",
-    "OutOfMemory",
-    "Pending",
-    "Plan",
-    "PlanError",
-    "Tensor",
-    "TraceError",
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "asarray",
-    "astype",
-    "attention",
-    "bf16",
-    "bfloat16",
-    "bool",
-    "boolean",
-    "broadcast_to",
-    "cached_attention",
-    "causal_conv",
-    "clip",
-    "concat",
-    "constant",
-    "cos",
-    "cumulative_sum",
-    "dequantize",
-    "devices",
-    "divide",
-    "embed",
-    "exp",
-    "expand_dims",
-    "expert_linear",
-    "f16",
-    "f32",
-    "find_device",
-    "find_devices",
-    "float16",
-    "float32",
-    "floor",
-    "from_dlpack",
-    "full",
-    "gated_delta",
-    "gather",
-    "hookimpl",
-    "i32",
-    "int32",
-    "jit",
-    "l2_norm",
-    "lazy_constant",
-    "linear",
-    "log",
-    "log1p",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "offered",
-    "on",
-    "ones",
-    "permute_dims",
-    "pow",
-    "reshape",
-    "rms_norm",
-    "rope",
-    "scatter",
-    "share_layers",
-    "sigmoid",
-    "silu",
-    "sin",
-    "softmax",
-    "softplus",
-    "sqrt",
-    "stack",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "timeline",
-    "top_k",
-    "u8",
-    "uint8",
-    "where",
-    "zeros",
-]
+        globals().update({name: getattr(public, name) for name in public.__all__}, __all__=public.__all__)
+        return globals()
+
+    def __getattr__(name):
+        if name not in _names():
+            raise AttributeError(f"module 'crosstie' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return list(_names())
