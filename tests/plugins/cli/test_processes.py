@@ -57,3 +57,30 @@ def test_at_a_terminal_ctrl_c_ends_the_reply_and_the_chat_goes_on(model):
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+INTERRUPTING = """
+import atexit, runpy, signal, sys
+
+class Finaliser:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+def disguised():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise ImportError("as numpy's extension reports it")
+
+def plain():
+    signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(lambda event, details: event == "import" and details[0] == "numpy" and {})
+runpy.run_module("crosstie", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("moment", ["plain()", "disguised()", "Finaliser()", "atexit.register(plain)"])
+def test_ctrl_c_is_quiet_from_the_first_import_to_the_exit(moment):
+    result = subprocess.run([sys.executable, "-c", INTERRUPTING.format(moment), "--version"], capture_output=True)
+    assert (result.stderr, result.returncode) == (b"", 128 + signal.SIGINT)
