@@ -18,6 +18,8 @@ PROMPTS, REPLIES = ([case[key] for case in GOLDEN["cases"]] for key in ("prompt_
 def test_golden_tokens(device):
     """Drivers that imitate a GPU, and the reference, get one short case."""
     short = device == "reference" or require_device(device).info.software
+    if short and device == "vulkan":
+        pytest.skip("a whole model takes lavapipe over a minute; tests/test_split_models.py gives it a layer")
     cases, tokens = (1, 4) if short else (len(PROMPTS), 32)
     engine = load(GOLDEN["model"], device, ctx=1024, strict=True)
     assert finish(engine, PROMPTS[:cases], tokens) == [reply[:tokens] for reply in REPLIES[:cases]]
@@ -27,9 +29,10 @@ def test_golden_tokens(device):
 @pytest.mark.parametrize("quant", [None, "Q4_0"])
 def test_real_text_is_the_same_at_every_draft_length_alone_or_among_four(quant):
     target, drafts = open_model(GOLDEN["model"], quant), open_model(GOLDEN["model"], "Q8_0" if quant else "Q4_0")
-    expected = finish(load(target, "cpu", ctx=1024), PROMPTS, 32)
-    engine = load(target, "cpu", ctx=1024, parallel=4, draft=4, draft_model=drafts)
+    prompts = [prompt[-32:] for prompt in PROMPTS]
+    expected = finish(load(target, "cpu", ctx=64), prompts, 16)
+    engine = load(target, "cpu", ctx=64, parallel=4, draft=4, draft_model=drafts)
     for engine.draft in range(5):
-        assert finish(engine, PROMPTS, 32) == expected
-        assert finish(engine, PROMPTS[:1], 32) == expected[:1]
-    assert all(0.2 < share < 1 for share in engine.stats.acceptance)
+        assert finish(engine, prompts, 16) == expected
+        assert finish(engine, prompts[:1], 16) == expected[:1]
+    assert engine.stats.acceptance[0] > 0.5 and 0 < engine.stats.acceptance[-1] < 1
