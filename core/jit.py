@@ -39,7 +39,8 @@ class _Variant:
     results: Any
     written: list[int]
     """The numpy arguments that it writes. Their new values follow its outputs."""
-    programs: dict[tuple[int, ...], Program] = field(default_factory=dict)
+    programs: dict[tuple[int, ...], tuple[Program, list["weakref.ref[Storage]"]]] = field(default_factory=dict)
+    """For each set of arrays, its program and the references that watch those arrays."""
 
 
 class Pending:
@@ -215,18 +216,18 @@ def _program(variant: _Variant, arrays: Mapping[Storage, Storage]) -> Program:
     key = tuple(storage.serial for storage in arrays.values())
     for storage in arrays.values():
         region_of(storage)  # refuses an array that a failed step left half written
-    program = variant.programs.get(key)
-    if program is None:
+    entry = variant.programs.get(key)
+    if entry is None:
         for stale in list(variant.programs)[: 1 - MAX_BINDINGS]:
             variant.programs.pop(stale, None)
-        program = variant.programs[key] = Program(variant.plan, arrays)
-        for storage in arrays.values():
-            # A program holds its arguments' memory, so it must go when any of them does.
-            weakref.finalize(storage, _forget, weakref.ref(variant), key).atexit = False
-    return program
+        # A program holds its arguments' memory, so it must go when any of them does.
+        forget = functools.partial(_forget, weakref.ref(variant), key)
+        watchers = [weakref.ref(storage, forget) for storage in arrays.values()]
+        entry = variant.programs[key] = Program(variant.plan, arrays), watchers
+    return entry[0]
 
 
-def _forget(reference: "weakref.ref[_Variant]", key: tuple[int, ...]) -> None:
+def _forget(reference: "weakref.ref[_Variant]", key: tuple[int, ...], gone: object) -> None:
     if variant := reference():
         variant.programs.pop(key, None)
 

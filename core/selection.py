@@ -12,7 +12,7 @@ from crosstie.core.tensor import Operand, Tensor, as_tensor, gather, is_index_ar
 class _Selection(NamedTuple):
     table: Tensor
     """A view with the indexed axes first."""
-    count: int
+    indexed: int
     """How many axes are indexed."""
     ids: Tensor
     """Places in those axes, taken as one."""
@@ -20,7 +20,7 @@ class _Selection(NamedTuple):
     """Where the axes of the ids stand in the result."""
 
     def rows(self) -> Tensor:
-        return self.table.reshape(math.prod(self.table.shape[: self.count]), *self.table.shape[self.count :])
+        return self.table.reshape(math.prod(self.table.shape[: self.indexed]), *self.table.shape[self.indexed :])
 
     def order(self) -> tuple[range, range]:
         """The axes of the ids among gathered rows, and in the result."""

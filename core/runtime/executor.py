@@ -243,6 +243,8 @@ class _Frame:
         except DeviceError as error:
             self.outcome.error, self.outcome = error, None
             raise
+        if fault := next(filter(None, (fence.fault for fence in self._fences.values())), None):
+            self.outcome.error = DeviceError(f"the device failed while this step was queued: {fault}")
         self.outcome = None
         self._drop_pageable()
 

@@ -34,6 +34,8 @@ class Queue:
         """How many points have been marked, and how many of them the host knows to have passed."""
         self.unconfirmed: dict[Writes, int] = {}
         """Writes that are safely done once the point of this number has passed."""
+        self.doubts: dict[int, tuple[int, str]] = {}
+        """For each fault, by the last point that had passed: the last point marked, and the message."""
 
     def reach(self, point: int) -> None:
         self.passed = max(self.passed, point)
@@ -48,6 +50,7 @@ class Queue:
         if isinstance(error, DeviceError) and not isinstance(error, OutOfMemory):
             for writes in self.unconfirmed:
                 writes.spoil(f"a step that was writing it failed ({error})")
+            self.doubts[self.passed] = self.marked, str(error)
 
 
 _queues: weakref.WeakKeyDictionary[Device, Queue] = weakref.WeakKeyDictionary()
@@ -85,6 +88,12 @@ class Fence:
     @property
     def passed(self) -> bool:
         return self.queue.passed >= self.number
+
+    @property
+    def fault(self) -> str | None:
+        """A device reports a fault once, maybe to another caller, and may then let this point pass."""
+        doubts = self.queue.doubts.items()
+        return next((message for passed, (marked, message) in doubts if passed < self.number <= marked), None)
 
     def wait(self) -> None:
         if not self.passed:

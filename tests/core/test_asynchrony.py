@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -171,3 +172,29 @@ def test_a_device_lost_mid_step_leaves_no_half_written_state(apis, seed):
     with pytest.raises(ct.DeviceError, match="can no longer be used"):
         step.submit(np.ones(2))
     assert apis == "aa" or np.asarray(untouched)[0] == 1
+
+
+def test_a_fault_that_another_call_was_told_of_still_fails_the_queued_step(monkeypatch):
+    device = SimulatedDevice(Simulation())
+    step, other = ct.jit(lambda x: x + 1, device, certified=False), ct.ones(2, device=device)
+    pending = step.submit(np.ones(2))
+
+    def report_a_late_fault(*arguments):
+        raise ct.DeviceError("a kernel trapped")
+
+    with monkeypatch.context() as patch, pytest.raises(ct.DeviceError):
+        patch.setattr(device, "download", report_a_late_fault)
+        np.asarray(other)
+    later = step.submit(np.ones(2))
+    with pytest.raises(ct.DeviceError, match="a kernel trapped"):
+        pending.result()
+    assert later.result()[0] == 2
+
+
+def test_a_lasting_argument_keeps_nothing_of_calls_with_passing_ones():
+    lasting, step = ct.ones(2, device="reference"), ct.jit(ct.add, "reference")
+    value, counts = step(lasting, ct.zeros(2, device="reference")), []
+    for _ in range(20):
+        value = step(lasting, value)
+        counts.append(weakref.getweakrefcount(lasting.view.storage))
+    assert (value.tolist(), counts[-1]) == ([21, 21], counts[0])
