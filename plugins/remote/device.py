@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ class _Line:
         self.label, self.trips = label, 0
         self._actor, self._lost = actor, ""
         self._handles = itertools.count()
+        # One thread may be planning, and so asking about kernels, while another runs a step.
+        self._lock = threading.RLock()
         self._gathered: list[tuple[tuple[Any, ...], Bytes | None]] = []
         self._gathered_bytes = 0
         self._dropped: deque[int] = deque()
@@ -50,48 +53,52 @@ class _Line:
         weakref.finalize(owner, self._dropped.append, handle).atexit = False
 
     def queue(self, *call: Any, into: Bytes | None = None, nbytes: int = 0) -> None:
-        if self._lost:
-            raise ct.DeviceLost(self._lost)
-        if len(self._gathered) >= _MAX_GATHERED_CALLS or self._gathered_bytes >= _MAX_GATHERED_BYTES:
-            self.receive(self.send())
-        self._gathered.append((call, into))
-        self._gathered_bytes += nbytes
+        with self._lock:
+            if self._lost:
+                raise ct.DeviceLost(self._lost)
+            if len(self._gathered) >= _MAX_GATHERED_CALLS or self._gathered_bytes >= _MAX_GATHERED_BYTES:
+                self.receive(self.send())
+            self._gathered.append((call, into))
+            self._gathered_bytes += nbytes
 
     def send(self) -> int:
         """Start a round trip with what has gathered, and give its number."""
-        self.receive(self.trips - _MAX_TRIPS_IN_FLIGHT)
-        drops = [("drop", self._dropped.popleft()) for _ in range(len(self._dropped))]
-        gathered, self._gathered, self._gathered_bytes = self._gathered, [], 0
-        reply = self._actor.run.remote([call for call, _ in gathered] + drops)
-        self.trips += 1
-        self._in_flight.append((self.trips, reply, [into for _, into in gathered]))
-        return self.trips
+        with self._lock:
+            self.receive(self.trips - _MAX_TRIPS_IN_FLIGHT)
+            drops = [("drop", self._dropped.popleft()) for _ in range(len(self._dropped))]
+            gathered, self._gathered, self._gathered_bytes = self._gathered, [], 0
+            reply = self._actor.run.remote([call for call, _ in gathered] + drops)
+            self.trips += 1
+            self._in_flight.append((self.trips, reply, [into for _, into in gathered]))
+            return self.trips
 
     def receive(self, trip: int) -> Any:
         """Wait for the round trips up to this one, and give the answer to the last call."""
         import ray
 
-        answer = None
-        while self._in_flight and self._in_flight[0][0] <= trip and not self._lost:
-            _, reply, targets = self._in_flight[0]
-            try:
-                answers = ray.get(reply)
-            except ray.exceptions.RayError as failure:
+        with self._lock:
+            answer = None
+            while self._in_flight and self._in_flight[0][0] <= trip and not self._lost:
+                _, reply, targets = self._in_flight[0]
+                try:
+                    answers = ray.get(reply)
+                except ray.exceptions.RayError as failure:
+                    self._in_flight.popleft()
+                    error = as_error(failure, self.label)
+                    self._lost = str(error) if isinstance(error, ct.DeviceLost) else ""
+                    raise error from None
                 self._in_flight.popleft()
-                error = as_error(failure, self.label)
-                self._lost = str(error) if isinstance(error, ct.DeviceLost) else ""
-                raise error from None
-            self._in_flight.popleft()
-            for target, answer in zip(targets, answers, strict=False):
-                if target is not None:
-                    target[:] = answer
-        if self._lost:
-            raise ct.DeviceLost(self._lost)
-        return answer
+                for target, answer in zip(targets, answers, strict=False):
+                    if target is not None:
+                        target[:] = answer
+            if self._lost:
+                raise ct.DeviceLost(self._lost)
+            return answer
 
     def ask(self, *call: Any, into: Bytes | None = None) -> Any:
-        self.queue(*call, into=into)
-        return self.receive(self.send())
+        with self._lock:
+            self.queue(*call, into=into)
+            return self.receive(self.send())
 
     def ask_for_memory(self, *call: Any) -> Any:
         """What was dropped goes first, because its memory may be what this call needs."""
@@ -196,7 +203,8 @@ def open_devices(address: str, names: Sequence[str]) -> list[Device]:
     from crosstie.plugins.remote.worker import Worker
 
     actor: Any = ray.remote(Worker)
-    wanted = [(node, name) for node in nodes for name in names or [None]]
+    asked: Sequence[str | None] = names or (None,)
+    wanted = [(node, name) for node in nodes for name in asked]
     lines = [_Line(actor.options(**node.placement).remote(), node.label) for node, _ in wanted]
     devices: list[Device] = []
     reasons = []
