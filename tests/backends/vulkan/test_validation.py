@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs_device("vulkan")]
 
 def validated(program):
     result = python(program, CROSSTIE_VULKAN_VALIDATE="1")
-    if "needs Khronos's layers" in result.stderr and "vulkan" not in os.environ.get("CROSSTIE_REQUIRE_DEVICES", ""):
+    if "needs Khronos's layers" in result.stderr and not os.environ.get("CI"):
         pytest.skip("Khronos's validation layers are not installed")
     return result.returncode, result.stdout + result.stderr
 
