@@ -19,7 +19,7 @@ _BARRIER_BYTES = _PADDING_BYTES = 8
 _SHARED_GRAIN = 1 << 10
 
 # A block's weights: what it asks for at once, what it keeps in flight, and what is left when the next kernel may start.
-_STEP_BYTES, _FLIGHT_BYTES, _LEAD_BYTES = 10 << 10, 44 << 10, 56 << 10
+_STEP_BYTES, _FLIGHT_BYTES, _LEAD_BYTES = 20 << 10, 44 << 10, 56 << 10
 
 
 class _Block(NamedTuple):
