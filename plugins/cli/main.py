@@ -42,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _set_up_process() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed when the process began
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Imports and plans make many objects that last. The collector would search them over and over, and again at exit.
@@ -59,7 +62,7 @@ def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in commands:
         _run(commands[name], arguments[1:])
-    elif name in ("--help", "-h"):
+    elif name in ("--help", "-h", "help"):
         print(_usage(commands))
     elif name == "--version":
         print(f"crosstie {version('crosstie')}")

@@ -34,6 +34,11 @@ def test_a_reader_that_leaves_stops_it_quietly(model):
         assert (process.stderr.read(), process.wait(30)) == (NOTE, 1)
 
 
+def test_it_runs_with_its_standard_streams_closed(model):
+    command = [sys.executable, "-m", "crosstie", "run", model, "-", "--device", "reference", "-n", "1"]
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command]).returncode == 0
+
+
 def test_at_a_terminal_ctrl_c_ends_the_reply_and_the_chat_goes_on(model):
     ours, theirs = pty.openpty()
 
