@@ -1,5 +1,6 @@
 """`crosstie serve`."""
 
+import gc
 import importlib.util
 import ipaddress
 import os
@@ -11,6 +12,8 @@ from typer import Option
 import crosstie as ct
 from crosstie.plugins.cli import values
 from crosstie.plugins.cli.options import ModelOptions, note, takes_a_model
+
+_OBJECTS_BETWEEN_COLLECTIONS = 700
 
 
 @takes_a_model
@@ -48,7 +51,14 @@ def serve(
         server = Server(engine, settings)
         note(f"{settings.name} on {values.names(engine.devices)}: {engine.parallel} x {engine.context:,} tokens")
         print(f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
+        _collect_garbage_promptly()
         server.run([listener])
+
+
+def _collect_garbage_promptly() -> None:
+    """Each request leaves a few cycles. With what has loaded set aside, frequent collections cost little."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _listen(host: str, port: int) -> socket.socket:
