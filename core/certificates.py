@@ -132,7 +132,7 @@ def dumps(certificate: Certificate) -> str:
 
 
 def _findings(records: list[dict[str, Any]]) -> tuple[Finding, ...]:
-    return tuple(Finding(**each | {"cases": tuple(each.get("cases", ()))}) for each in records)
+    return tuple(Finding(**each)._replace(cases=tuple(each.get("cases", ()))) for each in records)
 
 
 def loads(text: str | bytes, name: str = "the certificate") -> Certificate:

@@ -118,7 +118,7 @@ def arange(
 def linspace(
     start: float, stop: float, num: int, dtype: object = None, device: str | Device | None = None, endpoint: bool = True
 ) -> Tensor:
-    return asarray(np.linspace(start, stop, *functions.shape_of(num), endpoint=endpoint), dtype, device)
+    return asarray(np.linspace(start, stop, functions.shape_of(num)[0], endpoint), dtype, device)
 
 
 def eye(
