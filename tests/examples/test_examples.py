@@ -8,7 +8,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTS = {
     "array_program.py": ["1 split", "sum to 4.000"],
     "custom_op.py": ["runs it as ['map [", "capping:0 runs it as ['soft_cap [one_pass]']"],
-    "fusion_rule.py": ["with the rule: ['top_k']", "without the rule: ['softmax', 'top_k']"],
+    "fusion_rule.py": ["with the rule: ['softmax']", "without the rule: ['map', 'softmax']"],
 }
 
 
