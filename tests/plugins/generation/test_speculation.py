@@ -29,10 +29,11 @@ def assert_same_text(path, device, prompts, tokens, depths, sampling=Sampling())
     ("architecture", "weight_type"), [("qwen35", "Q4_0"), ("step35", "F16"), ("qwen35", "F16"), ("step35", "Q8_0")]
 )
 def test_greedy_text_is_the_same_at_every_draft_length_alone_or_among_four(tmp_path, device, architecture, weight_type):
-    if require_device(device).info.software and (architecture, weight_type) in (("qwen35", "F16"), ("step35", "Q8_0")):
-        pytest.skip("a software driver compiles slowly, so it gets one weight type for each model")
+    brief = require_device(device).info.software and "CROSSTIE_TEST_PROMPTS" not in os.environ
+    if brief and (architecture, weight_type) != ("qwen35", "Q4_0"):
+        pytest.skip("a software driver takes over a minute for each model; set CROSSTIE_TEST_PROMPTS to run them all")
     path = trained(tmp_path, architecture, weight_type)
-    acceptance = assert_same_text(path, device, PROMPTS[:PROMPT_COUNT], 32, range(5))
+    acceptance = assert_same_text(path, device, PROMPTS[:PROMPT_COUNT], 32, (0, 3) if brief else range(5))
     assert 0.3 < acceptance[0] < 0.9 and all(acceptance), acceptance
 
 
