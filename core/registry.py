@@ -40,6 +40,7 @@ class Registry:
         self.manager.add_hookspecs(hooks)
         self.failures: dict[str, str] = {}
         self._opened: dict[Backend, Sequence[Device] | str] = {}
+        self._offered: dict[pluggy.HookImpl, list[Any]] = {}
         self._lock = threading.RLock()
 
     def discover(self) -> None:
@@ -67,17 +68,23 @@ class Registry:
 
     def collect(self, hook: str) -> list[Any]:
         """All that the plugins offer through a hook without arguments, in the order of the plugins' names."""
-        offered: list[Any] = []
         caller = getattr(self.manager.hook, hook, None)
-        for each in sorted(caller.get_hookimpls() if caller else (), key=lambda each: each.plugin_name):
-            try:
-                offered += each.function()
-            except Exception as error:
-                self.failures[each.plugin_name] = f"its {hook} failed: {_reason(error)}"
-        return offered
+        offering = sorted(caller.get_hookimpls() if caller else (), key=lambda each: each.plugin_name)
+        return [offered for each in offering for offered in self._ask(each, hook)]
+
+    def _ask(self, implementation: pluggy.HookImpl, hook: str = "crosstie_backends") -> list[Any]:
+        try:
+            return [*implementation.function()]  # type: ignore[misc]
+        except Exception as error:
+            self.failures[implementation.plugin_name] = f"its {hook} failed: {_reason(error)}"
+            return []
 
     def backends(self) -> list[Backend]:
-        found = [each for each in self.collect("crosstie_backends") if isinstance(each, Backend)]
+        # Each plugin is asked once: it may make a new Backend on every call, which would be opened anew.
+        with self._lock:
+            offering = self.manager.hook.crosstie_backends.get_hookimpls()
+            self._offered = {each: self._offered.get(each) or self._ask(each) for each in offering}
+            found = [each for offered in self._offered.values() for each in offered if isinstance(each, Backend)]
         return sorted(found, key=lambda backend: (-backend.priority, backend.name))
 
     def open(self, backend: Backend) -> Sequence[Device] | str:

@@ -1,10 +1,15 @@
 """Nodes of users' own graphs. The catalogue lists none: the check on first use makes them."""
 
 from crosstie.conformance import attachments
-from crosstie.conformance.bench import Bench
+from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.catalogue import case
+from crosstie.core.errors import TraceError
 
 
 @case("nodes of graphs", "Programs", ())
 def node(bench: Bench, op: str = "", digest: str = "") -> None:
-    attachments.get(digest).build(bench)
+    try:
+        attachments.get(digest).build(bench)
+    except (ValueError, IndexError, TraceError) as error:
+        # The user's program must not stop because the check cannot make up operands for it.
+        raise Declined(f"no operands could be made for it: {error}") from None

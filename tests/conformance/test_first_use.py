@@ -46,7 +46,8 @@ def test_a_script_without_a_guard_survives_a_crashing_kernel_and_remembers(plant
     first, second = (
         subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True) for _ in "12"
     )
-    assert first.stdout == "[1 3 6]\nTrue False\n" and "op:cumsum is disabled" in first.stderr
+    assert first.stdout == "[1 3 6]\nTrue False\n", first.stderr
+    assert "op:cumsum is disabled" in first.stderr
     assert (second.stdout, second.stderr) == ("[1 3 6]\nFalse False\n", "")
 
 
