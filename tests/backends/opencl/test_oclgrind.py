@@ -10,6 +10,7 @@ import pytest
 from tests.support.devices import require_device
 
 pytestmark = pytest.mark.slow
+QUICK_SUITE = ("-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process")
 LAYER_WITH_THE_SHAPES_OF_A_GPU = """
 from dataclasses import replace
 import numpy as np
@@ -47,8 +48,14 @@ def complaints(tmp_path, *arguments):
     return log.read_text()
 
 
+@pytest.mark.peer
 def test_it_is_silent_on_the_quick_suite(tmp_path):
-    assert complaints(tmp_path, "-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process") == ""
+    """Interpreting all of it takes more than ten minutes."""
+    assert complaints(tmp_path, *QUICK_SUITE) == ""
+
+
+def test_it_is_silent_on_the_fused_kernels_and_integer_functions(tmp_path):
+    assert complaints(tmp_path, *QUICK_SUITE, "-k", "rules !weights", "-k", "function/ dtype=i32") == ""
 
 
 def test_it_is_silent_on_the_shapes_of_a_gpu(tmp_path):
