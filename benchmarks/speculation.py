@@ -133,8 +133,8 @@ def strided_copies(device: ct.Device, shape: tuple[int, ...], rounds: int) -> No
         for _ in range(copies):
             cache[:, : DEPTH + 1] = latest
 
-    disabled: list[ct.Disabled] = []
-    for _ in range(2):
+    pitched = [ct.Disabled(frozenset({"op:copy", f"kernel:{name}"}), "timed apart") for name in ("pitched", "vector")]
+    for disabled in ([], pitched):
         run, times = ct.jit(store, device, disable=disabled), []
         for _ in range(rounds):
             start = time.perf_counter()
@@ -142,7 +142,6 @@ def strided_copies(device: ct.Device, shape: tuple[int, ...], rounds: int) -> No
             times.append((time.perf_counter() - start) / copies)
         kernel = run.plan().splits[0].nodes[0].kernel
         print(f"copying 4 x {DEPTH + 1} x {list(shape)} by kernel {kernel}: {statistics.median(times) * 1e6:.1f} us")
-        disabled.append(ct.Disabled(frozenset({"op:copy", f"kernel:{kernel}"}), "to time the next kernel"))
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 usage: splitting.py MODELS [sync] [budget]     MODELS is a folder of files from random_gguf.py, named SHAPE-TYPE.gguf
 """
 
+import gc
 import os
 import statistics
 import sys
@@ -36,6 +37,7 @@ def compare_sync(models):
 def compare_with_parts(models):
     path, (gpu, cpu) = models / "llama-8b-Q8_0.gguf", ct.find_devices("cuda,cpu")
     alone = {device: bench(load(path, device), 0, 16, repeats=3)["tg"] for device in (gpu, cpu)}
+    gc.collect()  # an engine holds its memory until it is collected
     free = gpu.free_memory()
     engine = load(path, [gpu, cpu], budgets={gpu: BUDGET})
     rates, model = bench(engine, 512, 16, repeats=3), engine.session.model
