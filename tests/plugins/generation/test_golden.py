@@ -18,8 +18,6 @@ PROMPTS, REPLIES = ([case[key] for case in GOLDEN["cases"]] for key in ("prompt_
 def test_golden_tokens(device):
     """Drivers that imitate a GPU, and the reference, get one short case."""
     short = device == "reference" or require_device(device).info.software
-    if short and device == "vulkan":
-        pytest.skip("a whole model takes lavapipe over a minute; tests/test_split_models.py gives it a layer")
     cases, tokens = (1, 4) if short else (len(PROMPTS), 32)
     engine = load(GOLDEN["model"], device, ctx=1024, strict=True)
     assert finish(engine, PROMPTS[:cases], tokens) == [reply[:tokens] for reply in REPLIES[:cases]]
