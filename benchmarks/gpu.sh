@@ -21,10 +21,15 @@ models() {
 part_suite() {
     local started=() failed=0
     for device in cuda vulkan opencl; do
-        CROSSTIE_CUDA_STREAMS=2 crosstie conform --device $device -j $((JOBS / 3 + 1)) --out "$RESULTS/certificates/$device.json" &
+        CROSSTIE_CUDA_STREAMS=2 crosstie conform --device $device -j $((JOBS / 3 + 1)) &
         started+=($!)
     done
     for process in "${started[@]}"; do wait "$process" || failed=1; done
+    # The matrix's rates need the GPU to themselves.
+    for device in cuda vulkan opencl; do
+        CROSSTIE_CUDA_STREAMS=2 crosstie conform --device $device -k speed -j 1 --out "$RESULTS/certificates/$device.json" ||
+            failed=1
+    done
     return $failed
 }
 
