@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
@@ -23,7 +24,7 @@ def is_prompt(node: Node) -> bool:
 
 
 def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
-    if not target.dialect.grouped or target.threads < _THREADS:
+    if not target.dialect.grouped or max(target.threads, target.thread_limit) < _THREADS:
         return Refusal(f"the kernel needs groups of {_THREADS} threads")
     if node.inputs[0].shape[3] > MAX_HEAD_SIZE:
         return Refusal(f"the kernel holds heads of at most {MAX_HEAD_SIZE} elements")
@@ -39,6 +40,7 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
     span: dict[str, Any] = {"context": keys.shape[1], "window": min(node.op.window, 2**31 - 1), "splits": splits}
 
+    target = replace(target, threads=_THREADS)
     scratch, builder = Scratch(), Builder(target, _THREADS)
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
     partials = scratch.take((sequences * tokens * heads, splits, size), f32)

@@ -69,6 +69,8 @@ class Target:
     dialect: Dialect
     threads: int = 256
     """The most threads that a group should have: a power of two, of at least 32."""
+    thread_limit: int = 0
+    """The most that a group can have, where that is more. It is for kernels that cannot do with fewer."""
     subgroup: int = 0
     """How many adjacent threads can exchange values without a barrier. 0: none can."""
     shared_bytes: int = 16 << 10

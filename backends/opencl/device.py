@@ -43,6 +43,7 @@ def _target(device: cl.Device) -> Target:
     return Target(
         OpenCL(ptx=ptx),
         threads=threads,
+        thread_limit=device.max_work_group_size,
         # The size of a subgroup is settled when a kernel is compiled, and the collectives ask for it there.
         subgroup=32 if ptx else 1 if shuffles else 0,
         shared_bytes=min(device.local_mem_size - 64, 48 << 10),
