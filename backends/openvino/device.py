@@ -39,6 +39,7 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP,
             "PERFORMANCE_HINT": "LATENCY",
             "ENABLE_CPU_PINNING": False,
+            "TBB_PARTITIONER": "STATIC",  # a decode step is many small ops, too short to gain from work stealing
             "CPU_DENORMALS_OPTIMIZATION": False,
         }
         if threads := os.environ.get("CROSSTIE_THREADS", "").strip():
