@@ -1,6 +1,6 @@
-"""Times the generator's kernels on one device: pitched copies, sampling, and the products of a decoder layer.
+"""Times the generator's kernels on one device: sampling, and the products of a decoder layer.
 
-usage: kernels.py DEVICE [copies] [sampling] [products]
+usage: kernels.py DEVICE [sampling] [products]
 """
 
 import sys
@@ -14,10 +14,8 @@ from random_gguf import Q, matrix
 
 import crosstie as ct
 from crosstie.core.device import Device, Partition, Region
-from crosstie.core.graph import Node, Storage, View
-from crosstie.core.ops import Copy
+from crosstie.core.graph import Node, Storage
 
-COPIES = [(4, 524_288), (16, 524_288), (4, 24_576), (4096, 1024), (32_768, 64), (32_768, 4)]
 VOCABULARY = 151_936
 WIDTH, HIDDEN, KEYS, LAYERS = 4096, 14336, 1024, 4
 
@@ -45,14 +43,6 @@ def microseconds(device: Device, nodes: Sequence[Node], repeats: int) -> float:
 def nodes_of(device: Device, function: Callable[..., Any], *shapes: tuple[int, ...]) -> Sequence[Node]:
     arrays = [np.zeros(shape, np.float32) for shape in shapes]
     return ct.jit(function, device, strict=True, certified=False).plan(*arrays).graph.nodes
-
-
-def copies(device: Device) -> None:
-    for rows, width in COPIES:
-        source = View.temporary((rows, width), ct.f32)
-        node = Node(Copy(), (source,), (View.temporary((rows, 2 * width), ct.f32)._replace(shape=source.shape),))
-        times = {name: microseconds(device, [replace(node, kernel=name)], 100) for name in device.kernels(node)}
-        print(f"copy {rows} x {width}:", ", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
 
 
 def sampling(device: Device) -> None:
@@ -112,7 +102,7 @@ def products(device: Device) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (copies, sampling, products)}
+    parts = {part.__name__: part for part in (sampling, products)}
     if len(sys.argv) < 2 or not parts.keys() >= set(sys.argv[2:]):
         sys.exit(__doc__)
     for name in sys.argv[2:] or parts:
