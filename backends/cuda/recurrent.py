@@ -20,6 +20,7 @@ def _builder(op: Recurrent, state: Sequence[View], snapshots: View, setting: Set
     builder = Builder(setting)
     builder.define(THREADS=_THREADS, STORE=op.store, SNAPSHOTS=op.snapshots, TARGETS=snapshots.shape[0])
     builder.define(CACHE_SLOTS=cache.shape[0], CACHE_KEPT=cache.shape[1])
+    builder.define(SEQUENCES=slots.size, SHARED_ROWS=slots.size > 1 and cache.overlaps(snapshots))
     builder.views(cache=cache, slots=slots, rewind=rewind, counts=counts, early=True)
     builder.views(snapshots=snapshots)
     return builder

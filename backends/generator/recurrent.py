@@ -14,12 +14,16 @@ MAX_KEY_SIZE = 512
 _KEYS_PER_LANE = 8
 
 
-def _bind(builder: Builder, node: Node, *names: str) -> None:
+def _bind(builder: Builder, node: Node, *names: str) -> dict[str, Any]:
+    """Gives what `sequences.kernel` needs beside the arguments."""
+    cache, slots = node.inputs[-4:-2]
+    in_place = cache.overlaps(node.outputs[1])
     for name, view in zip((*names, "cache", "slots", "rewind", "counts"), node.inputs, strict=True):
         # A cache that the snapshots may overwrite must not be read as if it were constant.
-        (builder.write if name == "cache" and view.overlaps(node.outputs[1]) else builder.read)(name, view)
+        (builder.write if name == "cache" and in_place else builder.read)(name, view)
     builder.write("y", node.outputs[0])
     builder.write("snapshots", node.outputs[1])
+    return {"op": node.op, "shared_rows": in_place and slots.size > 1}
 
 
 def _refuse_convolution(node: Node, target: Target) -> Refusal | None:
@@ -28,10 +32,10 @@ def _refuse_convolution(node: Node, target: Target) -> Refusal | None:
 
 def _convolution(node: Node, target: Target) -> Sequence[Launch]:
     builder = Builder(target, 128)
-    _bind(builder, node, "x", "taps")
+    context = _bind(builder, node, "x", "taps")
     sequences, tokens, channels = node.inputs[0].shape
     items = sequences * ceil_div(tokens, MAX_TAPS) * channels
-    return [builder.launch("causal_conv", ceil_div(items, builder.threads), op=node.op, stretch=MAX_TAPS)]
+    return [builder.launch("causal_conv", ceil_div(items, builder.threads), stretch=MAX_TAPS, **context)]
 
 
 def _refuse_delta(node: Node, target: Target) -> Refusal | None:
@@ -42,7 +46,7 @@ def _refuse_delta(node: Node, target: Target) -> Refusal | None:
 
 def _delta(node: Node, target: Target) -> Sequence[Launch]:
     builder = Builder(target, 128)
-    _bind(builder, node, "q", "keys", "v", "gate", "beta")
+    context = _bind(builder, node, "q", "keys", "v", "gate", "beta")
     q, keys, v, gate, _, cache = node.inputs[:6]
     key_size, (sequences, _, heads, size) = q.shape[3], v.shape
     lanes = min(power_of_two(ceil_div(key_size, _KEYS_PER_LANE)), target.subgroup or 1)
@@ -50,13 +54,7 @@ def _delta(node: Node, target: Target) -> Sequence[Launch]:
     views = {"q": q, "keys": keys, "gate": gate, "cache": cache, "snapshots": node.outputs[1]}
     whole = {name: key_size == 4 * lanes * quads and aligned(view) for name, view in views.items()}
     per_sequence = ceil_div(heads * size * lanes, builder.threads)
-    context: dict[str, Any] = {
-        "op": node.op,
-        "lanes": lanes,
-        "quads": quads,
-        "whole": whole,
-        "per_sequence": per_sequence,
-    }
+    context |= {"lanes": lanes, "quads": quads, "whole": whole, "per_sequence": per_sequence}
     return [builder.launch("gated_delta", sequences * per_sequence, **context)]
 
 

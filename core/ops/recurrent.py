@@ -6,7 +6,8 @@ from 0 to all, are real: the others change no state, and their outputs are zeros
 
 The second output is [sequences, snapshots, ...]. Snapshot s is the state after max(count - s, 0) tokens. With `store`,
 which only a rule sets, that output is instead a [slots, snapshots, ...] view of a cache, often the one being read,
-and a sequence writes the row of its slot, or nothing when the slot is outside it.
+and a sequence writes the row of its slot, or nothing when the slot is outside it. Every sequence still starts from
+the cache as it was before the step, even when its slot is clamped to a row that another one writes.
 """
 
 import math

@@ -25,7 +25,7 @@ static int find_sequence(const State *state, i64 store, i64 turn, Sequence *sequ
     *sequence = (Sequence){index, clamp(index_at(&state->counts, index, 0), state->y.shape[1] + 1),
                            rewind < 0 ? 0 : at(cache, clamp(slot, cache->shape[0]), clamp(rewind, cache->shape[1]), 0),
                            inside ? at(&state->snapshots, row, 0, 0) : 0};
-    return inside == turn / state->y.shape[0];
+    return (slot == clamp(slot, cache->shape[0])) == turn / state->y.shape[0];
 }
 
 // Snapshots [*first, the result) are the state after `done` tokens.

@@ -1,5 +1,6 @@
 // The gated delta rule. The rows of a head's state are independent: a team of LANES keeps one in registers from the
 // first token to the last. The block brings SPAN tokens at a time into shared memory, with their L2 norms.
+#include "sequences.cuh"
 
 constexpr int QUADS = KEY_SIZE / 4 / LANES, TEAMS = THREADS / LANES;
 constexpr int PARTS = divide_up(SIZE, TEAMS), GATES = CHANNEL_GATES ? KEY_SIZE : 4;
@@ -81,18 +82,14 @@ struct Incoming {
     }
 };
 
-KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
+DEVICE void recur(const Arguments& a, const Sequence& taken) {
     Shared& shared = as<Shared>(shared_memory());
-    int first_row = blockIdx.x % PARTS * TEAMS, head = blockIdx.x / PARTS % HEADS,
-        sequence = blockIdx.x / PARTS / HEADS;
-    int slot = a.slots(sequence), rewind = a.rewind(sequence), count = clamp(a.counts(sequence), 0, TOKENS);
-    int target = STORE ? slot : sequence, team = threadIdx.x / LANES, row = first_row + team;
+    int first_row = blockIdx.x % PARTS * TEAMS, head = blockIdx.x / PARTS % HEADS;
+    int sequence = taken.index, count = taken.count, team = threadIdx.x / LANES, row = first_row + team;
     Row state = {};
-    if (rewind >= 0 && row < SIZE)
-        load_row(state, &a.cache(clamp(slot, 0, CACHE_SLOTS - 1), min(rewind, CACHE_KEPT - 1), head, row, 0));
+    if (taken.reads() && row < SIZE) load_row(state, &a.cache(taken.source(), taken.rewind, head, row, 0));
     auto keep = [&](int snapshot) {
-        if (target >= 0 && target < TARGETS && row < SIZE)
-            store_row(&a.snapshots(target, snapshot, head, row, 0), state);
+        if (taken.writes() && row < SIZE) store_row(&a.snapshots(taken.target(), snapshot, head, row, 0), state);
     };
     auto advance = [&](int token) {
         Row q, k, decay;
@@ -130,4 +127,8 @@ KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
         }
     }
     for (int token = count; token < TOKENS; token++) give(token, 0.0f);
+}
+
+KERNEL(THREADS, 1) gated_delta(ARGUMENTS) {
+    each_taken(a, blockIdx.x / PARTS / HEADS, [&](const Sequence& taken) { recur(a, taken); });
 }

@@ -190,7 +190,8 @@ def test_a_write_after_the_attention_is_not_moved_before_it(device, rng):
 
 
 @pytest.mark.parametrize(("tokens", "size", "gates", "snapshots"), [(1, 128, 1, 1), (4, 32, 32, 4), (37, 16, 1, 2)])
-def test_delta_layer(device, rng, tokens, size, gates, snapshots):
+@pytest.mark.parametrize("borrowing", [False, True], ids=["padding", "outside-slots"])
+def test_delta_layer(device, rng, tokens, size, gates, snapshots, borrowing):
     channels = 8 * size
     taps, norm = ct.constant(normal(rng, channels, 4)), ct.constant(normal(rng, size))
 
@@ -211,7 +212,9 @@ def test_delta_layer(device, rng, tokens, size, gates, snapshots):
         normal(rng, 3, tokens, 4, size),
         normal(rng, 3, 4, 3, channels),
         normal(rng, 3, 4, 4, size, size),
-        *np.array([[2, -1, 1], [3, 0, -1], [tokens, 0, (tokens + 1) // 2]], np.int32),
+        np.int32([0, -1, 5] if borrowing else [2, -1, 1]),
+        np.int32([3, 0, 1 if borrowing else -1]),
+        np.int32([tokens, tokens * borrowing, (tokens + 1) // 2]),
     ]
     kernels = ["channel_conv", "register_delta", "short_norm"]
     fused = check(device, layer, *arguments, kernels=kernels, tolerance=1e-4)
