@@ -15,7 +15,10 @@ from crosstie.core.ops import CachedAttention
 
 CELL_STEP = 64
 """A window grows in steps, since OpenVINO prepares its kernels again whenever a shape changes."""
+RUNS = 8
+"""A window's length is a multiple of this, so that its cells can be shared among threads."""
 MAX_SPREAD_QUERIES = 16
+MAX_TOKENS_IN_RUNS = 8
 _HIDDEN = -3e38
 
 
@@ -60,7 +63,8 @@ class Window:
             earliest = positions.min(axis=1, where=positions >= 0, initial=self.context - 1)
             starts = np.maximum(earliest + 1 - self.width, 0) // CELL_STEP * CELL_STEP
         needed = max(int((np.minimum(positions.max(axis=1), self.context - 1) - starts).max()), 0) + 2
-        length = max(min(-(-needed // CELL_STEP) * CELL_STEP, self.context - int(starts[0])), needed)
+        room = (self.context - int(starts[0])) // RUNS * RUNS
+        length = max(min(-(-needed // CELL_STEP) * CELL_STEP, room), -(-needed // RUNS) * RUNS)
         cells = starts[:, None] + np.arange(length)
         seen = _visible(cells, positions, self.width) & (cells < self.context)[:, None]
         bounds = np.array([slots, starts, np.full(len(slots), length)], np.int32)[..., None]
@@ -136,32 +140,52 @@ def _places(window: Window, ids: Value, rows: int, first: Any, pitch: int) -> tu
     return places, reshape(inside, (sequences, count, 1, 1))
 
 
-def _attend(q: Value, keys: Value, values: Value, seen: Value, memory: Memory) -> Value:
-    """q is [sequences, tokens, key heads, group, size], the cells [sequences, length, key heads, size]."""
+def _attend(q: Value, keys: Value, values: Value, seen: Value, runs: int, memory: Memory) -> Value:
+    """q is [sequences, tokens, key heads, group, size], the cells [sequences, length, key heads, size].
+
+    The products take the cells in `runs` equal runs. OpenVINO shares out an op's outer axis, so each thread then reads
+    the cells that it has just widened, which may otherwise lie in another core's cache.
+    """
     sequences, tokens, key_heads, group, size = shape = shape_of(q)
     is_spread = tokens * key_heads * group <= MAX_SPREAD_QUERIES
     repeats = key_heads * group if is_spread else group
+    rows = (tokens * repeats,) if is_spread else (key_heads, tokens * group)
 
     def per_query() -> Value:
-        rows = op.gather(seen, integers(np.arange(tokens).repeat(repeats)), integers(1)) if tokens > 1 else seen
-        return rows if is_spread else op.unsqueeze(rows, integers(1))
+        each = op.gather(seen, integers(np.arange(tokens).repeat(repeats)), integers(1)) if tokens > 1 else seen
+        return each if is_spread else op.unsqueeze(each, integers(1))
 
-    def weights(queries: Value, cells: Value) -> Value:
+    def mixed(scores: Value, cells: Value) -> Value:
+        """Of scores [sequences, *rows, length] and cells whose first axis counts the runs of every sequence."""
         mask = memory.once((id(seen), repeats, is_spread), per_query)
-        return op.softmax(op.select(mask, op.matmul(queries, cells, False, True), floats(_HIDDEN)), -1)
+        weights = op.softmax(op.select(mask, scores, floats(_HIDDEN)), -1)
+        if runs == 1:
+            return op.matmul(weights, cells, False, False)
+        order = [len(rows), *range(len(rows)), len(rows) + 1]
+        weights = op.transpose(reshape(weights, (*rows, runs, -1)), integers(order))
+        return op.reduce_sum(op.matmul(weights, cells, False, False), integers(0))
 
     if is_spread:
         # With zeros for the other heads, a few queries can read whole cells, which saves transposing the cache.
-        own = ov.op.Constant(np.eye(key_heads, dtype=bool).reshape(1, key_heads, 1, key_heads, 1))
+        own, width = (
+            ov.op.Constant(np.eye(key_heads, dtype=bool).reshape(1, key_heads, 1, key_heads, 1)),
+            key_heads * size,
+        )
         queries = op.select(own, reshape(q, (-1, key_heads, group, 1, size)), floats(0))
-        keys, values = (reshape(cells, (sequences, -1, key_heads * size)) for cells in (keys, values))
-        mixed = op.matmul(weights(reshape(queries, (sequences, -1, key_heads * size)), keys), values, False, False)
+        scores = op.matmul(*(reshape(each, (sequences, -1, width)) for each in (queries, keys)), False, True)
+        every = reshape(mixed(scores, reshape(values, (sequences * runs, -1, width))), (sequences, -1, size))
         wanted = np.arange(tokens * repeats) * key_heads + np.arange(tokens * repeats) // group % key_heads
-        return reshape(op.gather(reshape(mixed, (sequences, -1, size)), integers(wanted), integers(1)), shape)
-    queries = reshape(op.transpose(q, integers([0, 2, 1, 3, 4])), (sequences, key_heads, tokens * group, size))
-    keys, values = (op.transpose(cells, integers([0, 2, 1, 3])) for cells in (keys, values))
-    mixed = op.matmul(weights(queries, keys), values, False, False)
-    return op.transpose(reshape(mixed, (sequences, key_heads, tokens, group, size)), integers([0, 2, 1, 3, 4]))
+        return reshape(op.gather(every, integers(wanted), integers(1)), shape)
+    queries = reshape(op.transpose(q, integers([0, 2, 1, 3, 4])), (sequences, *rows, size))
+    keys, values = (
+        op.transpose(reshape(cells, (sequences * runs, -1, key_heads, size)), integers([0, 2, 1, 3]))
+        for cells in (keys, values)
+    )
+    scores = op.matmul(queries, keys, False, True)
+    if runs > 1:
+        scores = reshape(op.transpose(scores, integers([1, 2, 0, 3])), (1, *rows, -1))
+    by_head = reshape(mixed(scores, values), (sequences, key_heads, tokens, group, size))
+    return op.transpose(by_head, integers([0, 2, 1, 3, 4]))
 
 
 def parameters_of(*values: Value) -> list[Value]:
@@ -199,13 +223,15 @@ def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -
     windowed = _can_be_windowed(keys, memory) and _can_be_windowed(values, memory)
     if windowed and (window := memory.once(("window", key), new_window)):
         seen, caches = window.seen, [_live_cells(cache, window, memory) for cache in (keys, values)]
+        # Several sequences are shared out as they are, and a prompt has too many scores to reorder.
+        runs = RUNS if q.shape[0] == 1 and q.shape[1] <= MAX_TOKENS_IN_RUNS else 1
     else:
+        runs = 1
         chosen, seen = scalars.clamp(memory.load(slots), slot_count), memory.once(("mask", key), whole_mask)
         caches = [op.gather(memory.load(cache), chosen, integers(0)) for cache in (keys, values)]
     scaled = op.multiply(memory.load(q), floats(node.op.scale))
-    mixed = _attend(
-        reshape(scaled, (*q.shape[:2], key_heads, q.shape[2] // key_heads, size)), caches[0], caches[1], seen, memory
-    )
+    grouped = reshape(scaled, (*q.shape[:2], key_heads, q.shape[2] // key_heads, size))
+    mixed = _attend(grouped, caches[0], caches[1], seen, runs, memory)
     sees = memory.once(
         (id(seen), "any"), lambda: reshape(op.reduce_logical_or(seen, integers(2)), (*q.shape[:2], 1, 1))
     )

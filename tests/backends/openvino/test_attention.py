@@ -31,6 +31,7 @@ def arguments(rng, slots, starts, tokens):
     [
         (1, 1, 0, False, ct.f16, True),
         (1, 3, 5, True, ct.bf16, True),
+        (1, 5, 70, False, ct.f16, True),
         (1, 9, 0, False, ct.f16, True),
         (2, 1, 70, False, ct.f32, True),
         (3, 6, 0, True, ct.f16, True),
