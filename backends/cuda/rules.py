@@ -1,31 +1,24 @@
 """The rules that bring a transformer layer down to five launches, and a delta-net layer to seven."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstie.backends.cuda.ops import VALUE, AttentionStep, Finished, NormedDelta
+from crosstie.backends.generator.rope import attention_layer_example
 from crosstie.core import functions as fn
-from crosstie.core.dtypes import f16, f32
+from crosstie.core.dtypes import f32
 from crosstie.core.expr import arg
 from crosstie.core.graph import Node, Shape, View
 from crosstie.core.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
-from crosstie.core.ops.attention import cached_attention, rope
 from crosstie.core.ops.norms import l2_norm, rms_norm
 from crosstie.core.ops.recurrent import gated_delta
 from crosstie.core.rules import Example, Proposal, Replace, Surroundings, rule
-from crosstie.core.tensor import Tensor, constant, scatter
+from crosstie.core.tensor import Tensor, constant
 
 
-def _example(function: Any, *shapes: Shape, halves: int = 0) -> Example:
-    """The last `halves` arguments are f16."""
-
-    def example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
-        types = [f32] * (len(shapes) - halves) + [f16] * halves
-        return function, [rng.normal(0, 0.5, s).astype(t.stored_as) for s, t in zip(shapes, types, strict=True)]
-
-    return example
+def _example(function: Any, *shapes: Shape) -> Example:
+    return lambda rng: (function, [rng.normal(0, 0.5, shape).astype(np.float32) for shape in shapes])
 
 
 def _made_by(kind: type, view: View, graph: Surroundings) -> Node | None:
@@ -80,21 +73,7 @@ def _step(node: Node, key_write: Node, value_write: Node, graph: Surroundings, n
     return Replace([*dict.fromkeys(q.nodes + k.nodes), key_write, value_write, node], [step])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    positions, cells = constant([[17, 18, -1]]), constant([41, 42, -1])
-    q, k = (rope(rms_norm(x, weight), table, positions) for x in (q, k))
-    for cache, rows in ((keys, k), (values, v)):
-        scatter(cache.reshape(48, 2, 64), cells, rows.reshape(3, 2, 64))
-    return cached_attention(q, keys, values, constant([1]), positions)
-
-
-_NEW_ROWS, _CACHE = (1, 3, 2, 64), (2, 24, 2, 64)
-
-
-@rule(
-    CachedAttention,
-    example=_example(_attend, (1, 3, 4, 64), _NEW_ROWS, _NEW_ROWS, (64,), (24, 16, 2), _CACHE, _CACHE, halves=2),
-)
+@rule(CachedAttention, example=attention_layer_example)
 def rope_and_write_into_attention(node: Node, graph: Surroundings) -> Proposal:
     key_write, value_write = (_write_before(node, cache, graph) for cache in node.inputs[1:3])
     if not (key_write and value_write) or key_write is value_write:

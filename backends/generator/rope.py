@@ -114,20 +114,20 @@ def _joined(q: _Chain, key_write: Node, value_write: Node, graph: Surroundings) 
 
 
 def _layer(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    positions, cells = constant([[3, 4, -1]]), constant([11, 12, -1])
+    positions, cells = constant([[17, 18, -1]]), constant([41, 42, -1])
     q, k = (rope(rms_norm(x, weight), table, positions) for x in (q, k))
     for cache, rows in ((keys, k), (values, v)):
-        scatter(cache.reshape(16, 2, 64), cells, rows.reshape(3, 2, 64))
+        scatter(cache.reshape(48, 2, 64), cells, rows.reshape(3, 2, 64))
     return cached_attention(q, keys, values, constant([1]), positions)
 
 
-def _example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
-    shapes = [(1, 3, 4, 64), (1, 3, 2, 64), (1, 3, 2, 64), (64,), (8, 16, 2), (2, 8, 2, 64), (2, 8, 2, 64)]
+def attention_layer_example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
+    shapes = [(1, 3, 4, 64), (1, 3, 2, 64), (1, 3, 2, 64), (64,), (24, 16, 2), (2, 24, 2, 64), (2, 24, 2, 64)]
     types = [f32] * 5 + [f16] * 2
     return _layer, [rng.normal(0, 0.5, shape).astype(t.stored_as) for shape, t in zip(shapes, types, strict=True)]
 
 
-@rule(CachedAttention, example=_example)
+@rule(CachedAttention, example=attention_layer_example)
 def rope_into_cache(node: Node, graph: Surroundings) -> Proposal:
     q = _chain(node.inputs[0], graph)
     if q is None:
