@@ -89,7 +89,8 @@ def indexed(view: View, key: Any) -> View:
         except (TypeError, ValueError):
             raise TraceError(f"cannot index with {part!r}; use integers, slices of them, or arrays") from None
         if isinstance(chosen, range):
-            axes.append((len(chosen), stride * chosen.step))
+            # A step that is never taken may be too large for a kernel's integers.
+            axes.append((len(chosen), stride * chosen.step if len(chosen) > 1 else stride))
             chosen = chosen.start if chosen else 0
         offset += chosen * stride
     return View(view.storage, view.dtype, tuple(n for n, _ in axes), tuple(s for _, s in axes), offset)

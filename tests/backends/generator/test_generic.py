@@ -30,6 +30,10 @@ def test_functions_are_accurate_over_the_whole_range(device):
     agree(device, lambda x: [ct.sin(x), ct.cos(x)], x.astype(np.float32), rtol=1e-6, atol=1e-8)
 
 
+def test_a_step_that_is_never_taken_may_be_of_any_size(device):
+    agree(device, lambda x: [ct.softmax(x[:, :: 2**31]), ct.cumulative_sum(x[:: -(2**70)], axis=1)], normal(3, 4))
+
+
 def test_powers_follow_numpy(device):
     values = np.float32([0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 7.25, 33, np.inf, -np.inf, np.nan])
     agree(device, lambda x: [ct.pow(x[:, None], x)], values, atol=1e-37)
