@@ -17,6 +17,8 @@ from crosstie.core.ops import Copy
 
 MEASURED_BYTES = range(1 << 18, 1 << 28)
 """A smaller copy costs one launch whichever way it goes, and a larger one would take too much memory to try."""
+MOST_DRIVER_ROWS = 8192
+"""Drivers pay for each row, so with more of them even trying takes long."""
 _REPEATS, _TRIALS = 16, 3
 
 
@@ -73,7 +75,8 @@ def _seconds(device: Device, node: Node, regions: dict[Storage, Region], repeats
 
 def fastest(device: Device, node: Node, kernels: Sequence[str]) -> str:
     """Which of the device's kernels runs a pitched copy soonest. It is timed once, on memory of its own."""
-    sizes = [view.span[1] - view.span[0] for view in node.views]
+    sizes, blocks = [view.span[1] - view.span[0] for view in node.views], pitched(node)
+    kernels = [name for name in kernels if name != "driver" or (blocks and blocks.rows <= MOST_DRIVER_ROWS)]
     if len(kernels) == 1 or node.inputs[0].nbytes not in MEASURED_BYTES or max(sizes) not in MEASURED_BYTES:
         return kernels[0]
     views = [

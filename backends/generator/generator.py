@@ -1,6 +1,7 @@
 """What a backend calls: the kernels that a node can have, their launches, and where their arguments lie."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from crosstie.backends.generator import (
 )
 from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.capabilities import Refusal
+from crosstie.core.capabilities import FASTEST_COPY, Refusal
 from crosstie.core.device import Buffer, Device, Partition
 from crosstie.core.graph import PLAIN, Constant, Node, Storage
 from crosstie.core.rules import Rule
@@ -28,6 +29,8 @@ from crosstie.core.rules import Rule
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES
+_MOST_SCRATCH_PER_ELEMENT = 512
+"""In bytes, for each element of a node's first input or of an output. Split attention takes the most."""
 
 
 class Bound(NamedTuple):
@@ -61,7 +64,7 @@ class Generator:
         self._variants = (*variants, *tuned, *GENERIC)
         self.rules = TUNED_RULES if target.dialect.grouped else ()
         self._built: dict[tuple[Any, ...], list[tuple[Launch, list[int | None]]]] = {}
-        self._scratch: Buffer | None = None
+        self._scratch: Callable[[], Buffer | None] = lambda: None
 
     @cached_property
     def prelude(self) -> str:
@@ -79,11 +82,21 @@ class Generator:
             return Refusal("its indices do not fit in 32 bits")
         if any(view.span[1] - view.span[0] > self.target.max_span for view in node.views):
             return Refusal(f"an operand covers more than {self.target.max_span:,} bytes")
-        answers = [(v.name, v.refuse(node, self.target)) for v in self._variants if isinstance(node.op, v.op)]
+        answers = [(v.name, self._refusal(v, node)) for v in self._variants if isinstance(node.op, v.op)]
         names = list(dict.fromkeys(name for name, refusal in answers if refusal is None))
         if dialect.grouped and copies.pitched(node):
-            return ["pitched", *self.copy_kernels(node)]
+            return [FASTEST_COPY, *self.copy_kernels(node)]
         return names or (answers and answers[-1][1]) or Refusal(f"it has no kernel for {node.op.name}")
+
+    def _refusal(self, variant: Variant, node: Node) -> Refusal | None:
+        refusal, limit = variant.refuse(node, self.target), self.target.max_span
+        sizes = (view.size for view in (*node.inputs[:1], *node.outputs) if not view.dtype.quantised)
+        # Building costs too much to do for every question.
+        if refusal is None and max(sizes, default=0) * _MOST_SCRATCH_PER_ELEMENT > limit:
+            needed = _scratch_bytes(variant.build(replace(node, kernel=variant.name), self.target))
+            if needed > limit:
+                return Refusal(f"it needs {needed:,} bytes of scratch memory, and can have {limit:,}")
+        return refusal
 
     def copy_kernels(self, node: Node) -> list[str]:
         """The ways to run a pitched copy, in the order of their usual speed."""
@@ -91,8 +104,8 @@ class Generator:
         return names + ["driver"] * self._driver_copies
 
     def settled(self, node: Node) -> Node:
-        """The node, with the kernel "pitched" replaced by the one that is fastest for it on this device."""
-        if node.kernel != "pitched":
+        """The node, with FASTEST_COPY replaced by the kernel that is fastest for it on this device."""
+        if node.kernel != FASTEST_COPY:
             return node
         return replace(node, kernel=copies.fastest(self.device, node, self.copy_kernels(node)))
 
@@ -106,8 +119,7 @@ class Generator:
         )
         if key not in self._built:
             built = self._variant(node).build(node, self.target)
-            views = (argument.view for launch in built for argument in launch.arguments)
-            scratch_bytes = max((view.span[1] for view in views if view.storage is SCRATCH), default=0)
+            scratch_bytes = _scratch_bytes(built)
             # Kept without its storages, whose memory it would otherwise hold.
             self._built[key] = [
                 (
@@ -135,10 +147,12 @@ class Generator:
         return bounds
 
     def _scratch_for(self, nbytes: int) -> Buffer:
-        # A device is one queue, so all nodes can share it.
-        if self._scratch is None or self._scratch.nbytes < nbytes:
-            self._scratch = self.device.allocate(max(nbytes, 1 << 16))
-        return self._scratch
+        # A device is one queue, so all nodes can share it. It goes with the last executable that uses it.
+        buffer = self._scratch()
+        if buffer is None or buffer.nbytes < nbytes:
+            buffer = self.device.allocate(max(nbytes, 1 << 16))
+            self._scratch = weakref.ref(buffer)
+        return buffer
 
     def _variant(self, node: Node) -> Variant:
         named = (each for each in self._variants if each.name == node.kernel and isinstance(node.op, each.op))
@@ -154,6 +168,11 @@ class Generator:
         if layout == planes.PLANES:
             return planes.prepare(self.device, constant)
         return Device.prepare(self.device, constant, layout)
+
+
+def _scratch_bytes(launches: Sequence[Launch]) -> int:
+    views = (argument.view for launch in launches for argument in launch.arguments)
+    return max((view.span[1] for view in views if view.storage is SCRATCH), default=0)
 
 
 def _moved(launch: Launch, storages: Sequence[Storage]) -> Launch:

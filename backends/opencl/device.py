@@ -50,13 +50,15 @@ def _target(device: cl.Device) -> Target:
         units=device.max_compute_units,
         integer_dot=ptx,
         software=software,
+        max_span=device.max_mem_alloc_size,
     )
 
 
 def _options(device: cl.Device, target: Target) -> list[str]:
     options = ["-w"]
     if target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split():
-        options.append("-cl-std=CL{}.{}".format(*_version(device.version)))
+        # The language has no versions 2.1 and 2.2.
+        options.append(f"-cl-std=CL{max(_version(device.version)[0], 2)}.0")
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options
@@ -119,6 +121,7 @@ class OpenCLDevice(Device):
         return self.queue.pinned(nbytes)
 
     def free_memory(self) -> int:
+        self.queue.check()
         return self.queue.free_bytes()
 
     def upload(self, source: Bytes, target: Region, *, blocking: bool = True) -> None:
@@ -135,6 +138,7 @@ class OpenCLDevice(Device):
 
     def wait(self, event: Event) -> None:
         """Its only peer is itself, and its queue is in order."""
+        self.queue.check()
 
     def synchronize(self) -> None:
         self.queue.finish()

@@ -55,15 +55,30 @@ class Queue:
         # At exit the driver's threads must not be left working on memory that is about to go.
         weakref.finalize(self, _drain, self.handle)
 
+    def check(self) -> None:
+        if self._lost:
+            raise DeviceLost(self._lost)
+
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """Turns the driver's errors into ours, and remembers a lost device."""
-        if self._lost:
-            raise DeviceLost(self._lost)
+        self.check()
         try:
             yield
         except cl.Error as error:
             raise self.failure(error.code, str(error)) from None
+
+    @contextlib.contextmanager
+    def _allocating(self) -> Iterator[None]:
+        with self.guard():
+            try:
+                yield
+            except cl.Error as error:
+                if error.code != cl.status_code.OUT_OF_RESOURCES:
+                    raise
+                # This code also reports a kernel's fault, but then the queue cannot finish either.
+                self.handle.finish()
+                raise OutOfMemory(f"{self.name} is out of memory ({error})") from None
 
     def failure(self, status: int, description: str) -> DeviceError:
         if status in _FATAL:
@@ -84,7 +99,7 @@ class Queue:
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(nbytes, 1))
 
     def allocate(self, nbytes: int) -> Memory:
-        with self.guard():
+        with self._allocating():
             # Adding up the buffers costs more than a small one does.
             handle = self._create(nbytes, 0, self.free_bytes() if nbytes >> 20 else nbytes)
             # Drivers put off finding the memory until it is first used.
@@ -94,7 +109,7 @@ class Queue:
         return buffer
 
     def pinned(self, nbytes: int) -> Bytes:
-        with self.guard():
+        with self._allocating():
             handle = self._create(nbytes, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
             access = cl.map_flags.READ | cl.map_flags.WRITE
             mapped: Any = cl.enqueue_map_buffer(self.handle, handle, access, 0, (max(nbytes, 1),), np.dtype(np.uint8))  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from crosstie.core.capabilities import Capabilities, Disabled, Refusal, tags_of
+from crosstie.core.capabilities import FASTEST_COPY, Capabilities, Disabled, Refusal, tags_of
 from crosstie.core.device import Device
 from crosstie.core.graph import Node
 from crosstie.core.primitives import Copy, Fused
@@ -47,8 +47,9 @@ class Support:
             return kernels
         reasons: list[str] = []
         for kernel in kernels:
-            tags = tags_of(node, kernel) if disabled else frozenset()
-            against = [entry.reason for entry in disabled if entry.tags <= tags]
+            may_run = kernels if kernel == FASTEST_COPY and isinstance(node.op, Copy) else [kernel]
+            tags = [tags_of(node, each) for each in may_run] if disabled else []
+            against = [entry.reason for entry in disabled if any(entry.tags <= each for each in tags)]
             if not against:
                 if reasons:
                     self.passed_over[device, node.op.name, kernel] = reasons[0]

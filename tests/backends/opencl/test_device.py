@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,13 +88,36 @@ def test_too_large_an_allocation_leaves_the_device_usable():
     assert doubled(device) == [2, 4]
 
 
+@pytest.mark.parametrize("allocation", ["allocate", "pinned"])
+def test_a_driver_out_of_resources_for_a_buffer_is_out_of_memory_and_not_lost(monkeypatch, allocation):
+    device, cl = fresh(), pytest.importorskip("pyopencl")
+
+    def refuse(*arguments):
+        raise cl.RuntimeError(cl._cl._ErrorRecord(msg="", code=cl.status_code.OUT_OF_RESOURCES, routine="create"))
+
+    with monkeypatch.context() as patch, pytest.raises(ct.OutOfMemory, match="OUT_OF_RESOURCES"):
+        patch.setattr(cl, "Buffer", refuse)
+        getattr(device, allocation)(64)
+    assert doubled(device) == [2, 4]
+
+
+@pytest.mark.parametrize(("version", "language"), [("1.2", "2.0"), ("2.1", "2.0"), ("2.2", "2.0"), ("3.0", "3.0")])
+def test_subgroup_shuffles_are_compiled_as_a_language_that_exists(version, language):
+    target = replace(require_device("opencl").generator.target, subgroup=1)
+    from crosstie.backends.opencl.device import _options
+
+    handle = SimpleNamespace(version=f"OpenCL {version} x", extensions="cl_khr_subgroup_shuffle", single_fp_config=0)
+    assert f"-cl-std=CL{language}" in _options(handle, target)
+
+
 def test_a_lost_device_stays_lost(monkeypatch):
     device = fresh()
-    array = ct.asarray(np.float32([1, 2]), device=device)
+    array, event = ct.asarray(np.float32([1, 2]), device=device), device.record()
     with monkeypatch.context() as patch:
         patch.setattr("crosstie.backends.opencl.kernel._enqueue", lambda *arguments: -5)
         with pytest.raises(ct.DeviceLost):
             doubled(device)
-    for call in (device.synchronize, device.record, lambda: device.allocate(4), lambda: np.asarray(array)):
+    others = (lambda: device.allocate(4), lambda: np.asarray(array), lambda: device.wait(event))
+    for call in (device.synchronize, device.record, device.free_memory, *others):
         with pytest.raises(ct.DeviceLost):
             call()
