@@ -50,12 +50,16 @@ def complaints(tmp_path, *arguments):
 
 @pytest.mark.peer
 def test_it_is_silent_on_the_quick_suite(tmp_path):
-    """Interpreting all of it takes more than ten minutes."""
+    """Interpreting all of it takes about twenty minutes of processor time."""
     assert complaints(tmp_path, *QUICK_SUITE) == ""
 
 
 def test_it_is_silent_on_the_fused_kernels_and_integer_functions(tmp_path):
     assert complaints(tmp_path, *QUICK_SUITE, "-k", "rules !weights", "-k", "function/ dtype=i32") == ""
+
+
+def test_it_is_silent_on_state_that_changes_in_place(tmp_path):
+    assert complaints(tmp_path, *QUICK_SUITE, "-k", "store=1") == ""
 
 
 def test_it_is_silent_on_the_shapes_of_a_gpu(tmp_path):
