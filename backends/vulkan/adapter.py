@@ -64,6 +64,11 @@ class Adapter:
         return bool(self.kind == vk.VK_PHYSICAL_DEVICE_TYPE_CPU)
 
     @property
+    def limits_loops(self) -> bool:
+        """Whether it may: see `loops.py`."""
+        return self.driver.startswith("llvmpipe")
+
+    @property
     def local_heap(self) -> int:
         return next(heap for flags, heap in self.memory_types if flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
 
@@ -173,6 +178,10 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
     features = {feature for feature, there in zip(OPTIONAL_FEATURES, (*present, tile), strict=True) if there}
     memory = create("vkGetPhysicalDeviceMemoryProperties", "VkPhysicalDeviceMemoryProperties", handle)
     types = memory.memoryTypes[0 : memory.memoryTypeCount]
+    subgroup_size = min(max(32, is13.minSubgroupSize), is13.maxSubgroupSize) if subgroups else 0
+    group_sizes = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
+    if subgroups:
+        group_sizes.append(subgroup_size * is13.maxComputeWorkgroupSubgroups)
     return Adapter(
         handle,
         name,
@@ -182,14 +191,14 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         version=version,
         extensions=extensions,
         features=frozenset(features - switched_off),
-        subgroup_size=min(max(32, is13.minSubgroupSize), is13.maxSubgroupSize) if subgroups else 0,
+        subgroup_size=subgroup_size,
         matrix_tile=tile,
         queue_family=family,
         timestamp_bits=families[family].timestampValidBits,
         timestamp_seconds=limits.timestampPeriod * 1e-9,
         max_allocation=min(is11.maxMemoryAllocationSize, is13.maxBufferSize or is11.maxMemoryAllocationSize),
         push_bytes=min(limits.maxPushConstantsSize, 256),
-        max_group_size=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        max_group_size=min(group_sizes),
         shared_bytes=limits.maxComputeSharedMemorySize,
         memory_types=tuple((each.propertyFlags, each.heapIndex) for each in types),
         heaps=tuple(each.size for each in memory.memoryHeaps[0 : memory.memoryHeapCount]),

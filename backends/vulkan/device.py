@@ -8,7 +8,7 @@ from pathlib import Path
 from crosstie.backends.generator import Generator, Kernel, Launch, Target, Variant, pitched
 from crosstie.backends.generator.dialects import FOLDER as GENERATOR_FOLDER
 from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
-from crosstie.backends.vulkan import matrices, matrix_attention, matrix_linear, validation
+from crosstie.backends.vulkan import loops, matrices, matrix_attention, matrix_linear, validation
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
 from crosstie.backends.vulkan.glslang import Glslang
@@ -75,7 +75,7 @@ class VulkanDevice(Device):
             units=2 if adapter.software else _ASSUMED_UNITS,
             integer_dot="integer_dot" in features,
             software=adapter.software,
-            max_span=_MAX_SPAN,
+            max_span=min(_MAX_SPAN, adapter.max_allocation),
         )
         own = _matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
@@ -130,6 +130,7 @@ class VulkanDevice(Device):
         written = tuple(bound.written for bound in bounds)
         if launch.kernel not in self._sources:
             source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
+            source = loops.guarded(source) if self.adapter.limits_loops else source
             self._sources[launch.kernel] = validation.watched(source, written) if self.adapter.validated else source
         program = Program(self._sources[launch.kernel], constants, launch.kernel.threads)
         return Dispatch(program, pushed, launch.grid, touched, written)

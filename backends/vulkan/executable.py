@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import vulkan as vk
 
 from crosstie.backends.generator.glsl import Glsl
@@ -117,8 +118,6 @@ class Recording(Executable):
 
 def _copy_rows(commands: Handle, step: RegionCopy) -> None:
     source, target = Place.of(step.source), Place.of(step.target)
-    rows = [
-        (source.offset + row * step.source_pitch, target.offset + row * step.target_pitch, step.width)
-        for row in range(step.rows)
-    ]
-    lib.vkCmdCopyBuffer(commands, source.block.handle, target.block.handle, len(rows), rows)
+    first, pitches = (source.offset, target.offset, step.width), (step.source_pitch, step.target_pitch, 0)
+    rows = ffi.from_buffer("VkBufferCopy[]", np.outer(np.arange(step.rows, dtype=np.int64), pitches) + first)
+    lib.vkCmdCopyBuffer(commands, source.block.handle, target.block.handle, step.rows, rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import vulkan as vk
 
-from crosstie.backends.vulkan import validation
+from crosstie.backends.vulkan import loops, validation
 from crosstie.backends.vulkan.api import NULL, Handle, ffi, lib
 from crosstie.backends.vulkan.glslang import Glslang
 from crosstie.backends.vulkan.queue import Queue
@@ -29,6 +29,7 @@ class Pipelines:
     def __init__(self, queue: Queue, compiler: Glslang) -> None:
         self._queue, self._compiler = queue, compiler
         self._built: dict[Program, Handle] = {}
+        self._guard = loops.LoopGuard(queue) if queue.adapter.limits_loops else None
         arguments = vk.VkPushConstantRange(_STAGE, 0, queue.adapter.push_bytes)
         sets = [validation.set_layout(queue)] if queue.adapter.validated else None
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=sets, pPushConstantRanges=[arguments])
@@ -63,8 +64,9 @@ class Pipelines:
             queue.destroy("ShaderModule", module)
 
     def _create(self, program: Program, module: Handle, driver_cache: Handle) -> Handle:
-        values = ffi.new("int32_t[]", program.constants)
-        entries = [vk.VkSpecializationMapEntry(index, 4 * index, 4) for index in range(len(values))]
+        by_id = dict(enumerate(program.constants)) | (self._guard.constants if self._guard else {})
+        values = ffi.new("int32_t[]", list(by_id.values()))
+        entries = [vk.VkSpecializationMapEntry(each, 4 * place, 4) for place, each in enumerate(by_id)]
         constants = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=4 * len(values), pData=values)
         lanes = self._queue.adapter.subgroup_size
         whole_subgroups = lanes and program.threads % lanes == 0

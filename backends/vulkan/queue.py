@@ -52,6 +52,8 @@ class Queue:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.device = adapter, adapter.open()
         self._lost = ""
+        self.late_checks: list[Callable[[], None]] = [raise_objections]
+        """Each raises for a fault in the work that a wait has just seen finish."""
         self._queue = create("vkGetDeviceQueue", "VkQueue", self.device, adapter.queue_family, 0)
         flags = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
         pool = vk.VkCommandPoolCreateInfo(flags=flags, queueFamilyIndex=adapter.queue_family)
@@ -184,7 +186,8 @@ class Queue:
         while serial > self._finished:
             if self.call("vkWaitSemaphores", self.device, info, _POLL_NANOSECONDS) != vk.VK_TIMEOUT:
                 self._finished = max(serial, self._finished)
-        raise_objections()
+        for check in self.late_checks:
+            check()
 
     def release(self, action: Callable[[], object]) -> None:
         """Run an action once the work queued so far is done. Any thread may ask, at any moment."""

@@ -151,6 +151,27 @@ def test_more_groups_than_fit_on_one_axis():
 
 
 @pytest.mark.slow
+def test_a_loop_past_the_drivers_limit_is_right_or_an_error():
+    step = ct.jit(ct.linear, private_device(), certified=False)
+
+    def product(depth):
+        return np.asarray(step(np.ones((1, depth), "f"), np.ones((2, depth), "f"))).tolist()
+
+    try:
+        assert product(2**19) == [[2**19] * 2]
+    except ct.DeviceError as error:
+        assert "65,535 turns" in str(error)
+    assert product(2**17) == [[2**17] * 2]
+
+
+@pytest.mark.slow
+def test_groups_hold_no_more_subgroups_than_the_driver_allows():
+    program = "print(np.asarray(ct.jit(lambda x: x + 1, 'vulkan', certified=False)(np.float32([2]))))"
+    result = python(program, LP_NATIVE_VECTOR_WIDTH="128")
+    assert (result.stdout, result.stderr) == ("[3.]\n", "")
+
+
+@pytest.mark.slow
 def test_kernels_work_without_any_optional_feature():
     device = private_device(features=frozenset(), subgroup_size=0)
     x = np.random.default_rng(0).normal(0, 1, (5, 67)).astype(np.float16)
