@@ -33,6 +33,18 @@ def sum_of_a_transposed_slice(bench: Bench) -> None:
     bench.expect(ct.sum(bench.array(np.arange(12).reshape(3, 4))[:, :2].T), 27)
 
 
+@case("map", "Primitives", grid(inner=["min", "max"], against=["bound", "input"], fixed=[0, 1]))
+def comparison_of_a_clamped_integer(bench: Bench, inner: str = "min", against: str = "bound", fixed: int = 0) -> None:
+    """A compiler may take the comparison from the first half of the clamp, or get its sense wrong."""
+    numbers = np.arange(-4, 12)
+    limits = np.full(16, 7) if fixed else np.resize([7, -2, 0, 3], 16)
+    x, bound = bench.indices(numbers), 7 if fixed else bench.indices(limits)
+    clamped = ct.maximum((ct.minimum if inner == "min" else ct.maximum)(x, bound), 0)
+    wanted = np.maximum((np.minimum if inner == "min" else np.maximum)(numbers, limits), 0)
+    found = ct.where(clamped == (bound if against == "bound" else x), 100, clamped)
+    bench.expect(found, np.where(wanted == (limits if against == "bound" else numbers), 100, wanted))
+
+
 @case("attention", "Ops", grid(tokens=[1, 32]))
 def scores_past_the_range_of_f16(bench: Bench, tokens: int = 1) -> None:
     bench.special = True

@@ -40,7 +40,7 @@ struct Shuffled {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
-DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+DEVICE int clamp(int value, int low, int high) { return OPAQUE(min(max(value, low), high)); }
 constexpr __device__ int divide_up(int a, int b) { return (a + b - 1) / b; }
 constexpr __device__ int smaller(int a, int b) { return a < b ? a : b; }
 constexpr __device__ int larger(int a, int b) { return a < b ? b : a; }

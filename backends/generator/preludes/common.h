@@ -11,6 +11,9 @@
 #ifndef DIV
 #define DIV(a, b) ((a) / (b))
 #endif
+#ifndef OPAQUE
+#define OPAQUE(integer) (integer)
+#endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
 

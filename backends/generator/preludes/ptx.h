@@ -8,6 +8,7 @@
 #undef fast_exp
 #undef LOAD_ONCE_u32x4
 #define MUL ptx_multiply
+#define OPAQUE ptx_opaque
 #define LOAD_ONCE_u32x4(p, i) ptx_load_once((GLOBAL const uint4 *)(p) + (i))
 
 FUNCTION uint subgroup_xor(uint value, int mask) {
@@ -24,6 +25,13 @@ FUNCTION float ptx_multiply(float a, float b) {
     float product;
     __asm__("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
     return product;
+}
+// The same integer, through an instruction that the assembler does not see through. For Hopper, CUDA 13.0's joins
+// max(min(x, n), 0) == n into one instruction, whose answer is wrong.
+FUNCTION int ptx_opaque(int value) {
+    int same;
+    __asm__("prmt.b32 %0, %1, 0, 0x3210;" : "=r"(same) : "r"(value));
+    return same;
 }
 FUNCTION float fast_exp(float x) {
     float power;
