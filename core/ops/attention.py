@@ -97,6 +97,8 @@ def rope(x: Operand, table: Operand, positions: Operand, *, interleaved: bool = 
         table.ndim == 3 and table.shape[0] > 0 and table.shape[2] == 2 and 2 * table.shape[1] <= x.shape[-1],
         f"rope: the table must be (positions, at most {x.shape[-1] // 2} pairs, 2), not {table.shape}",
     )
+    if not table.size:
+        return x.copy()
     rows = x.reshape(positions.size, *x.shape[-2:])
     return emit(Rope(interleaved), [rows, table, positions.reshape(-1)], rows.shape, f32).reshape(x.shape)
 
@@ -151,4 +153,5 @@ def cached_attention(
         f"cached_attention: slots {slots.shape} and positions {positions.shape} do not fit queries {q.shape}",
     )
     require(window >= 0, f"cached_attention: the window cannot be {window}")
+    window = min(window, 2**31 - 1)
     return emit(CachedAttention(_scale(scale, q), window), [q, keys, values, slots, positions], q.shape, f32)

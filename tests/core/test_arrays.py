@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as arrays
 import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.core.capabilities import Capabilities
+from tests.support.devices import on_devices
 
 SHAPE = (3, 4, 5)
 X = np.arange(60, dtype=np.float32).reshape(SHAPE) / 7 - 4
@@ -139,3 +140,16 @@ def test_temporaries_reuse_memory():
 def test_a_mistake_names_its_cause(mistake, message):
     with pytest.raises(ct.TraceError, match=message):
         run(mistake, X)
+
+
+@on_devices("reference", "cpu", slow=["openvino"])
+def test_a_rope_of_no_pairs_and_a_window_past_any_position_change_nothing(device):
+    x, where = np.random.default_rng(0).normal(size=(1, 3, 2, 8)).astype(np.float32), ([0], [[0, 1, 2]])
+
+    def step(x, table):
+        windows = (ct.cached_attention(x, x + 1, x * 2, *where, window=each) for each in (0, 2**40))
+        return ct.rope(x, table, where[1]), *windows
+
+    turned, unlimited, wide = ct.jit(step, device)(x, np.ones((5, 0, 2), np.float32))
+    np.testing.assert_array_equal(turned, x)
+    np.testing.assert_array_equal(wide, unlimited)
