@@ -8,7 +8,7 @@ import numpy as np
 
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.queue import Queue
-from crosstie.core.errors import DeviceError
+from crosstie.core.errors import DeviceLost
 
 _LOW, _HIGH = 997, 998
 _ENDING = f"""
@@ -44,8 +44,8 @@ class LoopGuard:
 
     def _check(self) -> None:
         if self._shared[1]:
-            self._shared[1] = 0
-            raise DeviceError(
+            # Nothing tells which of the values in memory are wrong.
+            raise DeviceLost(
                 f"{self._driver} stopped a kernel's loops after 65,535 turns, so its results are wrong; "
-                "use shorter axes, a newer Mesa or another device"
+                "start the program again with shorter axes, a newer Mesa or another device"
             )

@@ -186,8 +186,12 @@ class Queue:
         while serial > self._finished:
             if self.call("vkWaitSemaphores", self.device, info, _POLL_NANOSECONDS) != vk.VK_TIMEOUT:
                 self._finished = max(serial, self._finished)
-        for check in self.late_checks:
-            check()
+        try:
+            for check in self.late_checks:
+                check()
+        except DeviceLost as error:
+            self._lost = str(error)
+            raise
 
     def release(self, action: Callable[[], object]) -> None:
         """Run an action once the work queued so far is done. Any thread may ask, at any moment."""

@@ -155,13 +155,15 @@ def test_a_loop_past_the_drivers_limit_is_right_or_an_error():
     step = ct.jit(ct.linear, private_device(), certified=False)
 
     def product(depth):
-        return np.asarray(step(np.ones((1, depth), "f"), np.ones((2, depth), "f"))).tolist()
+        return step(np.ones((1, depth), "f"), np.ones((2, depth), "f"))
 
-    try:
-        assert product(2**19) == [[2**19] * 2]
-    except ct.DeviceError as error:
-        assert "65,535 turns" in str(error)
-    assert product(2**17) == [[2**17] * 2]
+    assert np.asarray(product(2**17)).tolist() == [[2**17] * 2]
+    deep = product(2**19)
+    for _ in range(2):
+        try:
+            assert np.asarray(deep).tolist() == [[2**19] * 2]
+        except ct.DeviceLost as error:
+            assert "65,535 turns" in str(error)
 
 
 @pytest.mark.slow
