@@ -56,9 +56,10 @@ def _target(device: cl.Device) -> Target:
 
 def _options(device: cl.Device, target: Target) -> list[str]:
     options = ["-w"]
-    if target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split():
+    major = _version(device.version)[0]
+    if target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split() and major > 1:
         # The language has no versions 2.1 and 2.2.
-        options.append(f"-cl-std=CL{max(_version(device.version)[0], 2)}.0")
+        options.append(f"-cl-std=CL{major}.0")
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options

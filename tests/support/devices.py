@@ -24,6 +24,12 @@ def require_device(name):
     pytest.skip(reason)
 
 
+def require_feature(present, reason):
+    """Skip a test that the driver is too old for, unless CROSSTIE_REQUIRE_FEATURES is set."""
+    if not present:
+        (pytest.fail if os.environ.get("CROSSTIE_REQUIRE_FEATURES") else pytest.skip)(reason)
+
+
 def on_devices(*names, slow=()):
     """Run a test once per device name, given as `device`; by default on all backends. `-k cuda` picks one.
 

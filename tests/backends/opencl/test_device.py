@@ -101,13 +101,13 @@ def test_a_driver_out_of_resources_for_a_buffer_is_out_of_memory_and_not_lost(mo
     assert doubled(device) == [2, 4]
 
 
-@pytest.mark.parametrize(("version", "language"), [("1.2", "2.0"), ("2.1", "2.0"), ("2.2", "2.0"), ("3.0", "3.0")])
-def test_subgroup_shuffles_are_compiled_as_a_language_that_exists(version, language):
+@pytest.mark.parametrize(("version", "options"), [("1.2", []), ("2.2", ["-cl-std=CL2.0"]), ("3.0", ["-cl-std=CL3.0"])])
+def test_subgroup_shuffles_are_compiled_as_a_language_that_exists(version, options):
     target = replace(require_device("opencl").generator.target, subgroup=1)
     from crosstie.backends.opencl.device import _options
 
     handle = SimpleNamespace(version=f"OpenCL {version} x", extensions="cl_khr_subgroup_shuffle", single_fp_config=0)
-    assert f"-cl-std=CL{language}" in _options(handle, target)
+    assert _options(handle, target) == ["-w", *options]
 
 
 def test_a_lost_device_stays_lost(monkeypatch):

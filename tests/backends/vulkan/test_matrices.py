@@ -8,14 +8,15 @@ from crosstie.backends.vulkan import matrix_linear
 from crosstie.core.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
 from tests.backends.generator.weights import random_weights
 from tests.backends.vulkan.devices import private_device
+from tests.support.devices import require_feature
 
 pytestmark = pytest.mark.slow
 
 
 def agree(function, *shapes):
     device = private_device()
-    if "cooperative_matrix" not in device.features:
-        pytest.skip(f"{device.info.description} with {device.info.compiler} has no cooperative matrices")
+    lack = f"{device.info.description} with {device.info.compiler} has no cooperative matrices"
+    require_feature("cooperative_matrix" in device.features, lack)
     arrays = [np.random.default_rng(0).normal(0, 1, shape).astype(np.float32) for shape in shapes]
     step = ct.jit(function, device, strict=True, certified=False)
     assert {node.kernel for node in step.plan(*arrays).graph.nodes if node.op.name == "linear"} == {"matrix"}
