@@ -13,8 +13,8 @@ from crosstie.core.dtypes import f16
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import CachedAttention
 
-CELL_STEP = 64
-"""A window grows in steps, since OpenVINO prepares its kernels again whenever a shape changes."""
+CELL_STEP, STEPS_TO_DOUBLE = 64, 16
+"""A window grows in steps that widen with it, since OpenVINO prepares and keeps kernels for every shape."""
 RUNS = 8
 """A window's length is a multiple of this, so that its cells can be shared among threads."""
 MAX_SPREAD_QUERIES = 16
@@ -55,8 +55,8 @@ class Window:
     def parameters(self) -> list[Value]:
         return [self.seen, self.bounds, *(parameter for parameter, _ in self.caches)]
 
-    def tensors(self, slots: NDArray[Any], positions: NDArray[Any]) -> list[Any]:
-        """The tensors for this launch: those of the first parameters only, when the others are as they were."""
+    def show(self, slots: NDArray[Any], positions: NDArray[Any], request: Any, first: int) -> None:
+        """Bind the request's inputs from `first` on, for this launch. The caches' stay if they have not moved."""
         slots, positions = slots.clip(0, self.slot_count - 1), positions.astype(np.int64)
         starts = np.zeros(len(slots), np.int64)
         if self.width:
@@ -64,13 +64,15 @@ class Window:
             starts = np.maximum(earliest + 1 - self.width, 0) // CELL_STEP * CELL_STEP
         needed = max(int((np.minimum(positions.max(axis=1), self.context - 1) - starts).max()), 0) + 2
         room = (self.context - int(starts[0])) // RUNS * RUNS
-        length = max(min(-(-needed // CELL_STEP) * CELL_STEP, room), -(-needed // RUNS) * RUNS)
+        step = max(CELL_STEP, 2 ** (needed.bit_length() - 1) // STEPS_TO_DOUBLE)
+        length = max(min(-(-needed // step) * step, room), -(-needed // RUNS) * RUNS)
         cells = starts[:, None] + np.arange(length)
         seen = _visible(cells, positions, self.width) & (cells < self.context)[:, None]
         bounds = np.array([slots, starts, np.full(len(slots), length)], np.int32)[..., None]
         in_place = len(slots) == 1 and starts[0] + length <= self.context
         shown = (length, int(slots[0]), int(starts[0])) if in_place else (length,)
-        fresh, self._shown = shown != self._shown, shown
+        # Until all is bound, an interrupt must leave nothing to reuse.
+        fresh, self._shown = shown != self._shown, ()
         if fresh:
             self._arrays = [
                 cache[slots[0], starts[0] : starts[0] + length][None]
@@ -82,10 +84,12 @@ class Window:
             for array, (_, cache) in zip(self._arrays, self.caches, strict=True):
                 for row, slot, start in zip(array, slots, starts, strict=True):
                     live = cache[slot, start : start + length]
-                    row[: len(live)] = live
+                    row[: len(live)], row[len(live) :] = live, 0
         arrays = [seen, bounds, *(self._arrays if fresh else [])]
         self._bound = arrays
-        return [shared(array, each.get_element_type()) for array, each in zip(arrays, self.parameters, strict=False)]
+        for index, (array, parameter) in enumerate(zip(arrays, self.parameters, strict=False), first):
+            request.set_input_tensor(index, shared(array, parameter.get_element_type()))
+        self._shown = shown
 
 
 def _first_row(cache: View, write: Write) -> int | None:
@@ -134,7 +138,8 @@ def _places(window: Window, ids: Value, rows: int, first: Any, pitch: int) -> tu
     slot, start, length = (op.gather(window.bounds, integers(row), integers(0)) for row in range(3))
     cell = op.subtract(ids, op.add(op.add(op.multiply(slot, integers(pitch)), start), integers(first)))
     spare = op.subtract(length, integers(1))
-    inside = op.logical_and(op.greater_equal(cell, integers(0)), op.less(cell, spare))
+    end = op.minimum(spare, op.subtract(integers(window.context), start))
+    inside = op.logical_and(op.greater_equal(cell, integers(0)), op.less(cell, end))
     inside = op.logical_and(inside, scalars.within(ids, rows))
     places = op.add(scalars.pick(inside, cell, spare), op.multiply(length, integers(np.arange(sequences)[:, None])))
     return places, reshape(inside, (sequences, count, 1, 1))

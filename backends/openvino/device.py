@@ -1,6 +1,8 @@
 """A device that OpenVINO lists. Its buffers are host memory, which the compiled models read in place."""
 
+import atexit
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,11 +20,15 @@ from crosstie.core.ops import CachedAttention, Linear, Map
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
+_EXIT_SECONDS = 30
 
 
 class OpenVinoDevice(HostMemory, GraphDevice):
     def __init__(self, core: Any, target: str, index: int) -> None:
         self._core, self.target, self._lost = core, target, ""
+        self._inside = threading.RLock()
+        # A daemon thread that returns from OpenVINO while Python is shutting down aborts the process.
+        atexit.register(self._inside.acquire, timeout=_EXIT_SECONDS)
         description = f"{core.get_property(target, 'FULL_DEVICE_NAME').strip()} (OpenVINO {target})"
         super().__init__(
             "openvino", index, DeviceInfo(description, host_memory_bytes(), f"OpenVINO {ov.get_version()}")
@@ -88,7 +94,8 @@ class OpenVinoDevice(HostMemory, GraphDevice):
         if self._lost:
             raise DeviceLost(self._lost)
         try:
-            yield
+            with self._inside:
+                yield
         except (RuntimeError, MemoryError) as error:
             cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
             message = f"{self.name} could not {action} a model: {cause.strip()}"

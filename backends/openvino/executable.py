@@ -113,8 +113,7 @@ class Model(Executable):
             request.run()
         first = 0
         for window, (slots, positions) in zip(self._windows, self._indices, strict=True):
-            for index, tensor in enumerate(window.tensors(slots, positions), first):
-                self.main.request.set_input_tensor(index, tensor)
+            window.show(slots, positions, self.main.request, first)
             first += len(window.caches) + 2
         self.main.run()
         rows: dict[tuple[int, int], tuple[Any, Any]] = {}

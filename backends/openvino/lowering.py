@@ -21,7 +21,7 @@ def _last_axis() -> Value:
 
 def _map(node: Node, spec: ops.Map, memory: Memory) -> None:
     operands = [memory.load(view, repeats=False) for view in node.inputs]
-    memory.store(node.outputs[0], scalars.translate(spec.expr, operands), spec.expr.dtype)
+    memory.store(node.outputs[0], scalars.translate(spec.expr, operands, memory.number), spec.expr.dtype)
 
 
 def _copy(node: Node, spec: ops.Copy, memory: Memory) -> None:
@@ -146,7 +146,7 @@ def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
     arguments = products(x, [Matrix(weight, memory) for weight in parts.weights])
     arguments += [memory.load(view, repeats=False) for view in parts.operands]
     for target, result in zip(node.outputs, spec.results, strict=True):
-        memory.store(target, scalars.translate(result, arguments, epilogue=True))
+        memory.store(target, scalars.translate(result, arguments, memory.number, epilogue=True))
 
 
 def _expert_linear(node: Node, spec: ops.ExpertLinear, memory: Memory) -> None:

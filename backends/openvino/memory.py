@@ -89,6 +89,11 @@ class Memory:
         self.feeds.append(Feed(op.parameter(list(source.shape), element), source))
         return self.feeds[-1].parameter
 
+    def number(self, value: float) -> Value:
+        """A float that the model is given as an input."""
+        source = np.array(value, np.float32)
+        return self.once(("number", source.tobytes()), lambda: self.feed(source, ov.Type.f32))
+
     def load(self, view: View, *, repeats: bool = True) -> Value:
         """The view in its compute type. Without `repeats`, a broadcast axis has one element."""
         narrow = views.without_repeats(view)

@@ -149,7 +149,7 @@ def cast(value: Value, source: DType, target: DType) -> Value:
 
 _Functions = Mapping[str, Callable[..., Value]]
 _ON_FLOATS: _Functions = {
-    "neg": op.negative,
+    "neg": op.multiply,  # by -1, which `translate` gives
     "abs": op.abs,
     "exp": _keeping_nan(op.exp),
     "log": op.log,
@@ -205,6 +205,7 @@ _ON_BOOLEANS: _Functions = {
     "ne": op.logical_xor,
     "where": lambda condition, a, b: op.logical_xor(b, op.logical_and(op.logical_xor(a, b), condition)),
 }
+_REGROUPED = ("add", "sub", "mul", "div")
 _FUNCTIONS = {f32: _ON_FLOATS, i32: _ON_INTEGERS, boolean: _ON_BOOLEANS}
 
 
@@ -219,7 +220,10 @@ def _literal(step: Expr) -> Value:
     return floats(step.number) if step.dtype is f32 else integers(step.number)
 
 
-def translate(expr: Expr, arguments: Sequence[Value], *, epilogue: bool = False) -> Value:
+def translate(
+    expr: Expr, arguments: Sequence[Value], hidden: Callable[[float], Value], *, epilogue: bool = False
+) -> Value:
+    """`hidden` gives a number that OpenVINO cannot see. It would regroup the others: (x - a) * b as x * b - a * b."""
     done: dict[Expr, Value] = {}
     for step in expr.steps:
         operands = [done[operand] for operand in step.args]
@@ -233,5 +237,9 @@ def translate(expr: Expr, arguments: Sequence[Value], *, epilogue: bool = False)
             # OpenVINO's own SiLU is one kernel instead of six, but gives 0 for results below 1e-36.
             done[step] = op.swish(operands[0])
         else:
+            if step.dtype is f32 and step.op == "neg":
+                operands.append(hidden(-1.0))
+            elif step.dtype is f32 and step.op in _REGROUPED:
+                operands = [hidden(each.number) if each.op == "const" else done[each] for each in step.args]
             done[step] = _FUNCTIONS[step.args[-1].dtype][step.op](*operands)
     return done[expr]

@@ -68,3 +68,45 @@ def test_a_step_moves_the_same_bytes_whatever_the_capacity(compiled, monkeypatch
     assert len(compiled) == 3
     assert moved[0] == moved[1] < 6_000
     assert 64_000 < moved[2] < 70_000
+
+
+def test_a_launch_after_an_interrupted_one_reads_its_own_slot(monkeypatch):
+    cache = ct.asarray(np.ones((2, 64, 1, SIZE)) * np.c_[[3, 5]][..., None, None], ct.f16, "openvino")
+    attend = ct.jit(lambda cache, *rest: ct.cached_attention(ct.ones((1, 1, 1, SIZE)), cache, cache, *rest), "openvino")
+
+    def read(slot):
+        return attend.submit(cache, np.int32([slot]), np.int32([[3]])).result().max()
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    assert read(0) == 3
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("crosstie.backends.openvino.attention.shared", interrupt)
+        read(1)
+    assert read(1) == 5
+
+
+def test_a_nan_stays_in_its_own_slot():
+    rng, run = np.random.default_rng(0), ct.jit(step, "openvino", strict=True)
+    start = rng.normal(size=(3, 70, KEY_HEADS, SIZE))
+    start[2, 8:] = np.nan
+    caches = [ct.asarray(start, ct.f32, "openvino") for _ in "kv"]
+    # In the second call, the window of slot 0 runs on into the row that slot 1 is given.
+    for slots, positions in [([2, 1], [65, 0]), ([0, 1], [69, 0])]:
+        q, k, v, *where = arguments(rng, slots, positions, 1)
+        v[1] = np.nan
+        found = np.asarray(run(*caches, q, k, v, *where))
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
+
+
+def test_a_long_context_takes_few_shapes(monkeypatch):
+    from crosstie.backends.openvino.executable import _Request
+
+    lengths = set()
+    monkeypatch.setattr(_Request, "run", lambda self: lengths.add(self.request.get_input_tensor(0).shape[2]))
+    cache, q = ct.zeros((1, 2**15, 1, SIZE), ct.f16, "openvino"), np.ones((1, 1, 1, SIZE), "f4")
+    attend = ct.jit(ct.cached_attention, "openvino", check=False)
+    for position in range(0, 2**15, 64):
+        attend.submit(q, cache, cache, np.int32([0]), np.int32([[position]])).result()
+    assert len(lengths) == 96

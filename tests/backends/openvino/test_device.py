@@ -54,6 +54,25 @@ def test_without_the_library_it_says_how_to_get_it():
     assert "pip install 'crosstie[openvino]'" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
+def test_the_process_exits_cleanly_while_a_daemon_thread_computes():
+    code = """if True:
+        import threading, time, crosstie as ct
+        square, x = ct.jit(lambda x: x @ x, "openvino", check=False), ct.ones((256, 256), device="openvino")
+        running = threading.Event()
+        def work():
+            while True:
+                square(x)
+                running.set()
+        threading.Thread(target=work, daemon=True).start()
+        running.wait()
+        time.sleep(0.2)
+    """
+    for _ in range(5):
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_it_is_not_the_default_device():
     assert ct.find_device().backend != "openvino"
 

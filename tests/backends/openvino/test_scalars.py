@@ -76,6 +76,22 @@ def test_quotients_are_correctly_rounded():
     np.testing.assert_array_equal(found[1], x[:, None] / 47)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x - 1e6) * 0.1,
+        lambda x: x + 12582912.0 + -12582912.0,
+        lambda x: x * 1e30 * 1e30,
+        lambda x: 1 / -x,
+        lambda x: x / 3 / 7,
+    ],
+)
+def test_arithmetic_with_constants_is_not_regrouped(function):
+    x = np.float32([0, 1.3, -2.5, 1e6 + 0.0625])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(ct.jit(function, "openvino", strict=True)(x), function(x))
+
+
 def test_casts_to_integers_truncate(on_both):
     x = np.float32([-2.7, -0.5, 0.5, 1.5, 2.5, 2.7, 2**30])
     for found, expected in on_both(
