@@ -1,6 +1,8 @@
 """Turns a model's files and a user's settings into an engine."""
 
+import gc
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -24,6 +26,7 @@ ACCELERATOR_CHUNK, HOST_CHUNK, UNROLLED_CHUNK = 512, 128, 16
 AUTO_DEPTH = 4
 MAX_PARALLEL = 256
 MAX_CELLS = 2**31 - 1
+_sessions = weakref.WeakSet[Session]()
 
 
 def load(
@@ -59,6 +62,9 @@ def load(
     must_fit: without it, a model that is too large is placed all the same, to be planned; see `Engine.shortfall`.
     The rest are as for `ct.jit`.
     """
+    if _sessions:
+        # A dropped engine's compiled steps refer to each other, and would hold its memory against this one.
+        gc.collect()
     devices, file = ct.find_devices(device), _open(source, quant)
     model = build_model(file)
     parallel = whole_number("parallel", parallel, 1, MAX_PARALLEL)
@@ -84,6 +90,7 @@ def load(
             raise
         placement, shortfall = (devices[-1],) * len(sizes), str(error)
     session = Session(model, placement, limits, Executables(devices, options))
+    _sessions.add(session)
     if guesser:
         guesser.attach(session)
     engine = Engine(file, session, guesser, "auto" if draft == "auto" else depth)

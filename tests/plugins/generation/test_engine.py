@@ -1,5 +1,8 @@
 """Requests that come and go, on devices that delay and reorder all they may."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,7 @@ import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.plugins.architectures.tiny import END_OF_TEXT, write_gguf
 from crosstie.plugins.generation import ContextExceeded, GenerationError, Sampling, bench, load
-from tests.plugins.generation.models import PROMPTS, TRAINED, contents, finish, random_ids, small
+from tests.plugins.generation.models import DATA, PROMPTS, TRAINED, contents, finish, random_ids, small
 
 
 def test_decoding_picks_the_best_of_the_logits(tmp_path):
@@ -177,3 +180,16 @@ def test_bench_runs_what_it_reports(tmp_path):
     assert bench(engine, 20, 0, depth=3, repeats=1)["pp"] > 0 and engine.session.slots[0].length == 23
     with pytest.raises(ContextExceeded, match="needs a context .* of 513"):
         bench(engine)
+
+
+def test_loading_first_frees_an_engine_that_was_dropped():
+    gc.disable()
+    try:
+        engine = load(DATA / "tiny-qwen35.gguf", "cpu", draft=2)
+        engine.generate([1, 2, 3], 4)
+        session = weakref.ref(engine.session)
+        del engine
+        load(DATA / "tiny-qwen35.gguf", "cpu")
+        assert session() is None
+    finally:
+        gc.enable()
