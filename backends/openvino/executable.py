@@ -28,6 +28,7 @@ class _Request:
         model = ov.Model([op.result(value) for value in values], [*late, *(feed.parameter for feed in feeds)])
         self.compiled = compiler(model)
         self.request = self.compiled.create_infer_request()
+        self._feeds = list(feeds)  # OpenVINO does not keep the arrays that it reads alive
         self._staged: list[tuple[Array, Array]] = []
         for index, feed in enumerate(feeds, len(late)):
             array = feed.source

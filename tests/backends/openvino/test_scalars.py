@@ -92,6 +92,15 @@ def test_arithmetic_with_constants_is_not_regrouped(function):
         np.testing.assert_array_equal(ct.jit(function, "openvino", strict=True)(x), function(x))
 
 
+def test_a_model_keeps_the_numbers_that_it_was_given():
+    run, x = ct.jit(lambda x: -x * 3 + 0.5, "openvino", strict=True, check=False), np.float32([1, 2])
+    run(x)
+    # numpy hands out the small blocks that were freed last.
+    others = [np.array(99, np.float32) for _ in range(64)]
+    np.testing.assert_array_equal(run(x), [-2.5, -5.5])
+    del others
+
+
 def test_casts_to_integers_truncate(on_both):
     x = np.float32([-2.7, -0.5, 0.5, 1.5, 2.5, 2.7, 2**30])
     for found, expected in on_both(
