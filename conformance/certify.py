@@ -13,9 +13,10 @@ from crosstie.conformance.catalogue import Case, Stage, UsageError, catalogue, m
 from crosstie.conformance.diagnosis import as_disabled, diagnose
 from crosstie.conformance.execution import Job
 from crosstie.conformance.features import features_of
-from crosstie.conformance.identity import identity_of
+from crosstie.conformance.identity import identity_of, twins_of
 from crosstie.conformance.shrinking import shrink
 from crosstie.conformance.supervisor import CannotReopen, Opener, Pool, Worker
+from crosstie.conformance.validity import is_invalid
 from crosstie.core import certificates
 from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
 from crosstie.core.device import Device
@@ -159,6 +160,34 @@ def _stage(case: str) -> Stage:
         return Stage.SPEED
 
 
+def _failing(result: Result) -> list[set[str]]:
+    return [set(check.tags.split()) for check in result.checks if check.outcome in FAILURES]
+
+
+def _after_retest(old: Result | None, new: Result, device: Device) -> Result:
+    """What a failure disabled stays so until the card that failed does better."""
+    if old is None or (new.outcome != "not run" and old.outcome not in FAILURES):
+        return new
+    if new.outcome in FAILURES:
+        return new if _failing(new) else new._replace(checks=(*new.checks, *old.checks))
+    if new.outcome == "not run" or any(twin.name in shlex.split(old.repeat) for twin in twins_of(device)):
+        return old
+    return new
+
+
+def _still_disabled(earlier: Sequence[Finding], stale: Sequence[Result]) -> list[Finding]:
+    """The classes of failures from before a change. The passes that narrowed them are gone, so they are carried."""
+    carried = []
+    for finding in earlier:
+        cases = [r.case for r in stale if any(set(finding.tags.split()) <= tags for tags in _failing(r))]
+        if cases := cases or [each.case for each in stale if each.case in finding.cases]:
+            carried.append(finding._replace(cases=tuple(cases[: len(finding.cases)])))
+    # A disqualified device's certificate names no other class.
+    covered = [set(finding.tags.split()) for finding in carried]
+    hidden = (r for r in stale if any(not any(each <= tags for each in covered) for tags in _failing(r)))
+    return [*carried, *diagnose(hidden)]
+
+
 def merged(
     earlier: Certificate | None, device: Device, fresh: Iterable[Result], complete: bool = False, rows: bool = True
 ) -> Certificate:
@@ -174,15 +203,13 @@ def merged(
         retested = {each.case for each in fresh}
         results = {case: r for case, r in results.items() if case in retested or r.outcome not in FAILURES}
     for result in fresh:
-        if result.outcome != "not run" or result.case not in results:
-            results[result.case] = result
+        results[result.case] = _after_retest(results.get(result.case), result, device)
+        if is_invalid(result):
+            del results[result.case]
     stale = [result for result in results.values() if result.stale]
     disabled = {each.tags: each for each in diagnose(result for result in results.values() if not result.stale)}
-    for finding in earlier.disabled if earlier and stale else ():
-        tags = set(finding.tags.split())
-        cases = [r.case for r in stale if any(c.outcome in FAILURES and tags <= set(c.tags.split()) for c in r.checks)]
-        if cases := cases or [each.case for each in stale if each.case in finding.cases]:
-            disabled.setdefault(finding.tags, finding._replace(cases=tuple(cases[: len(finding.cases)])))
+    for finding in _still_disabled(earlier.disabled, stale) if earlier and stale else ():
+        disabled.setdefault(finding.tags, finding)
     findings = tuple(sorted(disabled.values()))
     features = features_of(catalogue(device), results, findings) if rows else ()
     date = datetime.now(UTC).isoformat(timespec="seconds")
@@ -225,7 +252,10 @@ def run_suite(
         device if callable(device) else opener_of(opened),
         not (options.quick or options.match or options.cases),
     )
-    return in_session(opened, opener, options, lambda session: session.run(cases, seen), complete)
+    run = in_session(opened, opener, options, lambda session: session.run(cases, seen), complete)
+    for result in filter(is_invalid, run.results) if options.cases else ():
+        raise UsageError(f"{result.case}: {result.message}")
+    return run
 
 
 def certify(device: str | Device | Callable[[], Device], options: Options | None = None) -> Certificate:

@@ -16,6 +16,7 @@ from crosstie.conformance import reports
 from crosstie.conformance.catalogue import UsageError
 from crosstie.conformance.certify import Options, Run, run_suite, select
 from crosstie.conformance.tags import checked_tags
+from crosstie.conformance.text import printable
 from crosstie.conformance.waivers import read_waivers
 from crosstie.core import certificates
 from crosstie.core.certificates import FAILURES, Result
@@ -74,7 +75,7 @@ def conform(
         print("\n".join(dict.fromkeys(each.id for one in _devices(device) for each in select(one, options))))
         return
     excuses = read_waivers() + (read_waivers(waivers) if waivers else [])
-    before = reports.read_baseline(baseline) if baseline else {}
+    before = reports.read_baseline(baseline) if baseline else []
     for path in filter(None, (junit, out)):
         if not path.parent.is_dir() or (path is junit and path.is_dir()):
             raise UsageError(
@@ -86,13 +87,13 @@ def conform(
         if isinstance(run, ct.Error):
             lost.append(f"{name} could not be tested: {run}")
             continue
-        backend = run.certificate.identity.backend
-        if baseline and backend not in before:
-            certificates.warn(f"the baseline {baseline} has nothing for {backend}")
-        done.append(reports.Report(name, run, time.monotonic() - started, excuses, before.get(backend)))
+        earlier = reports.baseline_for(run.certificate.identity, before)
+        if baseline and earlier is None:
+            certificates.warn(f"the baseline {baseline} has nothing for {run.certificate.identity.backend}")
+        done.append(reports.Report(name, run, time.monotonic() - started, excuses, earlier))
         started = time.monotonic()
         if not as_json:
-            print("\n".join(map(reports.printable, done[-1].lines())), flush=True)
+            print("\n".join(map(printable, done[-1].lines())), flush=True)
     if not model and (skipped := reports.never_run(done)):
         families = Counter(each.partition("/")[0] for each in skipped)
         listed = ", ".join(f"{name} ({count})" for name, count in families.items())

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from crosstie.conformance import attachments
 from crosstie.conformance.bench import Bench, Declined, Unavailable
-from crosstie.conformance.catalogue import Case, UsageError, parse
+from crosstie.conformance.catalogue import Case, Stage, UsageError, parse
 from crosstie.conformance.diagnosis import SPECIAL_VALUES
 from crosstie.conformance.rig import Rig, Wrong
 from crosstie.conformance.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
+from crosstie.conformance.validity import INVALID, mistake_in
 from crosstie.core.capabilities import DEVICE_FEATURES, Disabled, tags_of
 from crosstie.core.certificates import FAILURES, Check, Result
 from crosstie.core.device import Device
@@ -44,6 +45,14 @@ class Risk(NamedTuple):
     result: Result | None
     tags: str
     next_variant: int = 0
+
+
+class Ending(NamedTuple):
+    """How one run of a promise ended, and the tags that it last blamed."""
+
+    outcome: str
+    message: str
+    tags: str = ""
 
 
 class Interrupted(Exception):
@@ -81,6 +90,11 @@ def _describe(error: Exception) -> str:
 
 def _tags(node: Node, special: bool = False) -> str:
     return " ".join(sorted(tags_of(node, node.kernel) | ({SPECIAL_VALUES} if special else set())))
+
+
+def _kernel_in(tags: str) -> str:
+    """The op and kernel among a node's tags. Empty for other tags."""
+    return " ".join(tag for tag in tags.split() if tag.startswith(("op:", "kernel:"))) if "kernel:" in tags else ""
 
 
 class _Planned(NamedTuple):
@@ -236,43 +250,56 @@ class Execution:
             count *= 4
 
     def _keep_promise(self, case: Case) -> Result:
-        blank = Result(case.id, case.feature, "not run", "native")
+        result = Result(case.id, case.feature, "not run", "native")
 
-        def once(*more: str) -> tuple[str, str, str]:
-            blamed = [""]
-
-            def blame(tags: str) -> None:
-                blamed.append(tags)
-                self._at_risk(Risk(blank, tags))
-
-            blame("")
-            disabled = (*self._job.disabled, *(Disabled(frozenset({tag}), "it is suspected") for tag in more))
-            rig = Rig(self._device, case.rng(), disabled, blame)
-            try:
-                case.family.function(rig, **case.parameters)
-            except (Unavailable, OutOfMemory, MemoryError) as error:
-                return "not run", str(error), ""
-            except (Declined, PlanError) as reason:
-                return "unsupported", str(reason), ""
-            except UsageError:
-                raise
-            except Wrong as error:
-                return "wrong", str(error), blamed[-1]
-            except Exception as error:
-                return "crash", self._survive(error), blamed[-1]
-            return "pass", rig.note, blamed[-1]
+        def once(*suspects: str) -> Ending:
+            return self._drive(case, result, suspects)
 
         outcome, message, tags = once()
         if outcome not in FAILURES:
             checks = [Check(tags, outcome)] if tags else []
-            return with_outcome(blank._replace(route="native" if outcome == "pass" else ""), outcome, message, checks)
-        if outcome == "wrong" and any(once()[0] == "pass" for _ in range(_RETRIES)):
+            return with_outcome(result._replace(route="native" if outcome == "pass" else ""), outcome, message, checks)
+        if mistake := mistake_in(case):
+            return result._replace(route="", message=f"{INVALID}: {mistake}"[:_MESSAGE_LENGTH])
+        if outcome == "wrong" and any(once().outcome == "pass" for _ in range(_RETRIES)):
             outcome = "flaky"
         if not tags and case.family.stage:
             # A whole program names no culprit. The culprit is whatever it stops failing without.
-            tries = 1 if outcome != "flaky" else 4 * _RETRIES
-            tags = next((tag for tag in self._suspects() if all(once(tag)[0] == "pass" for _ in range(tries))), "")
-        return with_outcome(blank, outcome, message, [Check(tags, outcome)] if tags else [])
+            tries = range(1 if outcome != "flaky" else 4 * _RETRIES)
+            tags = next((tag for tag in self._suspects() if all(once(tag).outcome == "pass" for _ in tries)), "")
+        result = with_outcome(result, outcome, message, [Check(tags, outcome)] if tags else [])
+        # A program stops at its first faulty kernel, so it runs again without that one.
+        avoided: list[str] = []
+        while case.family.stage is Stage.PROGRAMS and (kernel := _kernel_in(tags)) and kernel not in avoided:
+            avoided.append(kernel)
+            outcome, message, tags = once(*avoided)
+            if outcome in FAILURES and _kernel_in(tags):
+                result = with_outcome(result, outcome, message, [Check(tags, outcome)])
+        return result
+
+    def _drive(self, case: Case, so_far: Result, suspects: Sequence[str]) -> Ending:
+        blamed = [""]
+
+        def blame(tags: str) -> None:
+            blamed.append(tags)
+            self._at_risk(Risk(so_far, tags))
+
+        blame("")
+        disabled = (*self._job.disabled, *(Disabled(frozenset(tags.split()), "it is suspected") for tags in suspects))
+        rig = Rig(self._device, case.rng(), disabled, blame)
+        try:
+            case.family.function(rig, **case.parameters)
+        except (Unavailable, OutOfMemory, MemoryError) as error:
+            return Ending("not run", str(error))
+        except (Declined, PlanError) as reason:
+            return Ending("unsupported", str(reason))
+        except UsageError:
+            raise
+        except Wrong as error:
+            return Ending("wrong", str(error), blamed[-1])
+        except Exception as error:
+            return Ending("crash", self._survive(error), blamed[-1])
+        return Ending("pass", rig.note, blamed[-1])
 
     def _suspects(self) -> list[str]:
         declared = self._device.capabilities.without(self._job.disabled)

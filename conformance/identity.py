@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import crosstie.core
-from crosstie.core.certificates import Identity
+from crosstie.core.certificates import Identity, path_of
 from crosstie.core.device import Device
 from crosstie.core.registry import registry
 
@@ -45,7 +45,15 @@ def fingerprint(device: Device) -> tuple[str, ...]:
     return type(device).__name__, device.name, info.description, info.driver, info.compiler
 
 
-def peer_of(device: Device) -> Device | None:
+def _others(device: Device) -> list[Device]:
     opened = (registry().open(each) for each in registry().backends() if each.name == device.backend)
-    others = (other for found in opened if not isinstance(found, str) for other in found)
-    return next((other for other in others if other is not device and device.is_peer(other)), None)
+    return [other for found in opened if not isinstance(found, str) for other in found if other is not device]
+
+
+def peer_of(device: Device) -> Device | None:
+    return next(filter(device.is_peer, _others(device)), None)
+
+
+def twins_of(device: Device) -> list[Device]:
+    """The other devices here that share its certificate."""
+    return [other for other in _others(device) if other.name != device.name and path_of(other) == path_of(device)]

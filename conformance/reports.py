@@ -1,7 +1,6 @@
 """A run as text, JSON and JUnit, and against a baseline."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,18 +11,15 @@ from xml.etree import ElementTree
 from crosstie.conformance.cases.models import OWN_MODELS
 from crosstie.conformance.catalogue import UsageError
 from crosstie.conformance.certify import Run
+from crosstie.conformance.matrix import sources
+from crosstie.conformance.text import printable
 from crosstie.conformance.waivers import Waiver, waiver_for
 from crosstie.core import certificates
-from crosstie.core.certificates import FAILURES, OUTCOMES, Result
+from crosstie.core.certificates import FAILURES, OUTCOMES, Identity, Result
 
 VERSION = 1
-Baseline = Mapping[str, Mapping[str, str]]
-"""For each backend, each case's outcome, or its route when it passed."""
-
-
-def printable(text: str) -> str:
-    """Drivers' words, without the characters that would steer a terminal or break XML."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", text)
+Baseline = Sequence[tuple[str, str, Mapping[str, str]]]
+"""For each backend and description, each case's outcome, or its route when it passed."""
 
 
 def line(result: Result) -> str:
@@ -34,19 +30,30 @@ def _state(result: Result) -> str:
     return result.route if result.outcome == "pass" else result.outcome
 
 
+def _recorded(record: Any) -> tuple[str, str, dict[str, str]]:
+    backend, description, cases = record["backend"], record.get("description", ""), dict(record["cases"])
+    if not all(isinstance(each, str) for each in (backend, description, *cases.values())):
+        raise TypeError
+    return backend, description, cases
+
+
 def read_baseline(path: Path) -> Baseline:
     """From a certificate, or from what `conform --json` printed."""
     try:
-        data = path.read_bytes()
-        records = json.loads(data)
-        if isinstance(records, list):
-            return {record["backend"]: dict(record["cases"]) for record in records}
+        if path.suffix != ".gz" and isinstance(records := json.loads(path.read_bytes()), list):
+            return list(map(_recorded, records))
     except OSError as error:
         raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"the baseline {path} is neither a certificate nor the output of `conform --json`") from None
-    certificate = certificates.loads(data, f"the baseline {path}")
-    return {certificate.identity.backend: {case: _state(result) for case, result in certificate.results.items()}}
+    certificate = sources.read(path)
+    return [(*certificate.identity[:2], {case: _state(result) for case, result in certificate.results.items()})]
+
+
+def baseline_for(identity: Identity, baseline: Baseline) -> Mapping[str, str] | None:
+    """The cases of the same hardware or, failing that, of any under the same backend."""
+    alike = [(description, cases) for backend, description, cases in baseline if backend == identity.backend]
+    return max(alike, key=lambda each: each[0] == identity.description)[1] if alike else None
 
 
 @dataclass
@@ -70,20 +77,21 @@ class Report:
         return waiver_for(result, self.run.certificate.identity, self.waivers)
 
     def changes(self, better: bool) -> list[str]:
-        """Cases that do better, or worse, than in the baseline. Losing a native kernel is worse."""
+        """Cases that do better, or worse, than in the baseline. Losing a native kernel, or a pass, is worse."""
         ranks = {"native": 3, "decomposed": 2, "unsupported": 1} | dict.fromkeys(FAILURES, 0)
         pairs = [(r.case, (self.baseline or {}).get(r.case, ""), _state(r)) for r in self.run.results]
-        moved = [(case, old, new) for case, old, new in pairs if ranks.get(old, -1) >= 0 and new in ranks]
-        return [
-            f"{case}: {old} -> {new}"
-            for case, old, new in moved
-            if ranks[old] != ranks[new] and (ranks[new] > ranks[old]) == better
-        ]
+
+        def gain(old: str, new: str) -> int:
+            if new == "not run":
+                return -(old in ("native", "decomposed"))
+            return ranks[new] - ranks[old] if old in ranks and new in ranks else 0
+
+        return [f"{case}: {old} -> {new}" for case, old, new in pairs if gain(old, new) * (1 if better else -1) > 0]
 
     @property
     def failed(self) -> bool:
-        untested = self.run.certificate.disqualified and not self.failures
-        return bool(untested or self.changes(better=False) or not all(map(self.waiver, self.failures)))
+        disqualified = self.run.certificate.disqualified
+        return bool(disqualified or self.changes(better=False) or not all(map(self.waiver, self.failures)))
 
     def as_json(self) -> dict[str, Any]:
         certificate = self.run.certificate

@@ -33,4 +33,7 @@ def checked_tags(text: str, device: Device) -> str:
         tags.add(spellings.get(word.lower(), word))
     if not tags or (len(tags) > 1 and any(tag.startswith("device:") for tag in tags)):
         raise UsageError("give one device: tag, or tags of nodes such as 'op:linear dtype:Q4_K'")
+    for kind in ("op:", "kernel:"):
+        if sum(tag.startswith(kind) for tag in tags) > 1:
+            raise UsageError(f"a node has one {kind} tag, so none has all of {text!r}; disable each class by itself")
     return " ".join(sorted(tags))

@@ -69,9 +69,9 @@ class Trial:
                 view.numpy(parts[view.storage])[...] = np.flip(view.numpy(self.contents[view.storage]))
         return image
 
-    def judge(self, found: Bytes) -> str:
+    def judge(self, found: Bytes, decoy: bool = False) -> str:
         """What is wrong with the buffer after a launch. Empty when nothing is."""
-        wanted, theirs = self.image(), self.parts(found)
+        wanted, theirs = self.image(decoy), self.parts(found)
         oracle = Oracle(self.parts(wanted), self.decoded)
         last_writer = {view.storage: node for node in self.nodes for view in node.outputs}
         waiting: list[tuple[Node, View]] = []
@@ -84,7 +84,7 @@ class Trial:
                         return f"{writer.op.name}, output {writer.outputs.index(view)} {list(view.shape)}: {fault}"
                     oracle.adopt(view, view.numpy(theirs[view.storage]))
             waiting = [(writer, view) for writer, view in waiting if last_writer[view.storage] is not node]
-        return self._stray(found, wanted) or self._unexpected(theirs)
+        return self._stray(found, wanted) or ("" if decoy else self._unexpected(theirs))
 
     def _stray(self, found: Bytes, wanted: Bytes) -> str:
         changed = np.flatnonzero(found != wanted)
@@ -189,20 +189,21 @@ def moved(node: Node, storages: Mapping[Storage, Storage]) -> Node:
 
 
 def attempt(device: Device, trials: Sequence[Trial], piecemeal: bool) -> list[tuple[str, str]]:
-    """The outcome of each trial, and its message. A launch on decoy inputs comes first, to expose stale values."""
+    """The outcome of each trial, and its message.
+
+    Decoy inputs come first, to expose stale values. They come again last, to expose a first launch that differs.
+    """
     loaded = Loaded(device, trials, piecemeal)
-    loaded.upload([trial.image(decoy=True) for trial in trials])
-    loaded.launch()
-    images = [trial.image() for trial in trials]
-    first = loaded.run(images)
-    faults = [trial.judge(found) for trial, found in zip(trials, first, strict=True)]
+    images = {decoy: [trial.image(decoy) for trial in trials] for decoy in (True, False)}
+    first = {decoy: loaded.run(each) for decoy, each in images.items()}
+    faults = [trial.judge(found) for trial, found in zip(trials, first[False], strict=True)]
     verdicts = [("wrong" if fault else "pass", fault) for fault in faults]
-    for _ in range(max(trial.launches for trial in trials) - 1):
-        for index, again in enumerate(loaded.run(images)):
-            if verdicts[index][0] != "flaky" and not np.array_equal(again, first[index]):
-                fault = trials[index].judge(again)
+    for decoy in [False] * (max(trial.launches for trial in trials) - 2) + [True]:
+        for index, (before, again) in enumerate(zip(first[decoy], loaded.run(images[decoy]), strict=True)):
+            if verdicts[index][0] != "flaky" and not np.array_equal(again, before):
+                fault = trials[index].judge(again, decoy)
                 if not (fault and faults[index]):
-                    detail = fault or faults[index] or "both within tolerance"
+                    detail = fault or faults[index] or trials[index].judge(before, decoy) or "both within tolerance"
                     verdicts[index] = ("flaky", f"two launches on the same inputs gave different bits: {detail}")
     return verdicts
 

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from crosstie.conformance import attachments
+from crosstie.conformance.bench import Unavailable
 from crosstie.conformance.catalogue import Stage, grid, promise, rows_of
 from crosstie.conformance.data import Array
 from crosstie.conformance.rig import Rig, Wrong
 from crosstie.conformance.shadow import Shadow
 from crosstie.core.device import Device
 from crosstie.core.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
+from crosstie.core.errors import Error
 
 OWN_MODELS = "own models"
 _ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "step35"]
+_WITH_EXPERTS = ("qwen3moe", "qwen35moe", "qwen3next", "step35")
 _TOKENS, _DECODED = 14, 3
 
 
@@ -38,7 +41,7 @@ def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> Non
     """A prompt and a few decode steps give the reference's logits.
 
     With f32 weights only the f16 cache blurs them, and with others the rounding of activations in every product. A
-    near tie between experts may go either way, so a quarter of the tokens may be further off.
+    near tie between experts may go either way, so there a quarter of the tokens may be further off.
     """
     from crosstie.plugins.architectures.tiny import write_tiny
 
@@ -52,17 +55,23 @@ def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> Non
         wanted, found = logits(rig.reference), logits(rig.device)
         errors = np.nan_to_num(np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1), nan=np.inf)
         allowed = 0.01 if dtype is f32 else 0.1
-        usual = max(np.sort(errors[:-_DECODED])[-3], np.sort(errors[-_DECODED:])[-2])
-        if usual > allowed or errors.max() > 1:
+        worst = errors.max()
+        if architecture in _WITH_EXPERTS and worst < 1:
+            worst = max(np.sort(errors[:-_DECODED])[-3], np.sort(errors[-_DECODED:])[-2])
+        if worst > allowed:
             logits(Shadow(rig))
-            raise Wrong(f"logits are off by {usual:.2g} of their size, past {allowed}, though each node alone is right")
+            raise Wrong(f"logits are off by {worst:.2g} of their size, past {allowed}, though each node alone is right")
 
 
 @promise(OWN_MODELS, (), group="Programs", stage=Stage.PROGRAMS)
 def own_model(rig: Rig, digest: str = "") -> None:
     """Every node of a prompt and of a decode step, on the model's real weights and activations."""
-    shadow = Shadow(rig)
-    engine = _engine(rig, attachments.get(digest), shadow)
+    source, shadow = attachments.get(digest), Shadow(rig)
+    try:
+        _engine(rig, source, rig.reference, ctx=2, must_fit=False)
+    except Error as error:
+        raise Unavailable(f"the model cannot be loaded: {error}") from None
+    engine = _engine(rig, source, shadow)
     ids = rig.rng.integers(0, engine.vocabulary, min(20, engine.context - 3)).tolist()
     engine.generate(ids, max_tokens=2, ignore_eos=True)
     rig.expect(shadow.checked > 0, "no node ran")

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from crosstie.conformance.matrix.report import STATUSES, Record, failed, rate_of
+from crosstie.conformance.text import printable
 
 
 def _text(words: str) -> str:
     """Words from a driver, which must stay words. An underscore inside a word is no markup."""
-    return re.sub(
-        r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(words.split())
-    )
+    words = " ".join(printable(words).split())
+    return re.sub(r"[\\`*\[\]<>|&~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", words)
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:

@@ -20,7 +20,7 @@ STATUSES = {
     "decomposed": Status("◇", "Passed on this device, as simpler ops or on rearranged operands."),
     "partial": Status("◐", "Native only within the limits that are listed."),
     "unsupported": Status("–", "The device declines it, and says why."),
-    "disabled": Status("✕", "Declared, but it failed. The scheduler routes round it."),
+    "disabled": Status("✕", "Declared, but it failed. The scheduler routes round it, where it has another route."),
     "untested": Status("?", "No case has run."),
 }
 

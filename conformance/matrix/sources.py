@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from crosstie.conformance.text import printable
 from crosstie.core import certificates
 from crosstie.core.cache import write_atomically
 from crosstie.core.certificates import FAILURES, Certificate, CertificateError, Feature, Result
@@ -47,9 +48,20 @@ def _telling_feature(feature: Feature) -> tuple[int, bool, int]:
     return failures, feature.status != "untested", len(feature.limits)
 
 
+def _loss(old: Certificate, new: Certificate) -> str:
+    """Words for a run that a much smaller one replaces, such as the check on first use."""
+    if 2 * len(new.results) >= len(old.results):
+        return ""
+    return (
+        f"{printable(old.identity.description)} has {len(old.results):,} cases from {printable(old.date[:10])}, "
+        f"but the certificate that replaces those has only {len(new.results):,}"
+    )
+
+
 def _merged(runs: Sequence[Certificate]) -> Certificate:
     """Runs of the latest code count. Among those, a failure anywhere beats a pass, and a test beats none."""
     runs = sorted(runs, key=lambda run: (run.date, run.identity), reverse=True)
+    outdated = [run for run in runs if run.identity != runs[0].identity]
     runs = [run for run in runs if run.identity == runs[0].identity]
     results: dict[str, list[Result]] = defaultdict(list)
     features: dict[str, list[Feature]] = defaultdict(list)
@@ -59,12 +71,15 @@ def _merged(runs: Sequence[Certificate]) -> Certificate:
     for run in sorted(runs, key=lambda run: run.counts["not run"] - len(run.results)):
         for feature in run.features:
             features[feature.name].append(feature)
-    return replace(
+    merged = replace(
         runs[0],
         results={case: max(found, key=_telling_result) for case, found in results.items()},
         features=tuple(max(found, key=_telling_feature) for found in features.values()),
         disabled=tuple(dict.fromkeys(finding for run in runs for finding in run.disabled)),
     )
+    for loss in filter(None, (_loss(run, merged) for run in outdated)):
+        certificates.warn(loss)
+    return merged
 
 
 def _column(certificate: Certificate) -> tuple[str, ...]:
@@ -84,5 +99,7 @@ def keep(certificate: Certificate, folder: Path) -> None:
     results = {case: result._replace(tags="", checks=()) for case, result in certificate.results.items()}
     words = re.findall("[a-z0-9]+", " ".join(_column(certificate)[:2]).lower())
     name = f"{'-'.join(words)[:40]}-{hashlib.sha256(repr(_column(certificate)).encode()).hexdigest()[:6]}.json.gz"
+    if (folder / name).exists() and (loss := _loss(read(folder / name), certificate)):
+        raise CertificateError(f"{folder / name} was left as it is: {loss}. Run the whole suite, or delete that file")
     text = certificates.dumps(replace(certificate, results=results))
     write_atomically(folder / name, gzip.compress(text.encode(), mtime=0))

@@ -36,8 +36,7 @@ def unfused(node):
 
 
 def swap_function(kernel, old, new):
-    steps = [step for step in kernel.op.expr.steps if step.op == old]
-    kernel.run(expr=kernel.op.expr.replace({step: new(*step.args) for step in steps}))
+    kernel.run(expr=lambda expr: expr.replace({step: new(*step.args) for step in expr.steps if step.op == old}))
 
 
 def ids(*values):
@@ -489,6 +488,13 @@ def _two_lookups(device, options, rng):
     table = weights((9, 32), f32)(rng)
     step = ct.jit(lambda chosen: ct.embed(table, chosen), device, **options)
     return [np.asarray(step(np.int32(chosen))) for chosen in ([1, 2], [7, 0])]
+
+
+@in_kernel("op:cumsum", calling(lambda x: ct.cumulative_sum(x, -1), (3, 21)))
+def first_launch_reads_unset_scratch(k):
+    k.run()
+    k.write(k.result() + k.memory.get("scratch", 7))
+    k.memory["scratch"] = 0
 
 
 @in_kernel("op:embed", _two_lookups)

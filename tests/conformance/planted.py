@@ -57,7 +57,7 @@ class Kernel:
         return numbers(self.raw(self.outputs[index]), self.outputs[index].dtype)
 
     def run(self, **fields):
-        """The good kernel, on the operands as they now are, and with these fields of its op changed."""
+        """The good kernel, on the operands as they now are, and with fields of its op set to, or by, these."""
         swapped = dict(zip(self.node.views, (*self.inputs, *self.outputs), strict=True))
         for part in unfused(self.node):
             if part is self.node:
@@ -67,7 +67,8 @@ class Kernel:
             for view in (*inputs, *outputs):
                 if view.storage not in self.partition.regions and view.storage not in self._extra:
                     self._make(view.storage)
-            op = replace(part.op, **{name: value for name, value in fields.items() if hasattr(part.op, name)})
+            own = {name: value for name, value in fields.items() if hasattr(part.op, name)}
+            op = replace(part.op, **{n: v(getattr(part.op, n)) if callable(v) else v for n, v in own.items()})
             regions = Partition((), self.partition.regions | self._extra, frozenset(), frozenset())
             REFERENCE.bind(replace(part, op=op, inputs=inputs, outputs=outputs), regions)()
 

@@ -1,5 +1,7 @@
+import gzip
 import json
 import shlex
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import crosstie as ct
 from crosstie.core import certificates
+from crosstie.core.errors import OutOfMemory
 from tests.conformance.planted_plugin import DESCRIPTION
 
 SCANS = ("--device", "planted", "--quick", "-k", "cumsum", "--in-process")
@@ -65,11 +68,15 @@ def test_a_crash_costs_one_case(planted, conform):
     assert "Segmentation fault" in report["failures"][0]["message"]
 
 
-def test_a_disqualified_device_fails_until_its_copies_are_retested(planted, conform, monkeypatch):
+def test_a_disqualified_device_fails_until_its_copies_are_retested(planted, conform, monkeypatch, tmp_path):
     device, upload = planted(), ("--device", "planted", "--in-process", "--case", "upload_writes_its_region_alone")
     with monkeypatch.context() as patch:
         patch.setattr(device, "upload", lambda source, target, blocking=True: None)
         assert "DISQUALIFIED" in conform(*upload)[1]
+        waiver = 'backend = "planted"\ndevice = "*"\ntags = "device:basics"\nfault = "f"\nreproduction = "r"'
+        (tmp_path / "waivers.toml").write_text(f"version = 1\n[[waiver]]\n{waiver}")
+        status, out, _ = conform(*upload, "--waivers", tmp_path / "waivers.toml")
+        assert status == 1 and "waived" in out
     assert conform(*SCANS)[0] == 1
     assert conform(*upload)[0] == conform(*SCANS)[0] == 0
 
@@ -116,6 +123,25 @@ def test_losing_a_kernel_is_worse_than_the_baseline(planted, conform, tmp_path, 
         assert status == 1 and "worse than the baseline: softmax: native -> decomposed" in out
 
 
+def test_a_pass_that_no_longer_runs_is_worse_than_a_compressed_baseline(planted, conform, tmp_path, monkeypatch):
+    device, softmax = planted(), ("--device", "planted", "--case", "softmax", "--in-process")
+    conform(*softmax, "--out", tmp_path / "c.json")
+    (tmp_path / "c.json.gz").write_bytes(gzip.compress((tmp_path / "c.json").read_bytes()))
+    monkeypatch.setattr(device, "compile", Mock(side_effect=OutOfMemory("out of resources")))
+    status, out, _ = conform(*softmax, "--baseline", tmp_path / "c.json.gz")
+    assert status == 1 and "softmax: native -> not run" in out
+
+
+def test_each_device_of_a_backend_has_its_own_baseline(planted, conform, tmp_path, monkeypatch):
+    monkeypatch.setattr(planted(), "kernels", lambda node: [] if node.op.name == "softmax" else ["plain"])
+    both = ("--device", "planted:0,planted:1", "--case", "softmax", "--in-process")
+    (tmp_path / "before.json").write_text(conform(*both, "--json")[1])
+    status, out, _ = conform(*both, "--baseline", tmp_path / "before.json")
+    assert status == 0 and "baseline" not in out
+    (tmp_path / "before.json").write_text('[{"backend": "planted", "cases": {"softmax": ["native"]}}]')
+    assert "neither a certificate" in conform(*both, "--baseline", tmp_path / "before.json")[2]
+
+
 def test_a_case_that_no_device_runs_is_reported(cache, conform):
     status, _, err = conform("--device", "reference", "--case", "event_completes_a_download", "--in-process")
     assert status == 0 and "No device here ran 1 of the cases: event_completes_a_download" in err
@@ -134,6 +160,7 @@ def test_disabling_by_hand(planted, conform):
     "arguments, words",
     [
         (["--disable", "op:cumsun"], "op:cumsum"),
+        (["--disable", "op:linear op:map"], "each class by itself"),
         (["--disable", ""], "give one"),
         (["--enable", "op:map"], "not among"),
         (["-k", "no such thing"], "no case matches"),

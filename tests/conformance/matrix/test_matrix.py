@@ -87,6 +87,25 @@ def test_kept_copies_give_the_same_files(matrix, two_machines, tmp_path):
     assert len(list((tmp_path / "kept").iterdir())) == 2
 
 
+def test_a_few_new_cases_do_not_replace_a_kept_run(matrix, tmp_path):
+    whole = sources.read(next((DOCS / "certificates").glob("cpu-*")))
+    sources.keep(whole, tmp_path / "kept")
+    identity = whole.identity._replace(suite="later")
+    few = replace(whole, identity=identity, date="2100-01-01", results=dict(list(whole.results.items())[:6]))
+    certificates.write(few, tmp_path / "few.json")
+    assert "has only 6" in matrix(tmp_path / "kept", tmp_path / "few.json").err
+    assert "left as it is" in matrix(tmp_path / "few.json", "--keep", tmp_path / "kept", status=1).err
+    assert sources.read(next((tmp_path / "kept").iterdir())) == whole
+
+
+def test_a_name_cannot_steer_the_terminal(matrix, two_machines):
+    sound = sources.read(two_machines / "b/sound.json")
+    certificates.write(
+        replace(sound, identity=sound.identity._replace(driver="a\x1b[2J\x07b")), two_machines / "c.json"
+    )
+    assert "a \\[2J b" in matrix(two_machines / "c.json").out
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
