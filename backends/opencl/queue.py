@@ -100,8 +100,10 @@ class Queue:
 
     def allocate(self, nbytes: int) -> Memory:
         with self._allocating():
+            # Otherwise PoCL finds the memory in a later command, and aborts the process if there is none.
+            flags = cl.mem_flags.ALLOC_HOST_PTR if self.device.type & cl.device_type.CPU else 0
             # Adding up the buffers costs more than a small one does.
-            handle = self._create(nbytes, 0, self.free_bytes() if nbytes >> 20 else nbytes)
+            handle = self._create(nbytes, flags, self.free_bytes() if nbytes >> 20 else nbytes)
             # Drivers put off finding the memory until it is first used.
             cl.enqueue_fill_buffer(self.handle, handle, np.zeros(1, np.uint8), 0, 1)
         buffer = Memory(nbytes, handle)

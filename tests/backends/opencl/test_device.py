@@ -88,6 +88,26 @@ def test_too_large_an_allocation_leaves_the_device_usable():
     assert doubled(device) == [2, 4]
 
 
+def test_a_driver_on_the_processor_survives_a_refusal_by_the_system():
+    if not require_device("opencl").info.software:
+        pytest.skip("its buffers are not the process's memory")
+    code = """if True:
+        import resource, crosstie as ct
+        device = ct.find_device("opencl")
+        small = device.allocate(64)
+        device.synchronize()
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**27, resource.RLIM_INFINITY))
+        try:
+            device.allocate(2**29)
+            device.synchronize()
+        except ct.OutOfMemory:
+            print("refused")
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "refused\n"), done.stderr
+
+
 @pytest.mark.parametrize("allocation", ["allocate", "pinned"])
 def test_a_driver_out_of_resources_for_a_buffer_is_out_of_memory_and_not_lost(monkeypatch, allocation):
     device, cl = fresh(), pytest.importorskip("pyopencl")
