@@ -20,21 +20,24 @@ from crosstie.core.ops import CachedAttention, Linear, Map
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
-_EXIT_SECONDS = 30
+_EXIT_SECONDS, _POLL_SECONDS = 30, 3
 
 
 class OpenVinoDevice(HostMemory, GraphDevice):
     def __init__(self, core: Any, target: str, index: int) -> None:
         self._core, self.target, self._lost = core, target, ""
-        self._inside = threading.RLock()
-        # A daemon thread that returns from OpenVINO while Python is shutting down aborts the process.
-        atexit.register(self._inside.acquire, timeout=_EXIT_SECONDS)
+        self._inside, self._exiting = threading.RLock(), False
+        atexit.register(self._keep_threads_out)
         description = f"{core.get_property(target, 'FULL_DEVICE_NAME').strip()} (OpenVINO {target})"
         super().__init__(
             "openvino", index, DeviceInfo(description, host_memory_bytes(), f"OpenVINO {ov.get_version()}")
         )
         # The compiler for NPUs takes only static shapes.
         self.capabilities = Capabilities(strided_copy=True, replay=True, live_context=not target.startswith("NPU"))
+
+    def _keep_threads_out(self) -> None:
+        """A daemon thread that returns from OpenVINO while Python is shutting down aborts the process."""
+        self._exiting = self._inside.acquire(timeout=_EXIT_SECONDS)
 
     def settings(self) -> dict[str, Any]:
         """OpenVINO's own defaults depend on the processor, and may be as low as bf16."""
@@ -93,9 +96,12 @@ class OpenVinoDevice(HostMemory, GraphDevice):
         """Raise OpenVINO's errors as ours. It has one type for them all, so only the text tells them apart."""
         if self._lost:
             raise DeviceLost(self._lost)
+        while not self._inside.acquire(timeout=_POLL_SECONDS):
+            # Another exit handler may be waiting for this thread.
+            if self._exiting:
+                raise DeviceError(f"{self.name} cannot {action} a model in another thread while Python exits")
         try:
-            with self._inside:
-                yield
+            yield
         except (RuntimeError, MemoryError) as error:
             cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
             message = f"{self.name} could not {action} a model: {cause.strip()}"
@@ -105,6 +111,8 @@ class OpenVinoDevice(HostMemory, GraphDevice):
                 self._lost = message
                 raise DeviceLost(message) from error
             raise DeviceError(message) from error
+        finally:
+            self._inside.release()
 
 
 class _Guarded(Executable):

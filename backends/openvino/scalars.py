@@ -85,6 +85,13 @@ def _quotient(a: Value, b: Value) -> Value:
     return quotient
 
 
+def _exp(x: Value) -> Value:
+    """OpenVINO's own overflows at 88.38, and f32 only at 88.72."""
+    large = op.greater(x, floats(88))
+    reduced = op.exp(op.subtract(x, op.select(large, floats(1), floats(0))))
+    return op.multiply(reduced, op.select(large, floats(np.e), floats(1)))
+
+
 def _log1p(x: Value) -> Value:
     near_zero = floats(0)
     for power in range(7, 0, -1):
@@ -151,7 +158,7 @@ _Functions = Mapping[str, Callable[..., Value]]
 _ON_FLOATS: _Functions = {
     "neg": op.multiply,  # by -1, which `translate` gives
     "abs": op.abs,
-    "exp": _keeping_nan(op.exp),
+    "exp": _keeping_nan(_exp),
     "log": op.log,
     "log1p": _log1p,
     "sqrt": op.sqrt,
@@ -205,7 +212,7 @@ _ON_BOOLEANS: _Functions = {
     "ne": op.logical_xor,
     "where": lambda condition, a, b: op.logical_xor(b, op.logical_and(op.logical_xor(a, b), condition)),
 }
-_REGROUPED = ("add", "sub", "mul", "div")
+_REGROUPED = ("add", "sub", "mul", "div", "pow")
 _FUNCTIONS = {f32: _ON_FLOATS, i32: _ON_INTEGERS, boolean: _ON_BOOLEANS}
 
 

@@ -73,6 +73,21 @@ def test_the_process_exits_cleanly_while_a_daemon_thread_computes():
         assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
+def test_an_exit_handler_that_waits_for_a_worker_does_not_hang():
+    code = """if True:
+        import atexit, threading, crosstie as ct
+        last_job = threading.Event()
+        atexit.register(lambda: (last_job.set(), worker.join()))
+        double, x = ct.jit(lambda x: x * 2, "openvino", check=False), ct.ones(2, device="openvino")
+        double(x)
+        worker = threading.Thread(target=lambda: (last_job.wait(), double(x)), daemon=True)
+        worker.start()
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "while Python exits" in done.stderr
+
+
 def test_it_is_not_the_default_device():
     assert ct.find_device().backend != "openvino"
 

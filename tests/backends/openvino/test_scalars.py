@@ -11,7 +11,7 @@ RNG = np.random.default_rng(1)
 EDGES = [0, 1, -1, 2, -2, 7, -7, 31, 33, 2**24, 2**24 + 1, -(2**24) - 1, 2**31 - 1, 2**31 - 2, -(2**31), 1 - 2**31]
 INTEGERS = np.array([*EDGES, *(RNG.integers(-(2**31), 2**31, 150) >> RNG.integers(0, 31, 150))], np.int32)
 FLOATS = np.array(
-    [0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-5, -1e-9, 0.099, 0.11, 88, 89, -90, 1e30, np.inf, -np.inf, np.nan], "f4"
+    [0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-5, -1e-9, 0.099, 0.11, 88, 88.7, 89, -90, 1e30, np.inf, -np.inf, np.nan], "f4"
 )
 
 
@@ -41,7 +41,8 @@ def test_integer_reductions_are_exact(on_both):
 
 
 @pytest.mark.parametrize(
-    "function", [ct.exp, ct.log, ct.log1p, ct.tanh, ct.sqrt, ct.floor, ct.sigmoid, ct.silu, ct.softplus]
+    "function",
+    [ct.exp, ct.log, ct.log1p, ct.tanh, ct.sqrt, ct.floor, ct.sigmoid, ct.silu, ct.softplus, lambda x: x**-0.5],
 )
 def test_functions_at_the_edges(on_both, function):
     for found, expected in on_both(lambda x: [function(x)], FLOATS):
