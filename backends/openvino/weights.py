@@ -91,14 +91,17 @@ def _constant(array: NDArray[Any], element: Any, shape: tuple[int, ...] | None =
 def _times(x: Value, coding: Coding, scales: NDArray[Any], offsets: NDArray[Any], codes: NDArray[Any]) -> Value:
     element, groups = ov.Type.u4 if coding.nibbles else ov.Type.u8, scales.shape[1]
     stored = _constant(codes, element, (*scales.shape, coding.format.group))
-    zero = op.convert(ov.op.Constant(ov.Type.u8, ov.Shape([]), [coding.zero]), ov.Type.f32)
-    levels = op.subtract(op.convert(stored, ov.Type.f32), zero)
+    # OpenVINO rounds activations only if the zero point is an integer. For one row of 8-bit codes, f32 is faster.
+    may_round = coding.nibbles or shape_of(x)[0] > 1
+    zero = ov.op.Constant(ov.Type.u8 if may_round else ov.Type.f32, ov.Shape([]), [coding.zero])
+    levels = op.subtract(op.convert(stored, ov.Type.f32), op.convert(zero, ov.Type.f32) if may_round else zero)
     weights = reshape(
         op.multiply(levels, _constant(scales[..., None], ov.Type.f32)), (len(scales), groups * coding.format.group)
     )
     product = op.matmul(x, weights, False, True)
     if not offsets.size:
-        return product
+        # Rounding makes a number of a NaN.
+        return op.add(product, op.reduce_sum(op.multiply(x, floats(0)), integers(1), True)) if may_round else product
     # A zero point cannot stand for the minimum of a group whose scale is 0, so minimums get a product of their own.
     sums = op.reduce_sum(reshape(x, (-1, groups, coding.format.group)), integers(2))
     return op.add(product, op.matmul(sums, _constant(offsets, ov.Type.f32), False, True))

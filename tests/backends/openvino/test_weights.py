@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.dtypes import QUANTISED_TYPES
+from crosstie.core.dtypes import Q4_0, Q4_1, Q8_0, QUANTISED_TYPES
 from crosstie.core.formats import FORMATS
 
 
@@ -15,10 +15,11 @@ def random_weights(dtype, *shape):
     return ct.constant(raw, dtype), gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype.name])
 
 
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("dtype", QUANTISED_TYPES, ids=str)
-def test_weights_are_right_and_stay_compressed(dtype, compiled):
+def test_weights_are_right_and_stay_compressed(dtype, count, compiled):
     weights, values = random_weights(dtype, 48, 512)
-    x, ids = np.random.default_rng(1).normal(size=(3, 512)).astype("f4"), np.int32([47, 0, 5])
+    x, ids = np.random.default_rng(1).normal(size=(count, 512)).astype("f4"), np.int32([47, 0, 5])
     run = ct.jit(lambda x, ids: (ct.linear(x, weights), ct.embed(weights, ids)), "openvino", strict=True)
     product, rows = run(x, ids)
     np.testing.assert_allclose(rows, values[ids], rtol=1e-6, atol=1e-5)
@@ -26,6 +27,15 @@ def test_weights_are_right_and_stay_compressed(dtype, compiled):
     (model,) = compiled
     outputs = [output for node in model.get_runtime_model().get_ops() for output in node.outputs()]
     assert {each.element_type.bitwidth for each in outputs if np.prod(each.shape) >= values.size} in ({4}, {8})
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("dtype", [Q4_0, Q4_1, Q8_0], ids=str)
+def test_a_nan_reaches_all_of_its_own_row(dtype, rows):
+    (weights, _), x = random_weights(dtype, 32, 256), np.ones((rows, 256), "f4")
+    x[0, 3] = np.nan
+    found = np.asarray(ct.jit(lambda x: ct.linear(x, weights), "openvino", strict=True)(x))
+    assert np.isnan(found[0]).all() and np.isfinite(found[1:]).all()
 
 
 @pytest.mark.parametrize("rows", [1, 5])
