@@ -37,7 +37,7 @@ part_tests() {
     # The whole suite is a part of its own, and the golden tokens need the hub's weights.
     CROSSTIE_REQUIRE_DEVICES=cuda,vulkan,opencl CROSSTIE_CUDA_STREAMS=2 CROSSTIE_THREADS=1 \
         python3 -m pytest -q -n "$JOBS" -m "" --tb=short -k "${TESTS:-cuda or vulkan or opencl or torch}" \
-        --ignore tests/conformance --ignore tests/peers
+        --ignore tests/conformance --ignore tests/peers --ignore tests/plugins/generation/test_golden.py
 }
 
 part_sanitizer() {
