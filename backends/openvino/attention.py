@@ -110,8 +110,11 @@ def _can_be_windowed(cache: View, memory: Memory) -> bool:
     )
 
 
-def _live_cells(cache: View, window: Window, memory: Memory) -> Value:
-    """The window's part of a cache, with the rows that this launch has written so far."""
+def _live_cells(cache: View, window: Window, memory: Memory, is_keys: bool) -> Value:
+    """The window's part of a cache, with the rows that this launch has written so far.
+
+    A hidden key's score is masked. A hidden value is only multiplied by 0, so the spare cell must not take a NaN.
+    """
     sequences, cell = shape_of(window.slots)[0], cache.shape[2:]
     parameter = op.parameter([sequences, -1, *cell], ELEMENTS[cache.dtype])
     window.caches.append((parameter, memory.partition.numpy(cache)))
@@ -123,7 +126,8 @@ def _live_cells(cache: View, window: Window, memory: Memory) -> Value:
         # Full rounding, with its subnormals and overflow, would take ten more kernels for each write.
         rounds = cache.dtype is f16 and write.unrounded is not None
         rows = scalars.leading_bits(write.unrounded, f16) if rounds else as_numbers(write.value, cache.dtype)
-        rows = op.select(inside, reshape(rows, (1, -1, *cell)), floats(0))
+        rows = reshape(rows, (1, -1, *cell))
+        rows = rows if is_keys and sequences == 1 else op.select(inside, rows, floats(0))
         if sequences == 1:
             cells = op.scatter_update(cells, reshape(places, (-1,)), rows, integers(1))
         else:
@@ -227,7 +231,8 @@ def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -
 
     windowed = _can_be_windowed(keys, memory) and _can_be_windowed(values, memory)
     if windowed and (window := memory.once(("window", key), new_window)):
-        seen, caches = window.seen, [_live_cells(cache, window, memory) for cache in (keys, values)]
+        seen = window.seen
+        caches = [_live_cells(keys, window, memory, is_keys=True), _live_cells(values, window, memory, is_keys=False)]
         # Several sequences are shared out as they are, and a prompt has too many scores to reorder.
         runs = RUNS if q.shape[0] == 1 and q.shape[1] <= MAX_TOKENS_IN_RUNS else 1
     else:

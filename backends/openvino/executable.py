@@ -1,5 +1,7 @@
 """A partition as one compiled model, bound to the device's memory."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.backends.openvino.attention import Window, cached_attention, parameters_of
-from crosstie.backends.openvino.library import Value, op, ov, shared
+from crosstie.backends.openvino.library import Value, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.lowering import lower
 from crosstie.backends.openvino.memory import Feed, Memory, Write, holds_bits
 from crosstie.core.device import Executable, Partition
@@ -16,6 +18,18 @@ from crosstie.core.ops import CachedAttention
 
 Compiler = Callable[[Any], Any]
 Array = NDArray[Any]
+MIN_BUNDLE, MAX_BUNDLED_SIZE = 4, 2**13
+
+
+def _bundles(values: Sequence[Value]) -> list[list[int]]:
+    """The values of each output. An output costs more than copying a small value, so the layers' new rows share one."""
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        shape = shape_of(value)
+        is_small = value.get_element_type() == ov.Type.f32 and 0 < math.prod(shape) <= MAX_BUNDLED_SIZE
+        alike[shape if is_small else index].append(index)
+    bundles = [each for each in alike.values() if len(each) >= MIN_BUNDLE]
+    return bundles + [[index] for each in alike.values() if len(each) < MIN_BUNDLE for index in each]
 
 
 class _Request:
@@ -25,7 +39,12 @@ class _Request:
         self, values: Sequence[Value], feeds: Sequence[Feed], late: Sequence[Value], compiler: Compiler
     ) -> None:
         """`late` are the first inputs, which the caller binds."""
-        model = ov.Model([op.result(value) for value in values], [*late, *(feed.parameter for feed in feeds)])
+        bundles = _bundles(values)
+        outputs = [
+            op.concat([reshape(values[index], (-1,)) for index in bundle], 0) if bundle[1:] else values[bundle[0]]
+            for bundle in bundles
+        ]
+        model = ov.Model([op.result(value) for value in outputs], [*late, *(feed.parameter for feed in feeds)])
         self.compiled = compiler(model)
         self.request = self.compiled.create_infer_request()
         self._feeds = list(feeds)  # OpenVINO does not keep the arrays that it reads alive
@@ -37,13 +56,19 @@ class _Request:
                 array = np.empty(array.shape, array.dtype)
                 self._staged.append((array, feed.source))
             self.request.set_input_tensor(index, shared(array, feed.parameter.get_element_type()))
-        self.arrays: list[Array] = [tensor.data for tensor in self.request.output_tensors]
+        arrays: list[Array] = [tensor.data for tensor in self.request.output_tensors]
         # An input that passes straight through shares its memory with the output, and may be written before it is used.
         self._detached: list[tuple[Array, Array]] = []
-        for index, array in enumerate(self.arrays):
+        for index, array in enumerate(arrays):
             if any(np.may_share_memory(array, feed.source) for feed in feeds):
-                self.arrays[index] = np.empty_like(array)
-                self._detached.append((self.arrays[index], array))
+                arrays[index] = np.empty_like(array)
+                self._detached.append((arrays[index], array))
+        parts = {
+            index: array.reshape(len(bundle), *shape_of(values[index]))[place, ...]
+            for bundle, array in zip(bundles, arrays, strict=True)
+            for place, index in enumerate(bundle)
+        }
+        self.arrays = [parts[index] for index in range(len(values))]
 
     def run(self) -> None:
         for array, source in self._staged:
@@ -70,6 +95,8 @@ class _Placement:
 
 def _inside(ids: Array, length: int) -> tuple[Any, Any]:
     """The rows to write, and which of the values go there."""
+    if len(ids) == 1 and 0 <= (row := int(ids[0])) < length:
+        return slice(row, row + 1), ...
     inside = (ids >= 0) & (ids < length)
     return (ids, ...) if inside.all() else (ids[inside], inside)
 

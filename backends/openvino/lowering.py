@@ -97,10 +97,20 @@ def _cumsum(node: Node, spec: ops.CumSum, memory: Memory) -> None:
     memory.put(target, reshape(sums, target.shape))
 
 
+def _ranking(x: Value, k: int) -> Value:
+    """The places of each row's k largest values, the earlier of two equal ones first."""
+    length = shape_of(x)[1]
+    if k > 1 or length >= 2**24:
+        return op.topk(x, integers(k), 1, "max", "value", "i32", stable=True).output(1)
+    # Two reductions are faster than TopK. They pass through f32, and nothing reaches the maximum of a row of -inf.
+    is_best = op.greater_equal(x, op.reduce_max(x, _last_axis(), True))
+    first = op.reduce_min(op.select(is_best, integers(np.arange(length)), integers(length)), _last_axis(), True)
+    return op.select(op.less(first, integers(length)), first, integers(0))
+
+
 def _top_k(node: Node, spec: ops.TopK, memory: Memory) -> None:
     x = reshape(memory.load(node.inputs[0]), (-1, node.inputs[0].shape[-1]))
-    ranked = op.select(scalars.is_nan(x), floats(-INFINITY), x)
-    indices = op.topk(ranked, integers(spec.k), 1, "max", "value", "i32", stable=True).output(1)
+    indices = _ranking(op.select(scalars.is_nan(x), floats(-INFINITY), x), spec.k)
     for target, value in zip(node.outputs, (op.gather_elements(x, indices, 1), indices), strict=True):
         memory.put(target, reshape(value, target.shape))
 

@@ -110,3 +110,18 @@ def test_a_long_context_takes_few_shapes(monkeypatch):
     for position in range(0, 2**15, 64):
         attend.submit(q, cache, cache, np.int32([0]), np.int32([[position]])).result()
     assert len(lengths) == 96
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_nan_written_to_another_slot_is_not_seen(on_both, tokens):
+    def elsewhere(keys, values, q, k, v, slots, positions):
+        for cache, rows in ((keys, k), (values, v)):
+            ct.scatter(cache.reshape(-1, KEY_HEADS, SIZE), positions + keys.shape[1], rows)
+        return [ct.cached_attention(q, keys, values, slots, positions)]
+
+    rng = np.random.default_rng(0)
+    q, k, v, slots, positions = arguments(rng, [0], [5], tokens)
+    caches = [(each, ct.f16) for each in rng.normal(size=(2, 2, 100, KEY_HEADS, SIZE))]
+    found, expected = next(on_both(elsewhere, q, k * np.nan, v * np.nan, slots, positions, state=caches))
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
