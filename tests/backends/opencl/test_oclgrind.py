@@ -50,7 +50,7 @@ def complaints(tmp_path, *arguments):
 
 @pytest.mark.peer
 def test_it_is_silent_on_the_quick_suite(tmp_path):
-    """Interpreting all of it takes more than twenty-five minutes of processor time."""
+    """Interpreting all of it takes twenty minutes or more."""
     assert complaints(tmp_path, *QUICK_SUITE) == ""
 
 
