@@ -1,9 +1,9 @@
 """The public names that a backend needs. The built-in backends, and the generator that they share, are subpackages."""
 
-from crosstie.core import expr, ops
+from crosstie.core import ops
 from crosstie.core.cache import cached
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import (
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import (
     CONTRACT_VERSION,
     Backend,
     Buffer,
@@ -16,11 +16,11 @@ from crosstie.core.device import (
     Partition,
     Region,
 )
-from crosstie.core.dtypes import from_stored, to_stored
-from crosstie.core.formats import FORMATS
-from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Op, Storage, View
-from crosstie.core.host import HostMemory, host_memory_bytes
-from crosstie.core.rules import Replace, Rule, Surroundings, fuse, rule
+from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
+from crosstie.core.contract.rules import Replace, Rule, Surroundings, fuse, rule
+from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Op, Storage, View, expr
+from crosstie.core.graph.dtypes import from_stored, to_stored
+from crosstie.core.graph.formats import FORMATS
 
 __all__ = [
     "CONTRACT_VERSION",

@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 import crosstie as ct
-from crosstie.core.capabilities import Refusal
-from crosstie.core.device import Device, Partition, Region
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.device import Device, Partition, Region
 from crosstie.core.graph import Node, Storage, View
 from crosstie.core.ops import Copy
 

@@ -20,7 +20,7 @@ from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
 from crosstie.backends.cpu.steps import Step, address_of
-from crosstie.core.device import Buffer
+from crosstie.core.contract.device import Buffer
 
 CROSSTIE = (sys.executable, "-m", "crosstie")
 CONTEXT = 4096

@@ -13,7 +13,7 @@ import numpy as np
 from random_gguf import Q, matrix
 
 import crosstie as ct
-from crosstie.core.device import Device, Partition, Region
+from crosstie.core.contract.device import Device, Partition, Region
 from crosstie.core.graph import Node, Storage
 
 VOCABULARY = 151_936

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from crosstie.conformance.data import Array, laid_out, poisoned, random_values, random_weights
-from crosstie.core import trees
-from crosstie.core.device import Device
-from crosstie.core.dtypes import DType, f32, i32, to_stored
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Bytes, Graph, Node, Role, Shape, Storage, View
-from crosstie.core.tensor import Tensor, Trace, lazy_constant
+from crosstie.core.graph.dtypes import DType, f32, i32, to_stored
+from crosstie.core.jit import trees
+from crosstie.core.tracing.constants import lazy_constant
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace
 
 
 class Declined(Exception):

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from crosstie.core.device import Device
-from crosstie.core.dtypes import DType, dtype_of
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import Error
+from crosstie.core.graph.dtypes import DType, dtype_of
 
 _MODULES = ["memory", "queues", "elementwise", "primitives", "rows", "weights", "attention", "recurrent", "rules"]
 _MODULES += ["hard", "invariance", "programs", "models", "speed", "nodes"]

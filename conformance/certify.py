@@ -17,9 +17,9 @@ from crosstie.conformance.identity import identity_of, twins_of
 from crosstie.conformance.shrinking import shrink
 from crosstie.conformance.supervisor import CannotReopen, Opener, Pool, Worker
 from crosstie.conformance.validity import is_invalid
-from crosstie.core import certificates
-from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
-from crosstie.core.device import Device
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.progress import progress
 from crosstie.core.registry import find_device

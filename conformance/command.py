@@ -18,9 +18,9 @@ from crosstie.conformance.certify import Options, Run, run_suite, select
 from crosstie.conformance.tags import checked_tags
 from crosstie.conformance.text import printable
 from crosstie.conformance.waivers import read_waivers
-from crosstie.core import certificates
-from crosstie.core.certificates import FAILURES, Result
-from crosstie.core.device import Device
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import FAILURES, Result
+from crosstie.core.contract.device import Device
 
 _SHOWN_PER_KERNEL = 4
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.conformance.catalogue import UsageError
-from crosstie.core.dtypes import DType, boolean, to_stored, u8
-from crosstie.core.expr import evaluate
-from crosstie.core.formats import FORMATS
 from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.tensor import Tensor
+from crosstie.core.graph.dtypes import DType, boolean, to_stored, u8
+from crosstie.core.graph.expr import evaluate
+from crosstie.core.graph.formats import FORMATS
+from crosstie.core.tracing.tensor import Tensor
 
 Array = NDArray[Any]
 POISON = 0xFF

@@ -10,8 +10,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from crosstie.core.capabilities import Disabled
-from crosstie.core.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
 
 Tags = frozenset[str]
 SPECIAL_VALUES = "values:special"

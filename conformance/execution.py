@@ -13,9 +13,9 @@ from crosstie.conformance.diagnosis import SPECIAL_VALUES
 from crosstie.conformance.rig import Rig, Wrong
 from crosstie.conformance.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
 from crosstie.conformance.validity import INVALID, mistake_in
-from crosstie.core.capabilities import DEVICE_FEATURES, Disabled, tags_of
-from crosstie.core.certificates import FAILURES, Check, Result
-from crosstie.core.device import Device
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, Disabled, tags_of
+from crosstie.core.contract.certificates import FAILURES, Check, Result
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError
 from crosstie.core.graph import Node
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from crosstie.conformance.catalogue import Case
 from crosstie.conformance.diagnosis import explain
-from crosstie.core.certificates import FAILURES, Feature, Finding, Result
+from crosstie.core.contract.certificates import FAILURES, Feature, Finding, Result
 
 _GROUPS = ("Device", "Primitives", "Ops", "Weights", "Rules", "Programs")
 _MOST_CASES = 5

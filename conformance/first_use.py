@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.conformance.identity import identity_of, peer_of
-from crosstie.core import certificates
-from crosstie.core.capabilities import tags_of
-from crosstie.core.certificates import Result
-from crosstie.core.device import Device
+from crosstie.core.contract import certificates
+from crosstie.core.contract.capabilities import tags_of
+from crosstie.core.contract.certificates import Result
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node
 
 CONTRACT_CASES = (

@@ -13,9 +13,9 @@ from crosstie.conformance.catalogue import Case, Stage, catalogue, parse
 from crosstie.conformance.certify import Options, Run, Session, in_session, opener_of
 from crosstie.conformance.first_use import CONTRACT_CASES
 from crosstie.conformance.probes import Probe
-from crosstie.core import certificates
-from crosstie.core.certificates import FAILURES, Result
-from crosstie.core.device import Device
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import FAILURES, Result
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import crosstie.core
-from crosstie.core.certificates import Identity, path_of
-from crosstie.core.device import Device
+from crosstie.core.contract.certificates import Identity, path_of
+from crosstie.core.contract.device import Device
 from crosstie.core.registry import registry
 
 _BUILT = {".pyc", ".md"}
@@ -34,7 +34,7 @@ def _sources(device: Device) -> tuple[Path, ...]:
 
 def identity_of(device: Device) -> Identity:
     suite, core = Path(__file__).parent, Path(crosstie.core.__file__).parent
-    meanings = (core / "ops", core / "capabilities.py", core / "formats.py", core / "fusions.py")
+    meanings = (core / "ops", core / "contract" / "capabilities.py", core / "graph" / "formats.py", core / "fusion")
     info, cases = device.info, _hash_of(*sorted(suite.glob("*.py")), suite / "cases", *meanings)
     return Identity(device.backend, info.description, info.driver, info.compiler, _hash_of(*_sources(device)), cases)
 

@@ -11,9 +11,11 @@ from crosstie.conformance.bench import Declined
 from crosstie.conformance.data import POISON, Array, poisoned
 from crosstie.conformance.tolerances import Slack
 from crosstie.core import ops
-from crosstie.core.dtypes import boolean, to_stored
+from crosstie.core.arrays.writes import write
 from crosstie.core.graph import Bytes, Constant, Node, Storage, View
-from crosstie.core.tensor import Tensor, Trace, write
+from crosstie.core.graph.dtypes import boolean, to_stored
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace
 
 Decoded = dict[tuple[Constant, View], Array]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node
 from crosstie.core.hooks import Command, hookimpl
 

@@ -9,11 +9,11 @@ from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
 from crosstie.conformance.oracle import unfused
 from crosstie.core import ops
-from crosstie.core.capabilities import Refusal, tags_of
-from crosstie.core.device import Device
-from crosstie.core.dtypes import DType, i32, to_stored
+from crosstie.core.contract.capabilities import Refusal, tags_of
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Constant, Node, Role, Shape, Storage, View
-from crosstie.core.ops.recurrent import Recurrent
+from crosstie.core.graph.dtypes import DType, i32, to_stored
+from crosstie.core.ops.sequence.recurrent import Recurrent
 
 _KEPT_CONSTANT_BYTES = 2**16
 _COMFORTABLE = 2**23

@@ -18,8 +18,8 @@ from crosstie.conformance.catalogue import catalogue, matching
 from crosstie.conformance.certify import Options, Run, run_suite
 from crosstie.conformance.reports import line
 from crosstie.conformance.waivers import read_waivers, waiver_for
-from crosstie.core.certificates import FAILURES
-from crosstie.core.device import Device
+from crosstie.core.contract.certificates import FAILURES
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.registry import find_device
 

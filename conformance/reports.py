@@ -14,8 +14,8 @@ from crosstie.conformance.certify import Run
 from crosstie.conformance.matrix import sources
 from crosstie.conformance.text import printable
 from crosstie.conformance.waivers import Waiver, waiver_for
-from crosstie.core import certificates
-from crosstie.core.certificates import FAILURES, OUTCOMES, Identity, Result
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import FAILURES, OUTCOMES, Identity, Result
 
 VERSION = 1
 Baseline = Sequence[tuple[str, str, Mapping[str, str]]]

@@ -12,8 +12,8 @@ from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.oracle import difference
 from crosstie.conformance.trials import NO_REPLAY, Trial, trials_of
-from crosstie.core.capabilities import Capabilities, Disabled
-from crosstie.core.device import Device, Region
+from crosstie.core.contract.capabilities import Capabilities, Disabled
+from crosstie.core.contract.device import Device, Region
 from crosstie.core.graph import Bytes
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from crosstie.conformance.diagnosis import SPECIAL_VALUES
 from crosstie.conformance.oracle import Oracle
 from crosstie.conformance.rig import Rig, Wrong
-from crosstie.core.capabilities import Refusal, tags_of
-from crosstie.core.device import Buffer, KernelDevice, Partition, Region
+from crosstie.core.contract.capabilities import Refusal, tags_of
+from crosstie.core.contract.device import Buffer, KernelDevice, Partition, Region
 from crosstie.core.graph import Bytes, Constant, Node
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from crosstie.conformance.catalogue import Case, UsageError, parse
 from crosstie.conformance.execution import Job
 from crosstie.conformance.supervisor import Worker
-from crosstie.core.certificates import Result
+from crosstie.core.contract.certificates import Result
 
 SECONDS = 20
 """For each of the two searches."""

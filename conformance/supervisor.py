@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 from crosstie.conformance.catalogue import UsageError, parse
 from crosstie.conformance.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
 from crosstie.conformance.identity import fingerprint
-from crosstie.core.certificates import FAILURES, Check, Result
-from crosstie.core.device import Device
+from crosstie.core.contract.certificates import FAILURES, Check, Result
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
 
 Opener = str | Callable[[], Device]

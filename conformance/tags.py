@@ -2,11 +2,11 @@
 
 from crosstie.conformance.catalogue import UsageError
 from crosstie.conformance.trials import shared_rules
-from crosstie.core.capabilities import DEVICE_FEATURES, FIXED_TAGS
-from crosstie.core.device import Device
-from crosstie.core.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
-from crosstie.core.expr import FUNCTIONS
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
+from crosstie.core.graph.expr import FUNCTIONS
 
 
 def _op_names(kind: type[Op]) -> set[str]:

@@ -13,9 +13,9 @@ import numpy as np
 from crosstie.backends.reference.oracles import ORACLES
 from crosstie.conformance.data import Array
 from crosstie.core import ops
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, from_stored, to_stored
-from crosstie.core.expr import FUNCTIONS, Expr
 from crosstie.core.graph import Node, Op
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, from_stored, to_stored
+from crosstie.core.graph.expr import FUNCTIONS, Expr
 
 ULP = 2.0**-23
 ROUNDING = {f32: ULP / 2, f16: 2.0**-11, bf16: 2.0**-8}

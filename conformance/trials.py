@@ -10,15 +10,15 @@ from crosstie.backends.reference.oracles import numbers
 from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.data import Array, poisoned
 from crosstie.conformance.oracle import Decoded, Oracle, difference
-from crosstie.core.capabilities import Disabled, Refusal, tags_of
-from crosstie.core.device import Buffer, Device, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Disabled, Refusal, tags_of
+from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
+from crosstie.core.contract.rules import Rule
 from crosstie.core.errors import PlanError
-from crosstie.core.fusions import SHARED_RULES
+from crosstie.core.fusion.shared import SHARED_RULES
 from crosstie.core.graph import Bytes, Graph, Node, Storage, View
 from crosstie.core.planning.plan import Plan, Settings, make_plan
 from crosstie.core.planning.routing import pack_constants
 from crosstie.core.registry import registry
-from crosstie.core.rules import Rule
 
 GUARD_BYTES = 256
 NO_REPLAY = frozenset({"device:replay"})

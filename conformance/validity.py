@@ -7,7 +7,7 @@ from crosstie.backends.simulated.device import ASYNCHRONOUS
 from crosstie.conformance.bench import Declined
 from crosstie.conformance.catalogue import Case
 from crosstie.conformance.rig import Rig
-from crosstie.core.certificates import Result
+from crosstie.core.contract.certificates import Result
 from crosstie.core.errors import OutOfMemory
 
 INVALID = "it is not a valid case"

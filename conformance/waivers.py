@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from crosstie.conformance.catalogue import UsageError
-from crosstie.core.certificates import FAILURES, Identity, Result
+from crosstie.core.contract.certificates import FAILURES, Identity, Result
 
 BUILT_IN = Path(__file__).with_name("waivers.toml")
 VERSION = 1

@@ -27,3 +27,8 @@ class DeviceLost(DeviceError):
 
 class OutOfMemory(DeviceError):
     """An allocation did not fit. The device stays usable."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise TraceError(message)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from crosstie.core.device import Backend, Device
+    from crosstie.core.contract.device import Backend, Device
+    from crosstie.core.contract.rules import Rule
     from crosstie.core.graph import Node
-    from crosstie.core.rules import Rule
 
 hookspec = pluggy.HookspecMarker("crosstie")
 hookimpl = pluggy.HookimplMarker("crosstie")

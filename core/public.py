@@ -2,8 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from crosstie.core.capabilities import Disabled
-from crosstie.core.derived import (
+from crosstie.core.arrays.derived import (
     argmin,
     broadcast_arrays,
     ceil,
@@ -37,10 +36,7 @@ from crosstie.core.derived import (
     var,
     vecdot,
 )
-from crosstie.core.device import Device
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.errors import DeviceError, DeviceLost, DeviceUnavailable, Error, OutOfMemory, PlanError, TraceError
-from crosstie.core.functions import (
+from crosstie.core.arrays.functions import (
     abs,
     add,
     all,
@@ -97,12 +93,21 @@ from crosstie.core.functions import (
     top_k,
     where,
 )
+from crosstie.core.arrays.products import matmul
+from crosstie.core.arrays.writes import gather, scatter
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.device import Device
+from crosstie.core.errors import DeviceError, DeviceLost, DeviceUnavailable, Error, OutOfMemory, PlanError, TraceError
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.hooks import hookimpl
 from crosstie.core.jit import Jitted, Pending, jit, on
-from crosstie.core.ops.attention import attention, cached_attention, rope
+from crosstie.core.jit.layer_shares import share_layers
+from crosstie.core.ops.attention import attention
 from crosstie.core.ops.linear import dequantize, embed, expert_linear, linear
 from crosstie.core.ops.norms import l2_norm, rms_norm, softmax
-from crosstie.core.ops.recurrent import causal_conv, gated_delta
+from crosstie.core.ops.sequence.cached_attention import cached_attention
+from crosstie.core.ops.sequence.recurrent import causal_conv, gated_delta
+from crosstie.core.ops.sequence.rope import rope
 from crosstie.core.planning.plan import Plan
 from crosstie.core.registry import devices, find_device, find_devices, offered
 from crosstie.core.runtime.arrays import (
@@ -121,8 +126,8 @@ from crosstie.core.runtime.arrays import (
 )
 from crosstie.core.runtime.dlpack import from_dlpack
 from crosstie.core.runtime.timeline import timeline
-from crosstie.core.sharing import share_layers
-from crosstie.core.tensor import Tensor, constant, gather, lazy_constant, matmul, scatter
+from crosstie.core.tracing.constants import constant, lazy_constant
+from crosstie.core.tracing.tensor import Tensor
 
 # The array API standard's spellings.
 float32, float16, bfloat16, int32, uint8, bool = f32, f16, bf16, i32, u8, boolean

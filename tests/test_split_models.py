@@ -9,7 +9,7 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
-from crosstie.core import costs
+from crosstie.core.jit import costs
 from crosstie.plugins.architectures.tiny import write_tiny
 from crosstie.plugins.generation import load
 from tests.support.devices import on_devices, require_device

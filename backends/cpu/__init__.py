@@ -1,6 +1,6 @@
 """The `cpu` backend, which is the default device: C that is compiled at run time, on a pool of threads."""
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.hooks import hookimpl
 
 

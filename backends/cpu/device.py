@@ -11,11 +11,11 @@ from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
 from crosstie.backends.cpu.steps import Binding, Step, address_of
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, Device, DeviceInfo, Executable, Partition
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Executable, Partition
+from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.graph import PLAIN, Constant, Node
-from crosstie.core.host import HostMemory, host_memory_bytes
 
 VARIANTS = (*linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
 

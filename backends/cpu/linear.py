@@ -21,9 +21,9 @@ from crosstie.backends.cpu.steps import (
 from crosstie.backends.cpu.tiles import RUN, weights_fields
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.generator.expressions import render
-from crosstie.core.dtypes import f32
-from crosstie.core.expr import Expr
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.expr import Expr
 from crosstie.core.ops import Embed, ExpertLinear, Linear, Matmul
 
 ITEM, TOKENS, STRIP, MAX_ARGUMENTS = 16, 64, 64, 16

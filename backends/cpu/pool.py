@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from crosstie.backends.cpu.compiler import Compiler, tuned
 from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, address_of, pointers, round_up
-from crosstie.core.device import Buffer, Executable
+from crosstie.core.contract.device import Buffer, Executable
 from crosstie.core.errors import OutOfMemory
 
 PATIENCE_SECONDS = 0.25

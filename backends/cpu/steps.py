@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crosstie.backends.cpu.compiler import Symbol
-from crosstie.core.device import Buffer, Partition
-from crosstie.core.dtypes import DType, bf16, f16
+from crosstie.core.contract.device import Buffer, Partition
 from crosstie.core.graph import Shape, View, merge_axes
+from crosstie.core.graph.dtypes import DType, bf16, f16
 
 MAX_RANK = 5
 PARALLEL_COST = 20_000

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.steps import Binding, Field, Step, address_of, pieces, raw_array, round_up
-from crosstie.core.device import Buffer
-from crosstie.core.dtypes import DType
+from crosstie.core.contract.device import Buffer
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Constant, Shape, View, dense_strides
+from crosstie.core.graph.dtypes import DType
 
 RUN = 32
 HUGE_PAGE = 2 << 20

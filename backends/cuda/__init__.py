@@ -1,6 +1,6 @@
 """The `cuda` backend: NVIDIA GPUs, with kernels compiled by NVRTC and replayed as one graph."""
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.hooks import hookimpl
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, aligned, divide_up
 from crosstie.backends.cuda.ops import AttentionStep, parts_of
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f16
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node
+from crosstie.core.graph.dtypes import f16
 from crosstie.core.ops import CachedAttention
 
 _MAX_SIZE = 256

@@ -11,7 +11,7 @@ from crosstie.backends import generator
 from crosstie.backends.cuda import matmul, matvec, tiles
 from crosstie.backends.cuda.builder import Launch, Scratch, Setting
 from crosstie.backends.cuda.variants import Variants
-from crosstie.core.device import Buffer, Device, Partition, Region
+from crosstie.core.contract.device import Buffer, Device, Partition, Region
 from crosstie.core.graph import Node, Role, Storage, View
 from crosstie.core.ops import Linear, TopK
 

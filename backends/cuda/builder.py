@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from crosstie.backends.generator import render
 from crosstie.backends.generator.expressions import TYPES, literal
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import bf16, boolean, f16, f32, i32, u8
-from crosstie.core.expr import Expr
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, Op, Storage, View
+from crosstie.core.graph.dtypes import bf16, boolean, f16, f32, i32, u8
+from crosstie.core.graph.expr import Expr
 
 MAX_GRID_Y = 65535
 _RESERVED_SHARED_BYTES = 1024

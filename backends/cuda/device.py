@@ -16,8 +16,8 @@ from crosstie.backends.cuda.binding import Binder, KernelCall
 from crosstie.backends.cuda.context import Context
 from crosstie.backends.cuda.executable import NON_BLOCKING, Graph, enqueue
 from crosstie.backends.cuda.variants import Variants
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import DeviceUnavailable, OutOfMemory
 from crosstie.core.graph import Bytes, Constant, Node
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from crosstie.backends.cuda.binding import Call, DriverCopy, KernelCall
 from crosstie.backends.cuda.context import Context, checked
-from crosstie.core.device import Executable
+from crosstie.core.contract.device import Executable
 
 NON_BLOCKING = 1
 """The flag of a stream that does not wait for other libraries' work on the default one."""

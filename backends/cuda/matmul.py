@@ -6,7 +6,7 @@ from typing import NamedTuple
 from crosstie.backends.cuda import tiles
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, divide_up
 from crosstie.backends.cuda.products import Product
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node
 from crosstie.core.ops import Linear
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from crosstie.core.expr import Expr, arg
 from crosstie.core.graph import Node, Op, View
+from crosstie.core.graph.expr import Expr, arg
 from crosstie.core.ops import CachedAttention, GatedDelta
 
 VALUE = arg(0)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from crosstie.backends.cuda import tiles
 from crosstie.backends.cuda.builder import Builder, Launch, Scratch, Setting, aligned, divide_up, loaded
 from crosstie.backends.generator import render
-from crosstie.core.capabilities import Refusal
-from crosstie.core.expr import Expr
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.expr import Expr
 from crosstie.core.ops import Linear
 from crosstie.core.ops.linear import PRODUCT
 

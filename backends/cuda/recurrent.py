@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, aligned, divide_up
 from crosstie.backends.cuda.ops import NormedDelta, parts_of
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import CausalConv, GatedDelta
-from crosstie.core.ops.recurrent import Recurrent
+from crosstie.core.ops.sequence.recurrent import Recurrent
 
 _THREADS = 128
 _MAX_WIDTH = 9

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
 from crosstie.backends.cuda.ops import parts_of
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
 from crosstie.core.ops import RmsNorm, TopK
 

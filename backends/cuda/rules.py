@@ -6,15 +6,16 @@ import numpy as np
 
 from crosstie.backends.cuda.ops import VALUE, AttentionStep, Finished, NormedDelta
 from crosstie.backends.generator.rope import attention_layer_example
-from crosstie.core import functions as fn
-from crosstie.core.dtypes import f32
-from crosstie.core.expr import arg
+from crosstie.core.arrays import functions as fn
+from crosstie.core.contract.rules import Example, Proposal, Replace, Surroundings, rule
 from crosstie.core.graph import Node, Shape, View
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.expr import arg
 from crosstie.core.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
 from crosstie.core.ops.norms import l2_norm, rms_norm
-from crosstie.core.ops.recurrent import gated_delta
-from crosstie.core.rules import Example, Proposal, Replace, Surroundings, rule
-from crosstie.core.tensor import Tensor, constant
+from crosstie.core.ops.sequence.recurrent import gated_delta
+from crosstie.core.tracing.constants import constant
+from crosstie.core.tracing.tensor import Tensor
 
 
 def _example(function: Any, *shapes: Shape) -> Example:

@@ -7,12 +7,11 @@ import numpy as np
 
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
 from crosstie.backends.generator import render
-from crosstie.core import dtypes
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import DType, bf16, f16, i32
-from crosstie.core.expr import Expr, const
-from crosstie.core.formats import FORMATS
-from crosstie.core.graph import Node, View
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.graph import Node, View, dtypes
+from crosstie.core.graph.dtypes import DType, bf16, f16, i32
+from crosstie.core.graph.expr import Expr, const
+from crosstie.core.graph.formats import FORMATS
 from crosstie.core.ops import Embed
 
 LAYOUT = "cuda tiles 1"

@@ -7,8 +7,8 @@ from crosstie.backends.cuda.builder import Chip, Variant
 from crosstie.backends.cuda.ops import parts_of
 from crosstie.backends.cuda.rules import RULES
 from crosstie.backends.generator import Cuda, Generator, Target
-from crosstie.core.capabilities import Refusal
-from crosstie.core.device import Device
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import PLAIN, Node
 from crosstie.core.ops import Embed, ExpertLinear, Linear
 

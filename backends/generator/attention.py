@@ -7,9 +7,9 @@ from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f32
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node
+from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops import CachedAttention
 
 MAX_HEAD_SIZE = 512

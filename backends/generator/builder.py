@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from crosstie.backends.generator.dialects import FOLDER, Pointer, Signature, Target
 from crosstie.backends.generator.expressions import literal, render
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import DType, u8
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, Op, Shape, Storage, View, dense_nbytes, merge_axes
+from crosstie.core.graph.dtypes import DType, u8
 
 if TYPE_CHECKING:
     from pathlib import Path

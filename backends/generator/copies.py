@@ -9,8 +9,8 @@ from crosstie.backends.generator.builder import Builder, Launch, Variant, generi
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import each, in_vectors, move
 from crosstie.core import cache
-from crosstie.core.capabilities import Refusal
-from crosstie.core.device import Device, Partition, Region
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.device import Device, Partition, Region
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Node, Storage, View, merge_axes
 from crosstie.core.ops import Copy

@@ -6,9 +6,9 @@ from typing import Any
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
-from crosstie.core.dtypes import DType
-from crosstie.core.formats import FORMATS
 from crosstie.core.graph import Node, Shape, View, merge_axes
+from crosstie.core.graph.dtypes import DType
+from crosstie.core.graph.formats import FORMATS
 from crosstie.core.ops import Dequantize, Embed, Gather, Map, Scatter
 
 _ELEMENTS_PER_CALL = 1 << 14

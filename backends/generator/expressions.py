@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.expr import Expr
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.graph.expr import Expr
 
 TYPES = {f32: "float", i32: "int", boolean: "bool"}
 

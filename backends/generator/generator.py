@@ -21,10 +21,10 @@ from crosstie.backends.generator import (
 )
 from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.capabilities import FASTEST_COPY, Refusal
-from crosstie.core.device import Buffer, Device, Partition
+from crosstie.core.contract.capabilities import FASTEST_COPY, Refusal
+from crosstie.core.contract.device import Buffer, Device, Partition
+from crosstie.core.contract.rules import Rule
 from crosstie.core.graph import PLAIN, Constant, Node, Storage
-from crosstie.core.rules import Rule
 
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)

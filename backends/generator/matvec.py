@@ -13,10 +13,10 @@ from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import Q8_0, DType, f32, i32, u8
-from crosstie.core.expr import Expr
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import Q8_0, DType, f32, i32, u8
+from crosstie.core.graph.expr import Expr
 from crosstie.core.ops import ExpertLinear, Linear, LinearParts
 
 _MOST_REPACKED_BYTES = 128 << 20

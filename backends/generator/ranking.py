@@ -8,9 +8,9 @@ from typing import Any
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, generic, power_of_two
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.rows import items_per_group
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import i32
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import i32
 from crosstie.core.ops import TopK
 
 _MOST_SELECTED = 256

@@ -5,7 +5,7 @@ from typing import Any
 
 from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node
 from crosstie.core.ops import CausalConv, GatedDelta
 

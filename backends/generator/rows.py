@@ -7,8 +7,8 @@ import numpy as np
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.dtypes import f32
 from crosstie.core.graph import Node, Shape, View
+from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
 
 _WORK_PER_CALL = 1 << 14

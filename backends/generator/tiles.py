@@ -10,9 +10,9 @@ from crosstie.backends.generator.expressions import Rendered
 from crosstie.backends.generator.matvec import element_at, epilogue, readable, refuse_operands
 from crosstie.backends.generator.planes import Planes
 from crosstie.backends.generator.products import PRODUCT, transposed
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import bf16, f16, f32
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import bf16, f16, f32
 from crosstie.core.ops import Linear, Matmul
 
 _FEWEST_ROWS = 64

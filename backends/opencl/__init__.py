@@ -1,6 +1,6 @@
 """The `opencl` backend: the generator's kernels in OpenCL C 1.2, through pyopencl."""
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.hooks import hookimpl
 

@@ -11,8 +11,8 @@ from crosstie.backends.generator import FOLDER, Generator, OpenCL, Target
 from crosstie.backends.opencl.executable import Commands
 from crosstie.backends.opencl.programs import Programs
 from crosstie.backends.opencl.queue import Queue
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.graph import Bytes, Constant, Node
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from crosstie.core.device import Buffer, Event, Region
+from crosstie.core.contract.device import Buffer, Event, Region
 from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
 from crosstie.core.graph import Bytes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.hooks import hookimpl
 
 

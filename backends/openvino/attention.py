@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory, Write, as_numbers
-from crosstie.core.dtypes import f16
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import f16
 from crosstie.core.ops import CachedAttention
 
 CELL_STEP, STEPS_TO_DOUBLE = 64, 16

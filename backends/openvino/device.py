@@ -11,11 +11,11 @@ from crosstie.backends.openvino import scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, DeviceInfo, Executable, GraphDevice, Partition
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, DeviceInfo, Executable, GraphDevice, Partition
+from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
 from crosstie.core.graph import PLAIN, Constant, Node
-from crosstie.core.host import HostMemory, host_memory_bytes
 from crosstie.core.ops import CachedAttention, Linear, Map
 
 ACTIVATION_GROUP = 32

@@ -12,8 +12,8 @@ from crosstie.backends.openvino.attention import Window, cached_attention, param
 from crosstie.backends.openvino.library import Value, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.lowering import lower
 from crosstie.backends.openvino.memory import Feed, Memory, Write, holds_bits
-from crosstie.core.device import Executable, Partition
-from crosstie.core.dtypes import bf16, boolean, to_stored
+from crosstie.core.contract.device import Executable, Partition
+from crosstie.core.graph.dtypes import bf16, boolean, to_stored
 from crosstie.core.ops import CachedAttention
 
 Compiler = Callable[[Any], Any]

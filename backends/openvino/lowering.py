@@ -11,8 +11,8 @@ from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
 from crosstie.backends.openvino.weights import Matrix, products
 from crosstie.core import ops
-from crosstie.core.dtypes import i32
 from crosstie.core.graph import Node, Op, View
+from crosstie.core.graph.dtypes import i32
 
 
 def _last_axis() -> Value:

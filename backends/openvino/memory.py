@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from crosstie.backends.openvino import scalars, views
 from crosstie.backends.openvino.library import Value, integers, op, ov, reshape, shape_of, spread, zeros
-from crosstie.core.device import Partition
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.contract.device import Partition
 from crosstie.core.graph import Storage, View
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 
 Made = TypeVar("Made")
 

@@ -1,6 +1,6 @@
 """The `reference` backend: every op in numpy, in float64. It is slow, and is what other devices are judged by."""
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.hooks import hookimpl
 
 

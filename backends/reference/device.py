@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from crosstie.backends.reference.oracles import ORACLES, numbers
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import DeviceInfo, KernelDevice, Partition
-from crosstie.core.dtypes import to_stored
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import DeviceInfo, KernelDevice, Partition
+from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 from crosstie.core.graph import Node
-from crosstie.core.host import HostMemory, host_memory_bytes
+from crosstie.core.graph.dtypes import to_stored
 from crosstie.core.ops import Copy, Embed, Gather, Scatter
 
 

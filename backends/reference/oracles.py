@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.core import ops
-from crosstie.core.dtypes import DType, from_stored, to_stored
-from crosstie.core.expr import FUNCTIONS, Expr
 from crosstie.core.graph import Op
+from crosstie.core.graph.dtypes import DType, from_stored, to_stored
+from crosstie.core.graph.expr import FUNCTIONS, Expr
 
 Array = NDArray[Any]
 

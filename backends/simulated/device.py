@@ -8,8 +8,8 @@ import numpy as np
 
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated.simulation import Point, Simulation
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
 from crosstie.core.graph import Bytes, Node
 

@@ -1,6 +1,6 @@
 """The `vulkan` backend: compute shaders in GLSL, on any Vulkan 1.2 device that has buffer addresses."""
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.hooks import hookimpl
 

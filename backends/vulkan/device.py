@@ -16,8 +16,8 @@ from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.pipelines import Pipelines, Program
 from crosstie.backends.vulkan.queue import Point, Queue
 from crosstie.backends.vulkan.transfers import Transfers
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import PLAIN, Bytes, Constant, Node
 from crosstie.core.ops import CachedAttention, Linear

@@ -15,7 +15,7 @@ from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.pipelines import Pipelines, Program
 from crosstie.backends.vulkan.queue import COMPUTE, TRANSFER, Queue, barrier
 from crosstie.backends.vulkan.ranges import Hazards
-from crosstie.core.device import Executable, Region
+from crosstie.core.contract.device import Executable, Region
 
 _RESULTS = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 

@@ -6,9 +6,9 @@ from crosstie.backends.generator import Builder, Launch, Target
 from crosstie.backends.generator.attention import is_prompt
 from crosstie.backends.generator.builder import aligned, ceil_div
 from crosstie.backends.vulkan.matrices import KERNELS
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f16
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node
+from crosstie.core.graph.dtypes import f16
 from crosstie.core.ops import CachedAttention
 
 

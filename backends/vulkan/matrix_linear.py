@@ -7,10 +7,10 @@ from crosstie.backends.generator import Builder, Launch, Scratch, Target, render
 from crosstie.backends.generator.builder import aligned, ceil_div
 from crosstie.backends.generator.planes import Planes, repackable
 from crosstie.backends.vulkan.matrices import KERNELS
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f16, f32
-from crosstie.core.expr import Expr
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import f16, f32
+from crosstie.core.graph.expr import Expr
 from crosstie.core.ops import Linear, LinearParts
 
 MIN_ROWS = 17

@@ -10,7 +10,7 @@ import vulkan as vk
 from crosstie.backends.vulkan.api import NULL, create, ffi, lib
 from crosstie.backends.vulkan.queue import Queue
 from crosstie.backends.vulkan.ranges import Gaps
-from crosstie.core.device import Buffer, Region
+from crosstie.core.contract.device import Buffer, Region
 from crosstie.core.errors import DeviceError, OutOfMemory
 from crosstie.core.graph import Bytes
 

@@ -8,7 +8,7 @@ import numpy as np
 from crosstie.backends.vulkan.api import lib
 from crosstie.backends.vulkan.memory import Place, Pool, VulkanBuffer
 from crosstie.backends.vulkan.queue import Queue
-from crosstie.core.device import Region
+from crosstie.core.contract.device import Region
 from crosstie.core.graph import Bytes
 
 PINNED_BLOCK_BYTES = 4 << 20

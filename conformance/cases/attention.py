@@ -6,8 +6,8 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import case, grid, rows_of
 from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
-from crosstie.core.dtypes import DType, bf16, f16, f32
-from crosstie.core.tensor import Tensor
+from crosstie.core.graph.dtypes import DType, bf16, f16, f32
+from crosstie.core.tracing.tensor import Tensor
 
 SHARP = 2.5
 """Scales queries, so that a few keys decide each result and a key that is missed shows."""

@@ -6,9 +6,11 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import UsageError, case, grid, rows_of
 from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
-from crosstie.core import expr
-from crosstie.core.dtypes import ELEMENT_TYPES, DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.tensor import Tensor, elementwise, emit_map
+from crosstie.core.arrays.elementwise import elementwise
+from crosstie.core.graph import expr
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.tracing.emit import emit_map
+from crosstie.core.tracing.tensor import Tensor
 
 _UNARY = ["neg", "abs", "exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor"]
 _BINARY = ["add", "sub", "mul", "div", "pow", "max", "min", "lt", "le", "eq", "ne"]

@@ -6,10 +6,10 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench, Declined
 from crosstie.conformance.catalogue import Stage, case, grid, promise
 from crosstie.conformance.rig import Rig
-from crosstie.core.capabilities import Refusal, tags_of
-from crosstie.core.device import Partition, Region
-from crosstie.core.dtypes import Q4_K, DType, bf16, f16, f32, to_stored, u8
+from crosstie.core.contract.capabilities import Refusal, tags_of
+from crosstie.core.contract.device import Partition, Region
 from crosstie.core.graph import Node, Role, Storage, View
+from crosstie.core.graph.dtypes import Q4_K, DType, bf16, f16, f32, to_stored, u8
 from crosstie.core.ops import Copy
 
 

@@ -10,7 +10,7 @@ from crosstie.conformance.cases.weights import COMMON, EVERY
 from crosstie.conformance.catalogue import Stage, UsageError, grid, promise
 from crosstie.conformance.data import Array, random_weights
 from crosstie.conformance.rig import Rig
-from crosstie.core.dtypes import Q4_0, DType, f32
+from crosstie.core.graph.dtypes import Q4_0, DType, f32
 
 _ROWS = (2, 4, 5, 16)
 

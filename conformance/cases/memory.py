@@ -12,8 +12,8 @@ from crosstie.conformance.bench import Declined
 from crosstie.conformance.catalogue import grid, promise, rows_of
 from crosstie.conformance.data import poisoned
 from crosstie.conformance.rig import Rig, Wrong
-from crosstie.core.certificates import WHOLE_DEVICE
-from crosstie.core.device import Buffer, Device, Region
+from crosstie.core.contract.certificates import WHOLE_DEVICE
+from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
 
 _MARGIN = 300

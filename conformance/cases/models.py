@@ -12,9 +12,9 @@ from crosstie.conformance.catalogue import Stage, grid, promise, rows_of
 from crosstie.conformance.data import Array
 from crosstie.conformance.rig import Rig, Wrong
 from crosstie.conformance.shadow import Shadow
-from crosstie.core.device import Device
-from crosstie.core.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import Error
+from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
 
 OWN_MODELS = "own models"
 _ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "step35"]

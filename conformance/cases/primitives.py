@@ -10,8 +10,9 @@ from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import UsageError, case, grid, rows_of
 from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core import ops
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.tensor import Tensor, emit
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.tracing.emit import emit
+from crosstie.core.tracing.tensor import Tensor
 
 _ALL = ["dense", *LAYOUTS]
 _TYPES = [f32, f16, bf16, i32, u8, boolean]

@@ -5,7 +5,7 @@ import numpy as np
 import crosstie as ct
 from crosstie.conformance.catalogue import Stage, grid, promise
 from crosstie.conformance.rig import Rig
-from crosstie.core.tensor import Tensor
+from crosstie.core.tracing.tensor import Tensor
 
 _CLOSE = 1e-4
 

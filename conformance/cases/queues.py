@@ -11,7 +11,7 @@ from crosstie.conformance.data import poisoned
 from crosstie.conformance.identity import peer_of
 from crosstie.conformance.rig import Rig
 from crosstie.conformance.trials import Loaded
-from crosstie.core.device import Device, Region
+from crosstie.core.contract.device import Device, Region
 from crosstie.core.graph import Bytes
 
 _ROUNDS = 6

@@ -5,8 +5,8 @@ import numpy as np
 import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import case, grid, rows_of
-from crosstie.core.dtypes import f32
-from crosstie.core.tensor import Tensor
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.tracing.tensor import Tensor
 
 _KEPT = 4
 

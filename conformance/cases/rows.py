@@ -6,7 +6,7 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import case, grid, rows_of
 from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
-from crosstie.core.tensor import Tensor
+from crosstie.core.tracing.tensor import Tensor
 
 _QUICK = grid(n=[64, 37, 4096]) + grid(layout=["unaligned", "padded", "transposed"]) + grid(into="padded")
 _REST = (

@@ -11,10 +11,11 @@ from crosstie.conformance.cases.attention import SHARP, rope_table
 from crosstie.conformance.cases.weights import COMMON, EVERY
 from crosstie.conformance.catalogue import Grid, UsageError, case, grid, rows_of
 from crosstie.conformance.trials import shared_rules
-from crosstie.core import trees
-from crosstie.core.device import Device
-from crosstie.core.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32, i32
-from crosstie.core.tensor import Tensor, host_array
+from crosstie.core.contract.device import Device
+from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32, i32
+from crosstie.core.jit import trees
+from crosstie.core.tracing.constants import host_array
+from crosstie.core.tracing.tensor import Tensor
 
 
 def _every_rule(device: Device) -> Grid:

@@ -6,11 +6,11 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.cases.weights import EVERY
 from crosstie.conformance.catalogue import Stage, UsageError, case, grid
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import DType, f16, f32
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import DType, f16, f32
 from crosstie.core.ops import Linear
-from crosstie.core.tensor import Tensor
+from crosstie.core.tracing.tensor import Tensor
 
 
 def _moves(bench: Bench, *tensors: Tensor) -> Tensor:

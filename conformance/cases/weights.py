@@ -6,9 +6,9 @@ import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.catalogue import case, grid, rows_of
 from crosstie.conformance.data import WRITABLE_LAYOUTS
-from crosstie.core import dtypes
-from crosstie.core.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32
-from crosstie.core.tensor import Tensor
+from crosstie.core.graph import dtypes
+from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32
+from crosstie.core.tracing.tensor import Tensor
 
 EVERY = list(dtypes.WEIGHT_TYPES)
 COMMON = [f16, Q8_0, Q4_0, Q4_K, Q6_K]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from crosstie.core.device import CONTRACT_VERSION
+from crosstie.core.contract.device import CONTRACT_VERSION
 from crosstie.core.errors import Error
 from crosstie.core.registry import registry
 

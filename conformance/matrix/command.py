@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from crosstie.conformance.matrix import markdown, page, report, sources
-from crosstie.core import certificates
 from crosstie.core.cache import write_atomically
+from crosstie.core.contract import certificates
 from crosstie.core.errors import Error
 
 _FORMATS: dict[str, Callable[[report.Record], str]] = {

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from crosstie.core.certificates import FAILURES, Certificate, Feature, Finding, Result
+from crosstie.core.contract.certificates import FAILURES, Certificate, Feature, Finding, Result
 
 VERSION = 1
 Record = dict[str, Any]

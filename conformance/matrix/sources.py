@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from crosstie.conformance.text import printable
-from crosstie.core import certificates
 from crosstie.core.cache import write_atomically
-from crosstie.core.certificates import FAILURES, Certificate, CertificateError, Feature, Result
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result
 
 MAX_BYTES = 2**26
 _SUFFIXES = (".json", ".json.gz")

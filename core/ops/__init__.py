@@ -1,10 +1,12 @@
 """The ops that devices see. A backend needs only `PRIMITIVES`: every other op carries its decomposition."""
 
-from crosstie.core.ops.attention import Attention, CachedAttention, Rope
+from crosstie.core.graph.primitives import Copy, CumSum, Fused, Gather, Map, Matmul, Reduce, Scatter, TopK
+from crosstie.core.ops.attention import Attention
 from crosstie.core.ops.linear import Dequantize, Embed, ExpertLinear, Linear, LinearParts
 from crosstie.core.ops.norms import L2Norm, RmsNorm, Softmax
-from crosstie.core.ops.recurrent import CausalConv, GatedDelta
-from crosstie.core.primitives import Copy, CumSum, Fused, Gather, Map, Matmul, Reduce, Scatter, TopK
+from crosstie.core.ops.sequence.cached_attention import CachedAttention
+from crosstie.core.ops.sequence.recurrent import CausalConv, GatedDelta
+from crosstie.core.ops.sequence.rope import Rope
 
 PRIMITIVES = (Map, Copy, Reduce, Matmul, Gather, Scatter, CumSum, TopK)
 

@@ -10,12 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstie.core import functions as fn
-from crosstie.core.dtypes import WEIGHT_TYPES, f32, i32
-from crosstie.core.expr import Expr, arg, evaluate
-from crosstie.core.formats import ELEMENT, FORMATS
+from crosstie.core.arrays import functions as fn
+from crosstie.core.arrays.writes import as_indices
+from crosstie.core.errors import require
 from crosstie.core.graph import Node, Op, View
-from crosstie.core.tensor import Operand, Tensor, as_indices, as_tensor, emit, emit_map, require
+from crosstie.core.graph.dtypes import WEIGHT_TYPES, f32, i32
+from crosstie.core.graph.expr import Expr, arg, evaluate
+from crosstie.core.graph.formats import ELEMENT, FORMATS
+from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.emit import emit, emit_map
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 PRODUCT = arg(0)
 

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from crosstie.core import functions as fn
-from crosstie.core.dtypes import f32
+from crosstie.core.arrays import functions as fn
+from crosstie.core.errors import require
 from crosstie.core.graph import Op
-from crosstie.core.tensor import Operand, Tensor, as_tensor, emit, require
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.emit import emit
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 
 @dataclass(frozen=True)

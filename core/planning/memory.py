@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from crosstie.core.capabilities import Capabilities
+from crosstie.core.contract.capabilities import Capabilities
 from crosstie.core.graph import Storage
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Graph, Node, Storage, View
 from crosstie.core.ops import Embed, ExpertLinear, Linear
 

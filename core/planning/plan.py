@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crosstie.core.capabilities import Disabled
-from crosstie.core.device import Device
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.device import Device
+from crosstie.core.contract.rules import Rule
 from crosstie.core.errors import PlanError
 from crosstie.core.graph import Graph, Node
 from crosstie.core.planning import report
@@ -19,7 +20,6 @@ from crosstie.core.planning.schedule import cut, lifetimes, order
 from crosstie.core.planning.steps import Schedule, Split
 from crosstie.core.planning.support import Links, Support
 from crosstie.core.planning.waits import add_waits
-from crosstie.core.rules import Rule
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Role, Storage
 from crosstie.core.planning.memory import Layout
 from crosstie.core.planning.steps import (

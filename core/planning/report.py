@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Role, Storage
 from crosstie.core.planning.steps import Download, PeerCopy, Split, Step, StreamIn, Upload, Wait
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.rules import Replace, Rule
 from crosstie.core.graph import Graph, Node, Role, Storage, View
 from crosstie.core.planning.support import Support
-from crosstie.core.rules import Replace, Rule
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstie.core.capabilities import Refusal
-from crosstie.core.device import Device
-from crosstie.core.dtypes import f32
+from crosstie.core.arrays.writes import gather, scatter, write
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError, TraceError
 from crosstie.core.graph import Graph, Node, Role, View
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.primitives import Copy, Fused, Matmul
 from crosstie.core.planning.support import Support
-from crosstie.core.primitives import Copy, Fused, Matmul
-from crosstie.core.tensor import Tensor, Trace, gather, scatter, write
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace
 
 MAX_INDEXED_COPY = 2**26
 

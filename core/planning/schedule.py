@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Graph, Node, Role, Storage
 from crosstie.core.planning.steps import Collect, Download, PeerCopy, Split, Stage, Staging, Step, StreamIn, Upload
 from crosstie.core.planning.support import Links

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node, Storage
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from crosstie.core.capabilities import FASTEST_COPY, Capabilities, Disabled, Refusal, tags_of
-from crosstie.core.device import Device
+from crosstie.core.contract.capabilities import FASTEST_COPY, Capabilities, Disabled, Refusal, tags_of
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node
-from crosstie.core.primitives import Copy, Fused
+from crosstie.core.graph.primitives import Copy, Fused
 
 
 class Support:

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Storage
 from crosstie.core.planning.memory import Layout
 from crosstie.core.planning.steps import (

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core import functions
-from crosstie.core.device import Device, Region
-from crosstie.core.dtypes import DType, dtype_of, f32, from_stored
-from crosstie.core.errors import DeviceError, OutOfMemory
+from crosstie.core.arrays import functions
+from crosstie.core.contract.device import Device, Region
+from crosstie.core.errors import DeviceError, OutOfMemory, require
 from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
+from crosstie.core.graph.dtypes import DType, dtype_of, f32, from_stored
 from crosstie.core.registry import find_device
 from crosstie.core.runtime.queues import calling
-from crosstie.core.tensor import Operand, Tensor, as_tensor, constant, host_array, require, tracing
+from crosstie.core.tracing.constants import as_tensor, constant, host_array
+from crosstie.core.tracing.tensor import Operand, Tensor
+from crosstie.core.tracing.trace import tracing
 
 _FILL_BYTES = 2**24
 

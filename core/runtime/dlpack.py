@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.core.device import Buffer, Device
-from crosstie.core.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.errors import DeviceUnavailable, TraceError
+from crosstie.core.contract.device import Buffer, Device
+from crosstie.core.errors import DeviceUnavailable, TraceError, require
 from crosstie.core.graph import Role, Storage, View, dense_strides
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.registry import devices, find_device, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
 from crosstie.core.runtime.queues import calling
-from crosstie.core.tensor import Tensor, require
+from crosstie.core.tracing.tensor import Tensor
 
 _HOST = 1
 _NO_SYNCHRONISATION = -1

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core.device import Buffer, Device, Executable, Partition, Region
-from crosstie.core.dtypes import from_stored
+from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Bytes, Role, Storage
+from crosstie.core.graph.dtypes import from_stored
 from crosstie.core.planning.plan import Plan
 from crosstie.core.planning.steps import (
     Collect,
@@ -30,7 +30,7 @@ from crosstie.core.planning.steps import (
 from crosstie.core.runtime import timeline
 from crosstie.core.runtime.arrays import allocate, flat_bytes, region_of
 from crosstie.core.runtime.queues import Fence, Writes, queue_of
-from crosstie.core.tensor import Tensor
+from crosstie.core.tracing.tensor import Tensor
 
 SLOTS = 4
 """How many steps of one program can be in flight before the host waits for the oldest."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from crosstie.core.device import Device, Event
+from crosstie.core.contract.device import Device, Event
 from crosstie.core.errors import DeviceError, OutOfMemory
 from crosstie.core.graph import Storage
 

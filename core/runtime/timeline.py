@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from crosstie.core.device import Device, Executable
+from crosstie.core.contract.device import Device, Executable
 from crosstie.core.graph import Node
 from crosstie.core.ops import Embed, ExpertLinear, Gather, Scatter
 from crosstie.core.planning.steps import Download, PeerCopy, Record, Split, Step, StreamIn, Upload

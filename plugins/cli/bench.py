@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
-from crosstie.core.host import HostMemory
+from crosstie.core.contract.host_memory import HostMemory
 from crosstie.plugins import generation
 from crosstie.plugins.cli import values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, takes_a_model, timeline

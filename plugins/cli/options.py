@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import crosstie as ct
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.plugins.cli import values
 from crosstie.plugins.files import ModelFile, ModelFileError, Tokenizer, open_model
 from crosstie.plugins.generation import Engine, load

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 import crosstie as ct
-from crosstie.core.capabilities import DEVICE_FEATURES, FIXED_TAGS, Disabled
-from crosstie.core.device import Device
-from crosstie.core.dtypes import dtype_of
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS, Disabled
+from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
+from crosstie.core.graph.dtypes import dtype_of
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 _NAMED_KINDS = ("op", "kernel", "function", "rule")

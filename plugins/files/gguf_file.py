@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import crosstie as ct
-from crosstie.core.dtypes import WEIGHT_TYPES, dtype_of
 from crosstie.core.graph import Constant
+from crosstie.core.graph.dtypes import WEIGHT_TYPES, dtype_of
 from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.gguf_header import MAX_HEADER_BYTES, TensorEntry, parse_header
 from crosstie.plugins.files.mapped import MappedFile

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 import crosstie as ct
 from crosstie.core.cache import cached
-from crosstie.core.dtypes import Q4_0, Q8_0, from_stored
 from crosstie.core.graph import Constant
+from crosstie.core.graph.dtypes import Q4_0, Q8_0, from_stored
 from crosstie.plugins.files.errors import ModelFileError
 
 QUANT_TYPES = {dtype.name: dtype for dtype in (Q8_0, Q4_0)}

@@ -2,7 +2,7 @@
 
 import os
 
-from crosstie.core.device import Backend, Device
+from crosstie.core.contract.device import Backend, Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.hooks import hookimpl
 from crosstie.plugins.remote.cluster import on_every_device

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 import crosstie as ct
-from crosstie.core.capabilities import Refusal
-from crosstie.core.device import Buffer, Device, Event, Executable, Partition, Region
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.device import Buffer, Device, Event, Executable, Partition, Region
 from crosstie.core.graph import Bytes, Constant, Node
 from crosstie.plugins.remote import wire
 from crosstie.plugins.remote.cluster import ClusterNode, as_error, connect

@@ -4,7 +4,7 @@ import io
 import pickle
 from typing import Any, NoReturn
 
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Constant, Storage
 

@@ -12,8 +12,8 @@ import numpy as np
 from ray import cloudpickle
 
 import crosstie as ct
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import DeviceInfo, Partition, Region
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import DeviceInfo, Partition, Region
 from crosstie.core.graph import Bytes, Constant
 from crosstie.plugins.remote import wire
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import crosstie as ct
-from crosstie.core.device import Backend
+from crosstie.core.contract.device import Backend
 from crosstie.core.registry import registry
 from crosstie.plugins.cli.main import main
 from tests.conformance.planted import Good

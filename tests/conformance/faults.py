@@ -8,12 +8,11 @@ import time
 import numpy as np
 
 import crosstie as ct
-from crosstie.core import dtypes
-from crosstie.core.device import Event, Region
-from crosstie.core.dtypes import bf16, f16, f32, i32
+from crosstie.core.contract.device import Event, Region
 from crosstie.core.errors import DeviceError
-from crosstie.core.expr import apply
-from crosstie.core.graph import dense_strides
+from crosstie.core.graph import dense_strides, dtypes
+from crosstie.core.graph.dtypes import bf16, f16, f32, i32
+from crosstie.core.graph.expr import apply
 from tests.conformance.planted import FAULTS, Good, Launch, calling, given, in_device, in_kernel, weights
 
 __all__ = ["FAULTS"]

@@ -13,9 +13,9 @@ from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
 from crosstie.conformance.data import random_weights
 from crosstie.conformance.oracle import unfused
-from crosstie.core.device import Buffer, Executable, Partition, Region
-from crosstie.core.dtypes import to_stored
+from crosstie.core.contract.device import Buffer, Executable, Partition, Region
 from crosstie.core.graph import View
+from crosstie.core.graph.dtypes import to_stored
 
 REFERENCE = ReferenceDevice()
 FAULTS = {}

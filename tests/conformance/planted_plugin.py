@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 import crosstie as ct
-from crosstie.core.device import Backend
+from crosstie.core.contract.device import Backend
 
 DESCRIPTION = "<b>[red]Card[/] & \x1b[2J co</b>"
 

@@ -5,11 +5,11 @@ from crosstie.conformance.catalogue import UsageError, catalogue, families, matc
 from crosstie.conformance.certify import Options, run_suite
 from crosstie.conformance.first_use import CONTRACT_CASES, PEER_CASES
 from crosstie.core import ops
-from crosstie.core.capabilities import FIXED_TAGS, tags_of
-from crosstie.core.dtypes import ELEMENT_TYPES, WEIGHT_TYPES
-from crosstie.core.expr import FUNCTIONS
-from crosstie.core.fusions import SHARED_RULES
+from crosstie.core.contract.capabilities import FIXED_TAGS, tags_of
+from crosstie.core.fusion.shared import SHARED_RULES
 from crosstie.core.graph import Op
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, WEIGHT_TYPES
+from crosstie.core.graph.expr import FUNCTIONS
 from tests.conformance.planted import Good
 
 

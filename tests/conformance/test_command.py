@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core import certificates
+from crosstie.core.contract import certificates
 from crosstie.core.errors import OutOfMemory
 from tests.conformance.planted_plugin import DESCRIPTION
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crosstie.conformance.diagnosis import diagnose
-from crosstie.core.certificates import Check, Result
+from crosstie.core.contract.certificates import Check, Result
 
 AXES = (("dtype:f32", "dtype:f16", "dtype:bf16"), ("layout:dense", "layout:strided", "layout:transposed"))
 AXES += (("size:small", "size:medium", "size:large"), ("", "size:ragged"))

@@ -8,11 +8,11 @@ import pytest
 import crosstie as ct
 from crosstie.conformance.bench import Bench
 from crosstie.conformance.probes import Probe
-from crosstie.core import certificates
-from crosstie.core.capabilities import tags_of
-from crosstie.core.dtypes import Q4_K
+from crosstie.core.contract import certificates
+from crosstie.core.contract.capabilities import tags_of
 from crosstie.core.graph import Op
-from crosstie.core.tensor import emit
+from crosstie.core.graph.dtypes import Q4_K
+from crosstie.core.tracing.emit import emit
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Fault, Good
 

@@ -9,7 +9,7 @@ import pytest
 
 import crosstie as ct
 from crosstie.conformance.certify import Options, run_suite
-from crosstie.core.certificates import FAILURES
+from crosstie.core.contract.certificates import FAILURES
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Good, open_planted
 

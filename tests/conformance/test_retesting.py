@@ -3,8 +3,8 @@
 import pytest
 
 from crosstie.conformance.certify import merged
-from crosstie.core import certificates
-from crosstie.core.certificates import Check, Result
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Check, Result
 from crosstie.plugins.architectures.tiny import write_tiny
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Fault, Good

@@ -9,7 +9,7 @@ import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
-from crosstie.core.capabilities import Capabilities
+from crosstie.core.contract.capabilities import Capabilities
 
 SIDE = 4
 KINDS = [

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
-from crosstie.core.capabilities import Capabilities
+from crosstie.core.contract.capabilities import Capabilities
 from tests.support.devices import on_devices
 
 SHAPE = (3, 4, 5)

@@ -9,7 +9,7 @@ from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
 from crosstie.core import jit
-from crosstie.core.capabilities import Capabilities
+from crosstie.core.contract.capabilities import Capabilities
 from crosstie.core.planning.memory import Slot
 from crosstie.core.planning.races import find_lost_values, find_races
 from crosstie.core.planning.steps import PeerCopy, Upload, Wait

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.core import certificates
-from crosstie.core.certificates import Certificate, CertificateError, Check, Feature, Finding, Identity, Result
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Certificate, CertificateError, Check, Feature, Finding, Identity, Result
 
 FINDING = Finding("disabled", "dtype:bf16 op:map", "a case failed", ("cast",))
 CERTIFICATE = Certificate(

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from crosstie.core.formats import FORMATS
+from crosstie.core.graph.formats import FORMATS
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)

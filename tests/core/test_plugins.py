@@ -8,8 +8,9 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.core import cache, host
-from crosstie.core.device import Backend
+from crosstie.core import cache
+from crosstie.core.contract import host_memory as host
+from crosstie.core.contract.device import Backend
 from crosstie.core.registry import registry
 
 PLUGINS = {

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated import SimulatedDevice, Simulation
-from crosstie.core import costs
+from crosstie.core.jit import costs
 from crosstie.core.planning import schedule
 
 MB = 10**6

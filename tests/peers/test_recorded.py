@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from crosstie.core.dtypes import from_stored
+from crosstie.core.graph.dtypes import from_stored
 from crosstie.plugins.files import open_model
 from crosstie.plugins.generation import load
 from tests.support.checkpoints import CONFIGS, TOKENS, checkpoint, fingerprint, write_folder

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import crosstie as ct
-from crosstie.core.dtypes import from_stored
 from crosstie.core.graph import Constant
+from crosstie.core.graph.dtypes import from_stored
 from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.folders.settings import HYBRIDS
 from crosstie.plugins.files.metadata import Metadata

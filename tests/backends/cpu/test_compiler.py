@@ -12,7 +12,7 @@ import crosstie as ct
 from crosstie.backends.cpu.compiler import KERNELS, Compiler, Symbol
 from crosstie.backends.cpu.processor import INSTRUCTIONS
 from crosstie.backends.cpu.tiles import format_of
-from crosstie.core import dtypes
+from crosstie.core.graph import dtypes
 
 PORTABLE = INSTRUCTIONS[-1]
 ONE, TWO = (Symbol(name, "", f"int {name}(void) {{ return {value}; }}") for name, value in (("one", 1), ("step", 2)))

@@ -11,8 +11,8 @@ from crosstie.backends.cpu.device import CpuDevice
 from crosstie.backends.cpu.pool import Steps
 from crosstie.backends.cpu.processor import INSTRUCTIONS, Instructions, Processor
 from crosstie.backends.cpu.steps import address_of, round_up
-from crosstie.core import dtypes
-from crosstie.core.device import Executable
+from crosstie.core.contract.device import Executable
+from crosstie.core.graph import dtypes
 
 # The last has AVX-512's tiles and shuffles, on any processor.
 SETS = (*INSTRUCTIONS, Instructions("sixteen_lanes", 16))

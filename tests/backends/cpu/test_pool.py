@@ -14,7 +14,7 @@ from crosstie.backends.cpu.device import CpuDevice
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import INSTRUCTIONS
 from crosstie.backends.cpu.steps import PARALLEL_COST, Step
-from crosstie.core.device import Buffer
+from crosstie.core.contract.device import Buffer
 
 # Each item reads another item's result from the step before, so a step that starts early gives a wrong count.
 RELAY = Symbol(

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.device import Partition, Region
-from crosstie.core.dtypes import f32
+from crosstie.core.contract.device import Partition, Region
 from crosstie.core.graph import Node, Storage, View
+from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops import Copy
 from tests.support.devices import on_devices
 

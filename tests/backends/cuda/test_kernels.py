@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core import dtypes
-from crosstie.core.formats import FORMATS
+from crosstie.core.graph import dtypes
+from crosstie.core.graph.formats import FORMATS
 from tests.support.devices import on_devices
 
 pytestmark = on_devices("cuda")

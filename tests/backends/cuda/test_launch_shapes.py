@@ -10,8 +10,8 @@ import crosstie as ct
 from crosstie.backends.cuda import attention, matmul, matvec, tiles
 from crosstie.backends.cuda.builder import Chip, Setting
 from crosstie.backends.cuda.ops import AttentionStep
-from crosstie.core.expr import arg
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.expr import arg
 from crosstie.core.ops import CachedAttention, Linear
 
 CHIPS = st.sampled_from([Chip(90, 132, 228 << 10), Chip(80, 108, 164 << 10), Chip(89, 24, 100 << 10)])

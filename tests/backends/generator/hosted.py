@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from crosstie.backends.generator import C, Generator, Target
-from crosstie.core.capabilities import Capabilities
-from crosstie.core.device import DeviceInfo, KernelDevice
-from crosstie.core.host import HostMemory, host_memory_bytes
+from crosstie.core.contract.capabilities import Capabilities
+from crosstie.core.contract.device import DeviceInfo, KernelDevice
+from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 
 FLAGS = ["-O2", "-shared", "-fPIC", "-nostdlib", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=off"]
 

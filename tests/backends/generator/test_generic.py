@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.dtypes import QUANTISED_TYPES
+from crosstie.core.graph.dtypes import QUANTISED_TYPES
 from tests.backends.generator.weights import random_weights
 
 TUNED = ct.Disabled(frozenset({"kernel:matvec"}), "test_planes.py tests it")

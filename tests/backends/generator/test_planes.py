@@ -5,7 +5,7 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.generator.planes import Planes
-from crosstie.core.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, QUANTISED_TYPES, WEIGHT_TYPES
+from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, QUANTISED_TYPES, WEIGHT_TYPES
 from tests.backends.generator.weights import random_weights
 
 

@@ -8,11 +8,11 @@ import pytest
 import crosstie as ct
 from crosstie.backends.generator import Cuda, Generator, OpenCL, Target, pitched
 from crosstie.backends.generator.glsl import Glsl
-from crosstie.core.capabilities import Capabilities, Refusal
-from crosstie.core.device import DeviceInfo, KernelDevice
-from crosstie.core.dtypes import IQ4_XS, Q4_K, Q6_K, Q8_0
+from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.device import DeviceInfo, KernelDevice
+from crosstie.core.contract.host_memory import HostMemory
 from crosstie.core.graph import Node, Storage, View
-from crosstie.core.host import HostMemory
+from crosstie.core.graph.dtypes import IQ4_XS, Q4_K, Q6_K, Q8_0
 from crosstie.core.ops import Copy
 from tests.backends.generator.weights import random_weights
 

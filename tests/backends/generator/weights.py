@@ -3,7 +3,7 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.core.formats import FORMATS
+from crosstie.core.graph.formats import FORMATS
 
 
 def random_weights(dtype, rows, columns, seed=0, experts=None):

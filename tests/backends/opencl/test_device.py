@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.device import Partition, Region
+from crosstie.core.contract.device import Partition, Region
 from crosstie.core.graph import Node, Storage, View
 from crosstie.core.ops import Copy
 from tests.support.devices import require_device

@@ -15,7 +15,7 @@ LAYER_WITH_THE_SHAPES_OF_A_GPU = """
 from dataclasses import replace
 import numpy as np
 import crosstie as ct
-from crosstie.core.dtypes import Q4_K
+from crosstie.core.graph.dtypes import Q4_K
 from tests.backends.generator.weights import random_weights
 
 found = ct.find_device("opencl")

@@ -3,7 +3,7 @@
 import pytest
 
 from crosstie.conformance.certify import Options, run_suite
-from crosstie.core.certificates import FAILURES
+from crosstie.core.contract.certificates import FAILURES
 from tests.support.devices import require_device, require_feature
 
 pytestmark = pytest.mark.slow

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.dtypes import Q4_0, Q4_1, Q8_0, QUANTISED_TYPES
-from crosstie.core.formats import FORMATS
+from crosstie.core.graph.dtypes import Q4_0, Q4_1, Q8_0, QUANTISED_TYPES
+from crosstie.core.graph.formats import FORMATS
 
 
 def random_weights(dtype, *shape):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.device import Region
+from crosstie.core.contract.device import Region
 from tests.backends.vulkan.devices import private_device
 
 pytestmark = pytest.mark.needs_device("vulkan")

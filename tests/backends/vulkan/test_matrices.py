@@ -5,7 +5,7 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.vulkan import matrix_linear
-from crosstie.core.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
+from crosstie.core.graph.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
 from tests.backends.generator.weights import random_weights
 from tests.backends.vulkan.devices import private_device
 from tests.support.devices import require_feature

@@ -1,7 +1,7 @@
 import pytest
 
-from crosstie.core import certificates
-from crosstie.core.certificates import Certificate, Feature, Finding, Identity, Result
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Certificate, Feature, Finding, Identity, Result
 
 MARKUP = "Card </script><img src=x onerror=alert(1)> | **9** [a](b) {{ 7 * 7 }}"
 

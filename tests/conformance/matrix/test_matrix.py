@@ -7,8 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from crosstie.conformance.matrix import report, sources
-from crosstie.core import certificates
-from crosstie.core.certificates import Feature, Finding
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Feature, Finding
 from crosstie.plugins.cli.main import main
 
 DOCS = Path(__file__).parents[3] / "docs"

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crosstie as ct
-from crosstie.core.dtypes import Q4_0, Q8_0, from_stored
+from crosstie.core.graph.dtypes import Q4_0, Q8_0, from_stored
 from crosstie.plugins.architectures import build_model
 from crosstie.plugins.files import ModelFileError, open_model
 from tests.support.checkpoints import CONFIGS, checkpoint, write_folder, write_safetensors

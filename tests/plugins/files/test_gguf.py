@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import crosstie as ct
-from crosstie.core.dtypes import QUANTISED_TYPES
+from crosstie.core.graph.dtypes import QUANTISED_TYPES
 from crosstie.plugins.files import ModelFileError, open_model
 from crosstie.plugins.files.gguf_header import parse_header
 from tests.support.text_models import write_gguf

@@ -7,25 +7,17 @@ from typing import Literal
 
 import numpy as np
 
-from crosstie.core import indexing
-from crosstie.core.dtypes import boolean, dtype_of, f32, i32, promote
-from crosstie.core.expr import Expr, apply, arg, cast
-from crosstie.core.graph import View
-from crosstie.core.primitives import CumSum, Reduce, TopK
-from crosstie.core.tensor import (
-    Operand,
-    Tensor,
-    as_tensor,
-    constant,
-    elementwise,
-    emit,
-    emit_map,
-    emit_several,
-    require,
-    wrap_indices,
-    write,
-)
-from crosstie.core.tensor import gather as gather
+from crosstie.core.arrays.elementwise import elementwise
+from crosstie.core.arrays.writes import gather as gather
+from crosstie.core.arrays.writes import wrap_indices, write
+from crosstie.core.errors import require
+from crosstie.core.graph import View, views
+from crosstie.core.graph.dtypes import boolean, dtype_of, f32, i32, promote
+from crosstie.core.graph.expr import Expr, apply, arg, cast
+from crosstie.core.graph.primitives import CumSum, Reduce, TopK
+from crosstie.core.tracing.constants import as_tensor, constant
+from crosstie.core.tracing.emit import emit, emit_map, emit_several
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 Axes = int | Sequence[int] | None
 
@@ -96,7 +88,7 @@ def astype(x: Operand, dtype: object, *, copy: bool = True) -> Tensor:
 
 
 def shape_of(shape: int | Sequence[int]) -> tuple[int, ...]:
-    lengths = tuple(map(indexing.length_of, shape if isinstance(shape, Sequence) else (shape,)))
+    lengths = tuple(map(views.length_of, shape if isinstance(shape, Sequence) else (shape,)))
     require(builtins.all(length >= 0 for length in lengths), f"shape {lengths} has a negative length")
     return lengths
 
@@ -122,16 +114,16 @@ def reshape(x: Operand, shape: int | Sequence[int], *, copy: bool | None = None)
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
-    return Tensor(indexing.broadcast(as_tensor(x).view, shape_of(shape)))
+    return Tensor(views.broadcast(as_tensor(x).view, shape_of(shape)))
 
 
 def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
-    return Tensor(indexing.permuted(as_tensor(x).view, axes))
+    return Tensor(views.permuted(as_tensor(x).view, axes))
 
 
 def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     x = as_tensor(x)
-    sources, places = indexing.axes_of(source, x.ndim), indexing.axes_of(destination, x.ndim)
+    sources, places = views.axes_of(source, x.ndim), views.axes_of(destination, x.ndim)
     require(len(sources) == len(places), f"cannot move axes {source} to {destination}")
     order = [axis for axis in range(x.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources, strict=True)):
@@ -149,7 +141,7 @@ def concat(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
     if axis is None:
         return concat([part.reshape(part.size) for part in parts])
     require(len(parts) > 0, "there is nothing to join")
-    axis = indexing.axis_of(axis, parts[0].ndim)
+    axis = views.axis_of(axis, parts[0].ndim)
     others = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
     require(len(others) == 1, f"cannot join shapes {[part.shape for part in parts]} along axis {axis}")
     _, before, after = others.pop()
@@ -167,7 +159,7 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def _reduce(kind: Literal["sum", "max", "min"], x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     x = as_tensor(x)
-    axes = sorted(indexing.axes_of(axis, x.ndim))
+    axes = sorted(views.axes_of(axis, x.ndim))
     kept = [each for each in range(x.ndim) if each not in axes]
     shape, length = tuple(x.shape[each] for each in kept), math.prod(x.shape[each] for each in axes)
     require(kind == "sum" or length > 0, f"there is no {kind} of an empty axis")
@@ -220,7 +212,7 @@ def cumulative_sum(
 def top_k(x: Operand, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The k largest values, as f32, and their indices. Ties go to the lower index."""
     rows = moveaxis(as_tensor(x).astype(f32), axis, -1)
-    k = indexing.length_of(k)
+    k = views.length_of(k)
     require(0 <= k <= rows.shape[-1], f"cannot take the top {k} of {rows.shape[-1]} values")
     shape = (*rows.shape[:-1], k)
     values, indices = emit_several(TopK(k), [rows], [(shape, f32), (shape, i32)])
@@ -231,7 +223,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
     x = as_tensor(x)
     if axis is None:
         return argmax(x.reshape(x.size), 0).reshape((1,) * x.ndim if keepdims else ())
-    require(x.shape[indexing.axis_of(axis, x.ndim)] > 0, "an empty axis has no largest or smallest entry")
+    require(x.shape[views.axis_of(axis, x.ndim)] > 0, "an empty axis has no largest or smallest entry")
     # f32 cannot tell large integers apart.
     scores = x if x.dtype.floating else x == max(x, axis, keepdims=True)
     best = top_k(scores, 1, axis)[1]
@@ -242,7 +234,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     """Entries along an axis. A negative index counts from the end; a traced one out of range is clamped."""
     x = as_tensor(x)
     require(axis is not None or x.ndim == 1, f"take needs an axis for shape {x.shape}")
-    axis = indexing.axis_of(axis or 0, x.ndim)
+    axis = views.axis_of(axis or 0, x.ndim)
     ids = wrap_indices(indices, x.shape[axis])
     rows = gather(moveaxis(x, axis, 0), ids)
     return permute_dims(rows, [*range(ids.ndim, ids.ndim + axis), *range(ids.ndim), *range(ids.ndim + axis, rows.ndim)])

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crosstie.core.cache import cache_folder, write_atomically
-from crosstie.core.capabilities import Disabled
-from crosstie.core.device import Device
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable, Error
 
 VERSION = 1

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core import dtypes
-from crosstie.core.dtypes import DType, f32, i32
-from crosstie.core.expr import Expr, apply, arg, byte, cast, const, evaluate
+from crosstie.core.graph import dtypes
+from crosstie.core.graph.dtypes import DType, f32, i32
+from crosstie.core.graph.expr import Expr, apply, arg, byte, cast, const, evaluate
 
 ELEMENT = arg(0, i32)
 """The index of a weight inside its block."""

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core.dtypes import DType, u8
+from crosstie.core.graph.dtypes import DType, u8
 
 if TYPE_CHECKING:
-    from crosstie.core.device import Buffer, Device
-    from crosstie.core.tensor import Tensor
+    from crosstie.core.contract.device import Buffer, Device
+    from crosstie.core.tracing.tensor import Tensor
 
 Shape = tuple[int, ...]
 Bytes = NDArray[np.uint8]

@@ -3,10 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
-from crosstie.core import functions as fn
-from crosstie.core import indexing
-from crosstie.core.dtypes import boolean
-from crosstie.core.tensor import Operand, Tensor, as_tensor, gather, is_index_array, require, scatter, wrap_indices
+import numpy as np
+
+from crosstie.core.arrays import functions as fn
+from crosstie.core.arrays.writes import gather, scatter, wrap_indices
+from crosstie.core.errors import require
+from crosstie.core.graph import views
+from crosstie.core.graph.dtypes import boolean
+from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 
 class _Selection(NamedTuple):
@@ -25,6 +30,16 @@ class _Selection(NamedTuple):
     def order(self) -> tuple[range, range]:
         """The axes of the ids among gathered rows, and in the result."""
         return range(self.ids.ndim), range(self.place, self.place + self.ids.ndim)
+
+
+def is_index_array(key: object) -> bool:
+    return isinstance(key, Tensor | list) or (isinstance(key, np.ndarray) and key.ndim > 0)
+
+
+def with_arrays(key: object) -> tuple[Any, ...]:
+    """The parts of an index, if any of them is an array."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return parts if any(map(is_index_array, parts)) else ()
 
 
 def _selection(x: Tensor, parts: tuple[Any, ...]) -> _Selection:
@@ -63,7 +78,7 @@ def write(x: Tensor, parts: tuple[Any, ...], value: Operand) -> None:
     rows, place = selection.rows(), selection.place
     if place:
         shape = (*rows.shape[1 : place + 1], *selection.ids.shape, *rows.shape[place + 1 :])
-        value = fn.moveaxis(Tensor(indexing.broadcast(value.view, shape)), *selection.order()[::-1])
+        value = fn.moveaxis(Tensor(views.broadcast(value.view, shape)), *selection.order()[::-1])
     scatter(rows, selection.ids, value)
     if rows.view.storage is not x.view.storage:
         selection.table[...] = rows.reshape(selection.table.shape)

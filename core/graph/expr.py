@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core.dtypes import DType, boolean, f32, from_stored, i32, to_stored
+from crosstie.core.graph.dtypes import DType, boolean, f32, from_stored, i32, to_stored
 
 # Every function but the leaves (`arg`, `const`, `byte`) and `cast`, with its meaning in numpy.
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {

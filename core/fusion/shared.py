@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.core import functions as fn
-from crosstie.core.capabilities import Refusal
-from crosstie.core.dtypes import f32
-from crosstie.core.expr import Expr, arg, cast
+from crosstie.core.arrays import functions as fn
+from crosstie.core.arrays.writes import scatter
+from crosstie.core.contract.capabilities import Refusal
+from crosstie.core.contract.rules import Example, Proposal, Replace, Surroundings, rule
 from crosstie.core.graph import Node, Shape, View
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.expr import Expr, arg, cast
 from crosstie.core.ops import Copy, Linear, Map, RmsNorm, Scatter
 from crosstie.core.ops.linear import linear
 from crosstie.core.ops.norms import rms_norm
-from crosstie.core.ops.recurrent import Recurrent, causal_conv, gated_delta
-from crosstie.core.rules import Example, Proposal, Replace, Surroundings, rule
-from crosstie.core.tensor import Tensor, constant, scatter
+from crosstie.core.ops.sequence.recurrent import Recurrent, causal_conv, gated_delta
+from crosstie.core.tracing.constants import constant
+from crosstie.core.tracing.tensor import Tensor
 
 MAX_STEPS = 96
 MAX_OPERANDS = 8

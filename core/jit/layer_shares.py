@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from crosstie.core import costs
-from crosstie.core.device import Device
+from crosstie.core.contract.device import Device
 from crosstie.core.errors import OutOfMemory, PlanError
+from crosstie.core.jit import costs
 from crosstie.core.planning.report import size
 
 WORKING_SHARE = 0.1

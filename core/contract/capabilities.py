@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crosstie.core.dtypes import f32
 from crosstie.core.graph import Node, View
+from crosstie.core.graph.dtypes import f32
 
 DEVICE_FEATURES = (
     "strided_copy",

@@ -7,11 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from crosstie.core import cache
-from crosstie.core.device import Device, Region
-from crosstie.core.dtypes import Q8_0
+from crosstie.core.contract.device import Device, Region
+from crosstie.core.graph.dtypes import Q8_0
+from crosstie.core.jit.jitted import Jitted
+from crosstie.core.jit.settings import settings_for
 from crosstie.core.ops.linear import linear
 from crosstie.core.runtime.queues import calling
-from crosstie.core.tensor import constant
+from crosstie.core.tracing.constants import constant
 
 _SIDE = 4096
 _WEIGHT_BYTES = _SIDE * _SIDE // Q8_0.block * Q8_0.itemsize
@@ -31,12 +33,10 @@ def _best_seconds(run: Callable[[], object]) -> float:
 
 
 def _product_seconds(device: Device, rows: int) -> float:
-    from crosstie.core.jit import jit
-
     block = np.concatenate([np.array([0.01], np.float16).view(np.uint8), np.arange(Q8_0.block, dtype=np.uint8)])
     weight = constant(np.tile(block, (_SIDE, _SIDE // Q8_0.block)), Q8_0)
     x = constant(np.ones((rows, _SIDE), np.float32))
-    product = jit(lambda: linear(x, weight)[:1, :1], device, check=False)
+    product = Jitted(lambda: linear(x, weight)[:1, :1], settings_for((device,), check=False), invariant=False)
     return _best_seconds(lambda: product.submit().result())
 
 

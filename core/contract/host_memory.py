@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from crosstie.core.device import Buffer, Device, Region
+from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Bytes
 

@@ -15,10 +15,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crosstie.core import functions as fn
-from crosstie.core.dtypes import f32
+from crosstie.core.arrays import functions as fn
+from crosstie.core.arrays.writes import as_indices
+from crosstie.core.errors import require
 from crosstie.core.graph import Op, Shape
-from crosstie.core.tensor import Operand, Tensor, as_indices, as_tensor, emit_several, require
+from crosstie.core.graph.dtypes import f32
+from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.emit import emit_several
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from crosstie.core.capabilities import Refusal
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, Op, Role, View
-from crosstie.core.primitives import Fused
+from crosstie.core.graph.primitives import Fused
 
 Example = Callable[[np.random.Generator], tuple[Callable[..., Any], Sequence[Any]]]
 """Gives a function to trace, and its arguments, on which the rule applies. The suite runs it with and without."""

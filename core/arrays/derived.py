@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crosstie.core import functions as fn
-from crosstie.core import indexing
-from crosstie.core.dtypes import boolean, f32, i32
-from crosstie.core.functions import Axes
-from crosstie.core.tensor import Operand, Tensor, as_tensor, require
+from crosstie.core.arrays import functions as fn
+from crosstie.core.arrays.functions import Axes
+from crosstie.core.errors import require
+from crosstie.core.graph import views
+from crosstie.core.graph.dtypes import boolean, f32, i32
+from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.tensor import Operand, Tensor
 
 _WHOLE_FROM = 2.0**23
 """Every f32 of this size is a whole number."""
@@ -131,14 +133,14 @@ def matrix_transpose(x: Operand) -> Tensor:
 
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
-    axes = [each for each in indexing.axes_of(axis, x.ndim) if axis is not None or x.shape[each] == 1]
+    axes = [each for each in views.axes_of(axis, x.ndim) if axis is not None or x.shape[each] == 1]
     require(all(x.shape[each] == 1 for each in axes), f"squeeze: axis {axis} of shape {x.shape} is not of length 1")
     return x[tuple(0 if each in axes else slice(None) for each in range(x.ndim))]
 
 
 def flip(x: Operand, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
-    axes = indexing.axes_of(axis, x.ndim)
+    axes = views.axes_of(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
 
 
@@ -148,7 +150,7 @@ def unstack(x: Operand, axis: int = 0) -> tuple[Tensor, ...]:
 
 def broadcast_arrays(*arrays: Operand) -> list[Tensor]:
     tensors = [as_tensor(each) for each in arrays]
-    shape = indexing.common_shape(*(each.shape for each in tensors))
+    shape = views.common_shape(*(each.shape for each in tensors))
     return [fn.broadcast_to(each, shape) for each in tensors]
 
 
@@ -156,7 +158,7 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         return roll(x.reshape(x.size), shift, 0).reshape(x.shape)
-    axes = indexing.axes_of(axis, x.ndim)
+    axes = views.axes_of(axis, x.ndim)
     shifts = shift if isinstance(shift, Sequence) else [shift] * len(axes)
     require(len(shifts) == len(axes), f"roll: shifts {shift} do not match axes {axis}")
     for each, steps in zip(axes, shifts, strict=True):
@@ -176,7 +178,7 @@ def tile(x: Operand, repetitions: int | Sequence[int]) -> Tensor:
 def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
     x = as_tensor(x)
     require(isinstance(repeats, int | np.integer), "repeat takes one count for all entries; ct.take can do the rest")
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, indexing.axis_of(axis, x.ndim))
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, views.axis_of(axis, x.ndim))
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = fn.broadcast_to(fn.expand_dims(x, axis + 1), (*before, length, repeats, *after))
     return spread.copy().reshape(*before, length * repeats, *after)

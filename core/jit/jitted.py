@@ -1,29 +1,24 @@
-"""`ct.jit`: traces a function once for each kind of arguments, and replays it."""
+"""A compiled function: traced once for each kind of arguments, and replayed."""
 
 import functools
-import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, overload
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core import costs, trees
-from crosstie.core.capabilities import Disabled
-from crosstie.core.certificates import disabled_on
-from crosstie.core.device import Device
-from crosstie.core.errors import PlanError, TraceError
-from crosstie.core.fusions import SHARED_RULES
-from crosstie.core.graph import Graph, Node, Role, Storage, View, dense_nbytes
+from crosstie.core.errors import TraceError, require
+from crosstie.core.graph import Graph, Role, Storage, View, dense_nbytes
+from crosstie.core.jit import trees
 from crosstie.core.planning.plan import Plan, Settings, make_plan
-from crosstie.core.registry import find_device, find_devices, registry, stand_ins
 from crosstie.core.runtime.arrays import region_of
 from crosstie.core.runtime.executor import Inputs, Program
-from crosstie.core.tensor import Operand, Tensor, Trace, as_tensor, current_trace, host_array, require, tracing
+from crosstie.core.tracing.constants import as_tensor, host_array
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace, tracing
 
 MAX_BINDINGS = 8
 _OWN_KINDS = (np.ndarray, Tensor, int, float, np.generic)
@@ -230,83 +225,3 @@ def _program(variant: _Variant, arrays: Mapping[Storage, Storage]) -> Program:
 def _forget(reference: "weakref.ref[_Variant]", key: tuple[int, ...], gone: object) -> None:
     if variant := reference():
         variant.programs.pop(key, None)
-
-
-_Devices = str | Device | Sequence[str | Device] | None
-
-
-@overload
-def jit(function: Callable[..., Any], device: _Devices = None, **options: Any) -> Jitted: ...
-@overload
-def jit(*, device: _Devices = None, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(  # type: ignore[misc]
-    function: Callable[..., Any] | None = None,
-    device: _Devices = None,
-    *,
-    strict: bool = False,
-    sync: Literal["async", "blocking"] = "async",
-    batch_invariant: bool = False,
-    check: bool = True,
-    disable: Iterable[Disabled] = (),
-    rules_off: Iterable[str] = (),
-    stream_weights: bool = False,
-    certified: bool = True,
-) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
-    """Compile a function of arrays for a device, or for several. Without a function, it gives a decorator.
-
-    strict: leaving the device for something that it cannot run is an error.
-    sync: "blocking" makes every copy block the host.
-    batch_invariant: a row keeps its bits at any row count, on devices that declare it, at some cost for many rows.
-    check: on a device's first use, test the features that the graph needs.
-    disable: classes of work to route round, besides those that certificates disable.
-    rules_off: the names of rewrite rules to leave out.
-    stream_weights: where it is faster, run the host's large products on an accelerator, sending the weights each call.
-    certified: False ignores certificates and makes no check, as a test of the device itself must.
-    """
-    devices, by_hand, off = find_devices(device), tuple(disable), frozenset(rules_off)
-    rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
-    known = {rule.name for rule in (*rules, *(rule for each in devices for rule in each.rules))}
-    if off - known:
-        raise PlanError(f"there is no rule {min(off - known)!r}; the rules are {', '.join(sorted(known))}")
-    if sync not in ("async", "blocking"):
-        raise PlanError(f"sync is 'async' or 'blocking', not {sync!r}")
-
-    def others() -> Iterator[Device]:
-        yield from devices
-        yield from stand_ins()
-
-    def disabled(device: Device) -> tuple[Disabled, ...]:
-        return (by_hand if device in devices else ()) + (disabled_on(device) if certified else ())
-
-    def check_first_use(device: Device, nodes: Sequence[Node]) -> None:
-        registry().manager.hook.crosstie_check(device=device, nodes=nodes)
-
-    settings = Settings(
-        devices,
-        stand_ins=None if strict else others,
-        rules=rules,
-        rules_off=off,
-        disabled=disabled,
-        blocking=sync == "blocking",
-        streaming_pays=costs.streaming_pays if stream_weights else None,
-        check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
-    )
-    decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant)
-    return decorator if function is None else decorator(function)
-
-
-@contextmanager
-def on(device: str | Device) -> Iterator[None]:
-    """Inside a trace, run what this block records on one device."""
-    trace = current_trace()
-    before, trace.device = trace.device, find_device(device)
-    try:
-        yield
-    finally:
-        trace.device = before
-
-
-def assign(target: Tensor, key: Any, value: Operand) -> None:
-    """target[key] = value, outside a trace."""
-    require(target.device is not None, "only an array on a device can be written outside ct.jit")
-    jit(lambda array: array.__setitem__(key, value), target.device)(target)

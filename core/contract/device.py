@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core.capabilities import Capabilities, Refusal
+from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Storage, View
 
 if TYPE_CHECKING:
-    from crosstie.core.rules import Rule
+    from crosstie.core.contract.rules import Rule
 
 CONTRACT_VERSION = 1
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from crosstie.core.expr import Expr
 from crosstie.core.graph import Op
+from crosstie.core.graph.expr import Expr
 
 
 @dataclass(frozen=True)

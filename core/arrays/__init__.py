@@ -1,0 +1,3 @@
+"""The library of array functions."""
+
+from crosstie.core.arrays import methods  # noqa: F401

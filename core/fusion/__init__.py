@@ -1,0 +1,1 @@
+"""The rewrite rules that every device shares."""

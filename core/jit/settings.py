@@ -1,0 +1,56 @@
+"""The planner's settings, from the options of `ct.jit`, the plugins' rules and the certificates."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.certificates import disabled_on
+from crosstie.core.contract.device import Device
+from crosstie.core.errors import PlanError
+from crosstie.core.fusion.shared import SHARED_RULES
+from crosstie.core.graph import Node
+from crosstie.core.planning.placement import StreamingPays
+from crosstie.core.planning.plan import Settings
+from crosstie.core.registry import registry, stand_ins
+
+
+def settings_for(
+    devices: tuple[Device, ...],
+    *,
+    strict: bool = False,
+    sync: Literal["async", "blocking"] = "async",
+    check: bool = True,
+    disable: Iterable[Disabled] = (),
+    rules_off: Iterable[str] = (),
+    streaming_pays: StreamingPays | None = None,
+    certified: bool = True,
+) -> Settings:
+    by_hand, off = tuple(disable), frozenset(rules_off)
+    rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
+    known = {rule.name for rule in (*rules, *(rule for each in devices for rule in each.rules))}
+    if off - known:
+        raise PlanError(f"there is no rule {min(off - known)!r}; the rules are {', '.join(sorted(known))}")
+    if sync not in ("async", "blocking"):
+        raise PlanError(f"sync is 'async' or 'blocking', not {sync!r}")
+
+    def others() -> Iterator[Device]:
+        yield from devices
+        yield from stand_ins()
+
+    def disabled(device: Device) -> tuple[Disabled, ...]:
+        return (by_hand if device in devices else ()) + (disabled_on(device) if certified else ())
+
+    def check_first_use(device: Device, nodes: Sequence[Node]) -> None:
+        registry().manager.hook.crosstie_check(device=device, nodes=nodes)
+
+    return Settings(
+        devices,
+        stand_ins=None if strict else others,
+        rules=rules,
+        rules_off=off,
+        disabled=disabled,
+        blocking=sync == "blocking",
+        streaming_pays=streaming_pays,
+        check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
+    )

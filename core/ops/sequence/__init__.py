@@ -1,0 +1,1 @@
+"""The ops that only sequence models need."""

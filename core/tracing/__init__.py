@@ -1,0 +1,1 @@
+"""Arrays, and the trace that records what a function does to them."""

@@ -1,0 +1,67 @@
+"""Host data as constants of a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crosstie.core.errors import TraceError, require
+from crosstie.core.graph import Constant, Role, Shape, Storage, View, dense_nbytes
+from crosstie.core.graph.dtypes import DType, dtype_of, i32, to_stored
+from crosstie.core.tracing.tensor import Operand, Tensor
+
+_SHARED_CONSTANT_BYTES = 2**16
+
+
+def host_array(data: object, dtype: DType | None = None) -> tuple[NDArray[Any], DType]:
+    """Host data in the raw form of an element type. An integer that does not fit is an error."""
+    try:
+        values = np.asarray(data)
+    except ValueError as error:
+        raise TraceError(f"cannot make an array of this {type(data).__name__}: {error}") from None
+    dtype = dtype or dtype_of(values.dtype)
+    require(values.dtype.kind in "biuf", f"an array holds real numbers, not {values.dtype}")
+    require(not dtype.quantised, f"numbers cannot be stored as {dtype}; give its raw blocks to ct.constant")
+    stored = to_stored(values, dtype)
+    if dtype.compute is i32 and values.dtype.kind in "iu" and stored is not values and (stored != values).any():
+        raise TraceError(f"{values[stored != values].flat[0]} does not fit in {dtype}")
+    return stored, dtype
+
+
+def lazy_constant(load: Callable[[], NDArray[Any]], shape: Sequence[int], dtype: object, name: str = "") -> Tensor:
+    """A constant that is read only when a device prepares it. `load` gives raw data: blocks, for a quantised type."""
+    dtype, shape = dtype_of(dtype), tuple(int(length) for length in shape)
+    if dtype.quantised and (not shape or shape[-1] % dtype.block):
+        raise TraceError(f"rows of {dtype} hold whole blocks of {dtype.block}, which shape {shape} does not")
+    storage = Storage(dense_nbytes(shape, dtype), Role.CONSTANT, name, Constant(shape, dtype, load))
+    return Tensor(View.dense(storage, shape, dtype))
+
+
+_small_constants: WeakValueDictionary[tuple[DType, Shape, bytes], Storage] = WeakValueDictionary()
+
+
+def constant(data: ArrayLike, dtype: object = None, name: str = "") -> Tensor:
+    """Fixed data, such as weights, held once per device. For a quantised type, `data` is rows of blocks as uint8."""
+    dtype = None if dtype is None else dtype_of(dtype)
+    if dtype is not None and dtype.quantised:
+        raw = np.array(data)
+        require(
+            raw.dtype == np.uint8 and raw.ndim > 0 and raw.shape[-1] % dtype.itemsize == 0,
+            f"{dtype} data must be uint8 rows of whole {dtype.itemsize}-byte blocks, not {raw.dtype} {raw.shape}",
+        )
+        return lazy_constant(lambda: raw, (*raw.shape[:-1], raw.shape[-1] // dtype.itemsize * dtype.block), dtype, name)
+    stored, dtype = host_array(data, dtype)
+    kept = np.array(stored, order="C")
+    tensor = lazy_constant(lambda: kept, kept.shape, dtype, name)
+    if kept.nbytes > _SHARED_CONSTANT_BYTES or name:
+        return tensor
+    storage = _small_constants.setdefault((dtype, kept.shape, kept.tobytes()), tensor.view.storage)
+    return Tensor(tensor.view._replace(storage=storage))
+
+
+def as_tensor(value: Operand) -> Tensor:
+    return value if isinstance(value, Tensor) else constant(value)

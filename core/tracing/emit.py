@@ -1,0 +1,32 @@
+"""Records ops in the current trace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from crosstie.core.errors import TraceError
+from crosstie.core.graph import Op, Shape, View, views
+from crosstie.core.graph.dtypes import DType
+from crosstie.core.graph.expr import Expr
+from crosstie.core.graph.primitives import Map
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import current_trace
+
+
+def emit_several(op: Op, inputs: Sequence[Tensor], outputs: Sequence[tuple[Shape, DType]]) -> tuple[Tensor, ...]:
+    """Record an op with outputs of these shapes and types."""
+    for index, tensor in enumerate(inputs):
+        if tensor.dtype.quantised and index not in op.weight_inputs:
+            raise TraceError(f"{op.name} cannot read {tensor.dtype}; use ct.linear, ct.embed or ct.dequantize")
+    made = [View.temporary(shape, dtype) for shape, dtype in outputs]
+    current_trace().add(op, [tensor.view for tensor in inputs], made)
+    return tuple(map(Tensor, made))
+
+
+def emit(op: Op, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor:
+    """Record an op with one output."""
+    return emit_several(op, inputs, [(shape, dtype)])[0]
+
+
+def emit_map(formula: Expr, operands: Sequence[Tensor], dtype: DType, shape: Shape) -> Tensor:
+    return emit(Map(formula), [Tensor(views.broadcast(each.view, shape)) for each in operands], shape, dtype)

@@ -1,0 +1,190 @@
+"""The array: on a device, a constant, or a value in a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crosstie.core.contract.device import Device
+from crosstie.core.errors import require
+from crosstie.core.graph import Shape, View, views
+from crosstie.core.graph.dtypes import DType
+from crosstie.core.tracing.trace import tracing
+
+_Unary: TypeAlias = "Callable[[Tensor], Tensor]"
+_Binary: TypeAlias = "Callable[[Tensor, Any], Tensor]"
+
+
+class Tensor:
+    """An array on a device, a constant, or a value in a trace. Indexing gives views, as in numpy."""
+
+    __slots__ = ("view",)
+    __array_ufunc__ = None  # makes numpy hand `array + tensor` to the tensor
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.view.shape)
+
+    @property
+    def size(self) -> int:
+        return self.view.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.nbytes
+
+    @property
+    def device(self) -> Device | None:
+        return self.view.storage.home
+
+    @property
+    def T(self) -> Tensor:
+        return Tensor(views.permuted(self.view, range(self.ndim)[::-1]))
+
+    @property
+    def mT(self) -> Tensor:
+        return Tensor(views.permuted(self.view, (*range(self.ndim - 2), -1, -2)))
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}, {self.shape}, {self.device or self.view.storage.role.value})"
+
+    def __str__(self) -> str:
+        on_a_device = self.device and self.view.storage.buffers and not tracing()
+        return str(np.asarray(self)) if on_a_device else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(self), spec) if spec else str(self)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self if self.view.storage.constant else runtime().asarray(self, copy=True)
+
+    def __len__(self) -> int:
+        require(self.ndim > 0, "a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        require(not tracing(), "a traced value has no truth value yet; choose with ct.where")
+        return bool(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def to_device(self, device: str | Device) -> Tensor:
+        return runtime().asarray(self, device=device)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("reading an array from its device makes a copy; np.from_dlpack shares memory")
+        return np.asarray(runtime().read(self), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return runtime().export(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return runtime().device_code(self)
+
+    # Whatever computes is a function of the array library, which `arrays.methods` attaches.
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+    __setitem__: ClassVar[Callable[[Tensor, Any, Any], None]]
+    reshape: ClassVar[Callable[..., Tensor]]
+    astype: ClassVar[Callable[[Tensor, object], Tensor]]
+    copy: ClassVar[_Unary]
+    __neg__: ClassVar[_Unary]
+    __pos__: ClassVar[_Unary]
+    __abs__: ClassVar[_Unary]
+    __invert__: ClassVar[_Unary]
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __iadd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __isub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __imul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __itruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __rfloordiv__: ClassVar[_Binary]
+    __ifloordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
+    __rmod__: ClassVar[_Binary]
+    __imod__: ClassVar[_Binary]
+    __pow__: ClassVar[_Binary]
+    __rpow__: ClassVar[_Binary]
+    __ipow__: ClassVar[_Binary]
+    __and__: ClassVar[_Binary]
+    __rand__: ClassVar[_Binary]
+    __iand__: ClassVar[_Binary]
+    __or__: ClassVar[_Binary]
+    __ror__: ClassVar[_Binary]
+    __ior__: ClassVar[_Binary]
+    __xor__: ClassVar[_Binary]
+    __rxor__: ClassVar[_Binary]
+    __ixor__: ClassVar[_Binary]
+    __lshift__: ClassVar[_Binary]
+    __rlshift__: ClassVar[_Binary]
+    __ilshift__: ClassVar[_Binary]
+    __rshift__: ClassVar[_Binary]
+    __rrshift__: ClassVar[_Binary]
+    __irshift__: ClassVar[_Binary]
+    __matmul__: ClassVar[_Binary]
+    __rmatmul__: ClassVar[_Binary]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+
+
+Operand: TypeAlias = Tensor | ArrayLike
+
+
+class Runtime(Protocol):
+    """What an array needs from the layers above this one, which hold its memory and run programs."""
+
+    def asarray(self, data: Tensor, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor: ...
+    def read(self, tensor: Tensor) -> NDArray[Any]: ...
+    def assign(self, target: Tensor, key: Any, value: Operand) -> None: ...
+    def export(self, tensor: Tensor) -> Any: ...
+    def device_code(self, tensor: Tensor) -> tuple[int, int]: ...
+
+
+_runtimes: list[Runtime] = []
+
+
+def use_runtime(chosen: Runtime) -> None:
+    _runtimes[:] = [chosen]
+
+
+def runtime() -> Runtime:
+    return _runtimes[0]
