@@ -17,7 +17,7 @@ PLUGINS = {
     "broken": "raise ImportError('libabacus.so is missing')",
     "quits": "raise SystemExit(3)",
     "misspelt": "import crosstie as ct\n@ct.hookimpl\ndef crosstie_backends(colour): return []",
-    "future": "import crosstie as ct\nfrom crosstie.core.device import Backend\n"
+    "future": "import crosstie as ct\nfrom crosstie.backends import Backend\n"
     "@ct.hookimpl\ndef crosstie_backends(): return [Backend('future', list, contract=99, priority=999)]",
 }
 
