@@ -12,12 +12,12 @@ from typing import Annotated
 import typer
 
 import crosstie as ct
-from crosstie.conformance import reports
-from crosstie.conformance.catalogue import UsageError
 from crosstie.conformance.certify import Options, Run, run_suite, select
-from crosstie.conformance.tags import checked_tags
-from crosstie.conformance.text import printable
-from crosstie.conformance.waivers import read_waivers
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.evidence.tags import checked_tags
+from crosstie.conformance.reporting import reports
+from crosstie.conformance.reporting.text import printable
+from crosstie.conformance.reporting.waivers import read_waivers
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Result
 from crosstie.core.contract.device import Device
@@ -115,7 +115,7 @@ def _runs(
             ray, functools.partial(run_suite, options=options), names.split(",") if names else []
         )
     elif model:
-        from crosstie.conformance.graph_check import check_model
+        from crosstie.conformance.first_use.checking import check_model
 
         for device in ct.find_devices(names):
             yield device.name, check_model(model, device, options, _printer(verbose))

@@ -18,6 +18,6 @@ def crosstie_commands() -> list[Command]:
 
 @hookimpl
 def crosstie_check(device: Device, nodes: Sequence[Node]) -> None:
-    from crosstie.conformance.first_use import check
+    from crosstie.conformance.first_use.gate import check
 
     check(device, nodes)

@@ -14,10 +14,10 @@ from typing import cast
 
 import pytest
 
-from crosstie.conformance.catalogue import catalogue, matching
 from crosstie.conformance.certify import Options, Run, run_suite
-from crosstie.conformance.reports import line
-from crosstie.conformance.waivers import read_waivers, waiver_for
+from crosstie.conformance.harness.catalogue import catalogue, matching
+from crosstie.conformance.reporting.reports import line
+from crosstie.conformance.reporting.waivers import read_waivers, waiver_for
 from crosstie.core.contract.certificates import FAILURES
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable

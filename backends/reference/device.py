@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from crosstie.backends.reference.oracles import ORACLES, numbers
+from crosstie.backends.reference.oracles import numbers, oracle_of
 from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.contract.device import DeviceInfo, KernelDevice, Partition
 from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
@@ -23,13 +23,14 @@ class ReferenceDevice(HostMemory, KernelDevice):
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
         if node.rules:
             return Refusal("it runs each op as written, so that it can judge fused ones")
-        if type(node.op) not in ORACLES and not isinstance(node.op, Copy | Gather | Scatter | Embed):
+        if not oracle_of(node.op) and not isinstance(node.op, Copy | Gather | Scatter | Embed):
             return Refusal(f"it has no oracle for {node.op.name}")
         return ["oracle"]
 
     def bind(self, node: Node, partition: Partition) -> Callable[[], None]:
         inputs, outputs = ([partition.numpy(view) for view in views] for views in (node.inputs, node.outputs))
         source, target = (node.inputs or node.outputs)[0].dtype, node.outputs[0].dtype
+        oracle = oracle_of(node.op)
 
         def run() -> None:
             # Ops that only move data work on the raw form, which keeps every bit and reads no more than it must.
@@ -42,10 +43,10 @@ class ReferenceDevice(HostMemory, KernelDevice):
                 inside = (inputs[1] >= 0) & (inputs[1] < len(outputs[0]))
                 rows = inputs[0][inside]
                 outputs[0][inputs[1][inside]] = rows if source is target else to_stored(numbers(rows, source), target)
-            else:
+            elif oracle:
                 values = [numbers(raw, view.dtype) for raw, view in zip(inputs, node.inputs, strict=True)]
                 with np.errstate(all="ignore"):
-                    results = ORACLES[type(node.op)](node.op, *values)
+                    results = oracle(*values)
                 results = results if isinstance(results, tuple) else (results,)
                 for output, view, result in zip(outputs, node.outputs, results, strict=True):
                     output[...] = to_stored(result, view.dtype)

@@ -1,5 +1,6 @@
 """What each op means, in float64 numpy, written apart from its decomposition so that the two cannot share a mistake."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -157,3 +158,10 @@ ORACLES: dict[type[Op], Callable[..., Array | tuple[Array, ...]]] = {
     ops.CausalConv: causal_conv,
     ops.GatedDelta: gated_delta,
 }
+
+
+def oracle_of(op: Op) -> Callable[..., Array | tuple[Array, ...]] | None:
+    """What computes the op from its inputs: its own method, or else the function here. Moves of data have neither."""
+    if type(op).oracle is not Op.oracle:
+        return op.oracle
+    return functools.partial(ORACLES[type(op)], op) if type(op) in ORACLES else None

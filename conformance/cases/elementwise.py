@@ -3,9 +3,10 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.catalogue import UsageError, case, grid, rows_of
-from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core.arrays.elementwise import elementwise
 from crosstie.core.graph import expr
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, boolean, f16, f32, i32, u8

@@ -3,9 +3,10 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench, Declined
-from crosstie.conformance.catalogue import Stage, case, grid, promise
-from crosstie.conformance.rig import Rig
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.harness.catalogue import Stage, case, grid, promise
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Partition, Region
 from crosstie.core.graph import Node, Role, Storage, View

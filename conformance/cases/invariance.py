@@ -7,9 +7,10 @@ import numpy as np
 
 import crosstie as ct
 from crosstie.conformance.cases.weights import COMMON, EVERY
-from crosstie.conformance.catalogue import Stage, UsageError, grid, promise
-from crosstie.conformance.data import Array, random_weights
-from crosstie.conformance.rig import Rig
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import Stage, grid, promise
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.judging.data import Array, random_weights
 from crosstie.core.graph.dtypes import Q4_0, DType, f32
 
 _ROWS = (2, 4, 5, 16)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from crosstie.conformance.bench import Declined
-from crosstie.conformance.catalogue import grid, promise, rows_of
-from crosstie.conformance.data import poisoned
-from crosstie.conformance.rig import Rig, Wrong
+from crosstie.conformance.errors import Declined, Wrong
+from crosstie.conformance.harness.catalogue import grid, promise, rows_of
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.judging.data import poisoned
 from crosstie.core.contract.certificates import WHOLE_DEVICE
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.conformance import attachments
-from crosstie.conformance.bench import Unavailable
-from crosstie.conformance.catalogue import Stage, grid, promise, rows_of
-from crosstie.conformance.data import Array
-from crosstie.conformance.rig import Rig, Wrong
-from crosstie.conformance.shadow import Shadow
+from crosstie.conformance.errors import Unavailable, Wrong
+from crosstie.conformance.harness import attachments
+from crosstie.conformance.harness.catalogue import Stage, grid, promise, rows_of
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.lockstep import Lockstep
+from crosstie.conformance.judging.data import Array
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import Error
 from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
@@ -59,20 +59,20 @@ def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> Non
         if architecture in _WITH_EXPERTS and worst < 1:
             worst = max(np.sort(errors[:-_DECODED])[-3], np.sort(errors[-_DECODED:])[-2])
         if worst > allowed:
-            logits(Shadow(rig))
+            logits(Lockstep(rig))
             raise Wrong(f"logits are off by {worst:.2g} of their size, past {allowed}, though each node alone is right")
 
 
 @promise(OWN_MODELS, (), group="Programs", stage=Stage.PROGRAMS)
 def own_model(rig: Rig, digest: str = "") -> None:
     """Every node of a prompt and of a decode step, on the model's real weights and activations."""
-    source, shadow = attachments.get(digest), Shadow(rig)
+    source, lockstep = attachments.get(digest), Lockstep(rig)
     try:
         _engine(rig, source, rig.reference, ctx=2, must_fit=False)
     except Error as error:
         raise Unavailable(f"the model cannot be loaded: {error}") from None
-    engine = _engine(rig, source, shadow)
+    engine = _engine(rig, source, lockstep)
     ids = rig.rng.integers(0, engine.vocabulary, min(20, engine.context - 3)).tolist()
     engine.generate(ids, max_tokens=2, ignore_eos=True)
-    rig.expect(shadow.checked > 0, "no node ran")
-    rig.note = f"{shadow.checked} nodes agree with the reference"
+    rig.expect(lockstep.checked > 0, "no node ran")
+    rig.note = f"{lockstep.checked} nodes agree with the reference"

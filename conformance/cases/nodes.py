@@ -1,8 +1,9 @@
 """Nodes of users' own graphs. The catalogue lists none: the check on first use makes them."""
 
-from crosstie.conformance import attachments
-from crosstie.conformance.bench import Bench, Declined
-from crosstie.conformance.catalogue import case
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.harness import attachments
+from crosstie.conformance.harness.catalogue import case
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core.errors import TraceError
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.catalogue import UsageError, case, grid, rows_of
-from crosstie.conformance.data import LAYOUTS, WRITABLE_LAYOUTS
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core import ops
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.tracing.emit import emit

@@ -3,8 +3,8 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.catalogue import Stage, grid, promise
-from crosstie.conformance.rig import Rig
+from crosstie.conformance.harness.catalogue import Stage, grid, promise
+from crosstie.conformance.harness.driven import Rig
 from crosstie.core.tracing.tensor import Tensor
 
 _CLOSE = 1e-4

@@ -3,8 +3,8 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.tracing.tensor import Tensor
 

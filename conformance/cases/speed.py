@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
 from crosstie.conformance.cases.weights import EVERY
-from crosstie.conformance.catalogue import Stage, UsageError, case, grid
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import Stage, case, grid
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
 from crosstie.core.graph.dtypes import DType, f16, f32

@@ -3,9 +3,9 @@
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.catalogue import case, grid, rows_of
-from crosstie.conformance.data import WRITABLE_LAYOUTS
+from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.data import WRITABLE_LAYOUTS
 from crosstie.core.graph import dtypes
 from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32
 from crosstie.core.tracing.tensor import Tensor

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from crosstie.conformance.matrix import markdown, page, report, sources
+from crosstie.conformance.matrix import markdown, page, report
+from crosstie.conformance.reporting import sources
 from crosstie.core.cache import write_atomically
 from crosstie.core.contract import certificates
 from crosstie.core.errors import Error

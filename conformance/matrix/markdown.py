@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from crosstie.conformance.matrix.report import STATUSES, Record, failed, rate_of
-from crosstie.conformance.text import printable
+from crosstie.conformance.reporting.text import printable
 
 
 def _text(words: str) -> str:

@@ -18,6 +18,8 @@ DEVICE_FEATURES = (
 )
 FASTEST_COPY = "pitched"
 """The name of a copy kernel that stands for the fastest of the others offered, and so is unused if any is disabled."""
+SPECIAL_VALUES = "values:special"
+"""Marks a check on unusual values. No node has this tag, so it is never part of a class."""
 VECTOR_BYTES = 16
 SIZE_BANDS = ((0, "empty"), (2**10, "small"), (2**20, "medium"), (2**31 - 1, "large"))
 FIXED_TAGS = (

@@ -237,6 +237,14 @@ class Op:
         """The outputs, in simpler ops. A primitive gives None."""
         return None
 
+    def oracle(self, *inputs: NDArray[Any]) -> NDArray[Any] | tuple[NDArray[Any], ...]:
+        """The outputs in plain numpy, from floats as float64. Without it, an op is judged by its decomposition."""
+        raise NotImplementedError
+
+    def tolerance(self, result: NDArray[Any], *inputs: NDArray[Any]) -> NDArray[Any] | float | None:
+        """How far each element of one of the oracle's outputs may be off. None allows the rounding of f32 sums."""
+        return None
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node:

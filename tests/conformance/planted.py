@@ -11,8 +11,8 @@ from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.reference.oracles import numbers
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
-from crosstie.conformance.data import random_weights
-from crosstie.conformance.oracle import unfused
+from crosstie.conformance.judging.data import random_weights
+from crosstie.conformance.judging.oracle import unfused
 from crosstie.core.contract.device import Buffer, Executable, Partition, Region
 from crosstie.core.graph import View
 from crosstie.core.graph.dtypes import to_stored

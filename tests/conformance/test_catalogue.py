@@ -1,9 +1,10 @@
 import pytest
 
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.catalogue import UsageError, catalogue, families, matching, parse
 from crosstie.conformance.certify import Options, run_suite
-from crosstie.conformance.first_use import CONTRACT_CASES, PEER_CASES
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES, PEER_CASES
+from crosstie.conformance.harness.catalogue import catalogue, families, matching, parse
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import FIXED_TAGS, tags_of
 from crosstie.core.fusion.shared import SHARED_RULES

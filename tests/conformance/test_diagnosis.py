@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crosstie.conformance.diagnosis import diagnose
+from crosstie.conformance.evidence.diagnosis import diagnose
 from crosstie.core.contract.certificates import Check, Result
 
 AXES = (("dtype:f32", "dtype:f16", "dtype:bf16"), ("layout:dense", "layout:strided", "layout:transposed"))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.conformance.bench import Bench
-from crosstie.conformance.probes import Probe
+from crosstie.conformance.first_use.lifted_nodes import LiftedNode
+from crosstie.conformance.harness.traced import Bench
 from crosstie.core.contract import certificates
 from crosstie.core.contract.capabilities import tags_of
 from crosstie.core.graph import Op
@@ -139,7 +139,7 @@ def test_a_large_node_is_cut_down_within_its_class():
     step = ct.jit(lambda x: ct.silu(ct.linear(x, weights[0])) * ct.linear(x, weights[1]), device, check=False)
     (node,) = step.plan(np.zeros((16, 4096), np.float32)).graph.nodes
     bench = Bench(device, np.random.default_rng(0))
-    Probe.of(node, device).build(bench)
+    LiftedNode.of(node, device).build(bench)
     (small,) = bench.routed
     assert tags_of(small, small.kernel) == tags_of(node, node.kernel)
     assert small.inputs[1].shape[1] == 4096 and small.inputs[1].shape[0] <= 1024

@@ -2,7 +2,7 @@
 
 import pytest
 
-from crosstie.conformance.certify import merged
+from crosstie.conformance.evidence.merging import merged
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Check, Result
 from crosstie.plugins.architectures.tiny import write_tiny

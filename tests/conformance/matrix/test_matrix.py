@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from crosstie.conformance.matrix import report, sources
+from crosstie.conformance.matrix import report
+from crosstie.conformance.reporting import sources
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Feature, Finding
 from crosstie.plugins.cli.main import main

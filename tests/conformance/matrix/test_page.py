@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from crosstie.conformance.matrix import page as html
-from crosstie.conformance.matrix import report, sources
+from crosstie.conformance.matrix import report
+from crosstie.conformance.reporting import sources
 
 pytestmark = pytest.mark.slow
 

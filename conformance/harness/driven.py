@@ -9,16 +9,13 @@ from numpy.typing import ArrayLike
 
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.conformance.bench import Bench, Declined
-from crosstie.conformance.oracle import difference
-from crosstie.conformance.trials import NO_REPLAY, Trial, trials_of
+from crosstie.conformance.errors import Declined, Wrong
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.harness.trials import NO_REPLAY, Trial, trials_of
+from crosstie.conformance.judging.oracle import difference
 from crosstie.core.contract.capabilities import Capabilities, Disabled
 from crosstie.core.contract.device import Device, Region
 from crosstie.core.graph import Bytes
-
-
-class Wrong(Exception):
-    """The device broke a promise."""
 
 
 @dataclass

@@ -1,15 +1,14 @@
 """Runs nodes on the host, keeping beside each value how far a device may depart from it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from crosstie.backends.reference.oracles import ORACLES, numbers
-from crosstie.conformance import tolerances
-from crosstie.conformance.bench import Declined
-from crosstie.conformance.data import POISON, Array, poisoned
-from crosstie.conformance.tolerances import Slack
+from crosstie.backends.reference.oracles import numbers, oracle_of
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.judging import tolerances
+from crosstie.conformance.judging.data import POISON, Array, poisoned
+from crosstie.conformance.judging.tolerances import Slack
 from crosstie.core import ops
 from crosstie.core.arrays.writes import write
 from crosstie.core.graph import Bytes, Constant, Node, Storage, View
@@ -30,7 +29,7 @@ def unfused(node: Node) -> Iterator[Node]:
                 needed.update(view.storage for view in part.inputs if view not in node.inputs)
         for part in reversed(kept):
             yield from unfused(part)
-    elif type(node.op) in ORACLES or isinstance(node.op, ops.Copy | ops.Gather | ops.Scatter | ops.Embed):
+    elif oracle_of(node.op) or isinstance(node.op, ops.Copy | ops.Gather | ops.Scatter | ops.Embed):
         yield node
     else:
         with Trace().recording() as trace:
@@ -95,7 +94,10 @@ class Oracle:
     def run(self, nodes: Sequence[Node]) -> None:
         with np.errstate(all="ignore"):
             for part in (part for node in nodes for part in unfused(node)):
-                (self._compute if type(part.op) in ORACLES else self._move)(replace(part, kernel=""))
+                if oracle := oracle_of(part.op):
+                    self._compute(part, oracle)
+                else:
+                    self._move(part)
 
     def _move(self, node: Node) -> None:
         source, target = node.inputs[0], node.outputs[0]
@@ -115,15 +117,14 @@ class Oracle:
             values = numbers(raw, source.dtype)
             self._round(target, values, slack + tolerances.decoding(values, source.dtype), rows)
 
-    def _compute(self, node: Node) -> None:
+    def _compute(self, node: Node, oracle: Callable[..., Array | tuple[Array, ...]]) -> None:
         operands, slacks = [self.values(view) for view in node.inputs], [self.slack(view) for view in node.inputs]
-        results = ORACLES[type(node.op)](node.op, *operands)
+        results = oracle(*operands)
         for view, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):
             if isinstance(node.op, ops.Map):
                 slack = tolerances.elementwise(node.op, result, operands, slacks)
             else:
-                bound = tolerances.BOUNDS.get(type(node.op))
-                slack = bound(node, result, *operands) if bound else 0.0
+                slack = tolerances.bound(node, result, operands)
                 slack = np.where(np.isfinite(result), slack + tolerances.inherited(result, operands, slacks), 0.0)
             self._round(view, result, slack)
 

@@ -4,13 +4,10 @@ from dataclasses import replace
 
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
-from crosstie.conformance.bench import Declined
-from crosstie.conformance.catalogue import Case
-from crosstie.conformance.rig import Rig
-from crosstie.core.contract.certificates import Result
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.harness.catalogue import Case
+from crosstie.conformance.harness.driven import Rig
 from crosstie.core.errors import OutOfMemory
-
-INVALID = "it is not a valid case"
 
 
 def mistake_in(case: Case) -> str:
@@ -27,7 +24,3 @@ def mistake_in(case: Case) -> str:
     except Exception as error:
         return f"a faultless device fails it too: {error}"
     return ""
-
-
-def is_invalid(result: Result) -> bool:
-    return result.outcome == "not run" and result.message.startswith(INVALID)

@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import inspect
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,19 +17,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from crosstie.conformance.errors import UsageError
 from crosstie.core.contract.device import Device
-from crosstie.core.errors import Error
 from crosstie.core.graph.dtypes import DType, dtype_of
 
-_MODULES = ["memory", "queues", "elementwise", "primitives", "rows", "weights", "attention", "recurrent", "rules"]
-_MODULES += ["hard", "invariance", "programs", "models", "speed", "nodes"]
+GROUPS = ("Device", "Primitives", "Ops", "Weights", "Rules", "Programs")
+_CASES = "crosstie.conformance.cases"
 
 Grid = Sequence[Mapping[str, Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class UsageError(Error):
-    """The suite was asked for something that it does not have."""
 
 
 class Stage(IntEnum):
@@ -121,8 +118,14 @@ def promise(
 
 @functools.cache
 def families() -> Mapping[str, Family]:
-    names = [importlib.import_module(f"crosstie.conformance.cases.{name}").__name__ for name in _MODULES]
-    return dict(sorted(_families.items(), key=lambda item: names.index(item[1].function.__module__)))
+    """Every module in `cases` adds its own."""
+    for module in pkgutil.iter_modules(importlib.import_module(_CASES).__path__):
+        importlib.import_module(f"{_CASES}.{module.name}")
+
+    def place(family: Family) -> tuple[int, int, str]:
+        return family.stage, GROUPS.index(family.group), family.function.__module__
+
+    return {family.function.__name__: family for family in sorted(_families.values(), key=place)}
 
 
 def catalogue(device: Device, quick: bool = False) -> list[Case]:

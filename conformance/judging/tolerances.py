@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from crosstie.backends.reference.oracles import ORACLES
-from crosstie.conformance.data import Array
+from crosstie.conformance.judging.data import Array
 from crosstie.core import ops
 from crosstie.core.graph import Node, Op
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, from_stored, to_stored
@@ -200,6 +200,21 @@ BOUNDS: dict[type[Op], Callable[..., Slack]] = {
     ops.GatedDelta: _gated_delta,
 }
 """Each takes the node, one exact output and the exact inputs."""
+
+
+def bound(node: Node, y: Array, operands: Sequence[Array]) -> Slack:
+    """The slack of one output: what the op itself states, or what is listed here."""
+    stated = node.op.tolerance(y, *operands)
+    if stated is not None:
+        return stated
+    if type(node.op) in ORACLES:
+        return BOUNDS[type(node.op)](node, y, *operands) if type(node.op) in BOUNDS else 0.0
+    if y.dtype.kind != "f":
+        return 0.0
+    # Nothing says which terms make an element, so it may cancel down from the size of its neighbours.
+    finite = np.where(np.isfinite(y), y, 0.0)
+    terms = max((length for each in operands for length in each.shape), default=1)
+    return np.asarray(8 * _summing(terms) * (abs(finite) + np.sqrt(np.square(finite).mean())))
 
 
 def inherited(result: Array, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:

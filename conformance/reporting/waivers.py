@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.errors import UsageError
 from crosstie.core.contract.certificates import FAILURES, Identity, Result
 
 BUILT_IN = Path(__file__).with_name("waivers.toml")

@@ -7,10 +7,10 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from crosstie.conformance.bench import Unavailable
+from crosstie.conformance.errors import Unavailable
 from crosstie.core import cache
 
-_KIND = "checked-nodes-1"
+_KIND = "checked-nodes-2"
 _held: dict[str, Any] = {}
 _pickled: dict[str, bytes] = {}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.conformance.catalogue import UsageError
+from crosstie.conformance.errors import UsageError
 from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
 from crosstie.core.graph.dtypes import DType, boolean, to_stored, u8
 from crosstie.core.graph.expr import evaluate

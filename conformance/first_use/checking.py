@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from shlex import join
 
-from crosstie.conformance import attachments
-from crosstie.conformance.catalogue import Case, Stage, catalogue, parse
-from crosstie.conformance.certify import Options, Run, Session, in_session, opener_of
-from crosstie.conformance.first_use import CONTRACT_CASES
-from crosstie.conformance.probes import Probe
+from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES
+from crosstie.conformance.first_use.lifted_nodes import LiftedNode
+from crosstie.conformance.harness import attachments
+from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, parse
+from crosstie.conformance.running.session import Options, Run, Session, in_session, opener_of
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Result
 from crosstie.core.contract.device import Device
@@ -36,12 +36,12 @@ def _relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
 
 
 def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Node]) -> None:
-    probes = {case: Probe.of(node, device) for case, node in nodes.items()}
-    portable = all([attachments.put(parse(case).parameters["digest"], probe) for case, probe in probes.items()])
+    lifted = {case: LiftedNode.of(node, device) for case, node in nodes.items()}
+    portable = all([attachments.put(parse(case).parameters["digest"], each) for case, each in lifted.items()])
     before = certificates.load(device)
 
     def work(session: Session) -> None:
-        session.run([parse(case) for case in (*contract, *probes)], title=f"First use: checking {device}")
+        session.run([parse(case) for case in (*contract, *lifted)], title=f"First use: checking {device}")
         if failures := [result for result in session.results.values() if result.outcome in FAILURES]:
             others = [parse(case) for case in _PLAIN_CASES]
             session.run([*_relatives(device, failures), *others], title=f"Narrowing a fault of {device}")
@@ -49,7 +49,7 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
                 # The fault is outside the kernels, in the compiler say, so nothing is held against them.
                 raise DeviceError(f"{device} cannot run any kernel: {session.results[_PLAIN_CASES[0]].message}")
 
-    jobs = min(os.cpu_count() or 1, 2 if len(probes) >= _CASES_WORTH_A_WORKER else 1)
+    jobs = min(os.cpu_count() or 1, 2 if len(lifted) >= _CASES_WORTH_A_WORKER else 1)
     run = in_session(device, opener_of(device) if portable else None, Options(jobs=jobs, shrink=False), work)
     known = {finding.tags for finding in before.disabled} if before else set()
     for finding in run.certificate.disabled:

@@ -14,9 +14,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from crosstie.conformance.catalogue import UsageError, parse
-from crosstie.conformance.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
-from crosstie.conformance.identity import fingerprint
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import parse
+from crosstie.conformance.harness.peers import fingerprint
+from crosstie.conformance.running.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
@@ -124,7 +125,7 @@ class ProcessWorker(Worker):
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable or "", "-P", "-m", "crosstie.conformance.worker", str(theirs.fileno())],
+                    [sys.executable or "", "-P", "-m", "crosstie.conformance.running.worker", str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstie.conformance.bench import Bench, Declined
-from crosstie.conformance.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
-from crosstie.conformance.oracle import unfused
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
+from crosstie.conformance.judging.oracle import unfused
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
-from crosstie.core.graph import Constant, Node, Role, Shape, Storage, View
+from crosstie.core.graph import Constant, Node, Op, Role, Shape, Storage, View
 from crosstie.core.graph.dtypes import DType, i32, to_stored
 from crosstie.core.ops.sequence.recurrent import Recurrent
 
@@ -38,7 +39,7 @@ def _size(node: Node) -> int:
 
 
 def _not_loaded() -> Array:
-    raise AssertionError("a probe's constants get their values when it is built")
+    raise AssertionError("a lifted node's constants get their values when it is built")
 
 
 def _lighter(length: int) -> int:
@@ -93,13 +94,13 @@ def _cut_down(node: Node, device: Device) -> Node:
 
 
 @dataclass(frozen=True)
-class Probe:
+class LiftedNode:
     node: Node
     constants: dict[str, Array]
     """By the name of their storages, the values of small constants: they may be indices, or their sign may matter."""
 
     @staticmethod
-    def of(node: Node, device: Device) -> "Probe":
+    def of(node: Node, device: Device) -> "LiftedNode":
         twins: dict[Storage, Storage] = {}
         constants: dict[str, Array] = {}
         for storage in dict.fromkeys(view.storage for view in _views(node)):
@@ -109,7 +110,7 @@ class Probe:
             constant = constant and Constant(constant.shape, constant.dtype, _not_loaded)
             twins[storage] = Storage(storage.nbytes, storage.role, name, constant)
         lifted = _mapped(node, lambda view: view._replace(storage=twins[view.storage]))
-        return Probe(_cut_down(lifted, device), constants)
+        return LiftedNode(_cut_down(lifted, device), constants)
 
     def build(self, bench: Bench) -> None:
         if _size(self.node) > MOST_ELEMENTS:
@@ -167,6 +168,10 @@ def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, A
         sequences, tokens = inputs[0].shape[:2]
         yield inputs[-3], rng.permutation(max(inputs[-4].shape[0], sequences))[:sequences]
         yield from ((inputs[-2], np.array(0)), (inputs[-1], np.array(tokens)))
+    elif type(op).oracle is not Op.oracle:
+        # Its integers may be indices, and these are valid along any axis.
+        shortest = min((length for view in node.views for length in view.shape if length > 1), default=1)
+        yield from ((view, rng.integers(0, shortest, view.shape)) for view in inputs if view.dtype is i32)
     if isinstance(op, ops.GatedDelta):
         yield from ((view, rng.standard_normal(view.shape) / np.sqrt(view.shape[-1])) for view in inputs[:2])
         yield from ((inputs[3], -rng.random(inputs[3].shape)), (inputs[4], rng.random(inputs[4].shape)))

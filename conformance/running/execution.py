@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crosstie.conformance import attachments
-from crosstie.conformance.bench import Bench, Declined, Unavailable
-from crosstie.conformance.catalogue import Case, Stage, UsageError, parse
-from crosstie.conformance.diagnosis import SPECIAL_VALUES
-from crosstie.conformance.rig import Rig, Wrong
-from crosstie.conformance.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
-from crosstie.conformance.validity import INVALID, mistake_in
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, Disabled, tags_of
+from crosstie.conformance.errors import Declined, Unavailable, UsageError, Wrong
+from crosstie.conformance.evidence.merging import INVALID
+from crosstie.conformance.harness import attachments
+from crosstie.conformance.harness.catalogue import Case, Stage, parse
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.harness.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
+from crosstie.conformance.running.validity import mistake_in
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, SPECIAL_VALUES, Disabled, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError

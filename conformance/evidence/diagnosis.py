@@ -10,12 +10,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.capabilities import SPECIAL_VALUES, Disabled
 from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
 
 Tags = frozenset[str]
-SPECIAL_VALUES = "values:special"
-"""Marks a check on unusual values. No node has this tag, so it is never part of a class."""
 _CLASS_BITS, _TAG_BITS = 2.0, 4.0
 _KINDS = ("rule", "function", "dtype", "precision", "mode", "weights", "layout", "alignment", "size")
 _ABOUT_VALUES = ("op:", "kernel:", "rule:", "function:", "dtype:", "precision:")

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from crosstie.conformance.diagnosis import SPECIAL_VALUES
-from crosstie.conformance.oracle import Oracle
-from crosstie.conformance.rig import Rig, Wrong
-from crosstie.core.contract.capabilities import Refusal, tags_of
+from crosstie.conformance.errors import Wrong
+from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.judging.oracle import Oracle
+from crosstie.core.contract.capabilities import SPECIAL_VALUES, Refusal, tags_of
 from crosstie.core.contract.device import Buffer, KernelDevice, Partition, Region
 from crosstie.core.graph import Bytes, Constant, Node
 
 
-class Shadow(KernelDevice):
+class Lockstep(KernelDevice):
     """It raises `Wrong` at the first node that departs."""
 
     def __init__(self, rig: Rig) -> None:

@@ -1,7 +1,7 @@
 """Checks the tags that a user types, since a misspelt one would silently disable nothing."""
 
-from crosstie.conformance.catalogue import UsageError
-from crosstie.conformance.trials import shared_rules
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.trials import shared_rules
 from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op

@@ -5,27 +5,14 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.conformance.identity import identity_of, peer_of
+from crosstie.conformance.evidence.identity import identity_of
+from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES, PEER_CASES
+from crosstie.conformance.harness.peers import peer_of
 from crosstie.core.contract import certificates
 from crosstie.core.contract.capabilities import tags_of
 from crosstie.core.contract.certificates import Result
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node
-
-CONTRACT_CASES = (
-    "upload_writes_its_region_alone/size=4099,offset=3",
-    "download_reads_its_region_alone/size=4099,offset=3",
-    "copy_moves_its_region_alone/size=4099,source=3,target=6",
-    "copies_take_effect_in_order/size=1048576",
-    "pinned_memory_holds_its_bytes/size=4099",
-    "async_copies_keep_queue_order/size=4099,offset=5",
-    "synchronize_ends_queued_copies",
-    "event_frees_the_source_of_an_upload/size=65536",
-    "event_completes_a_download/size=65536",
-    "replay_equals_one_node_at_a_time/size=256",
-)
-"""What every graph relies on, whatever its nodes."""
-PEER_CASES = ("peer_copy_moves_its_region_alone/size=4099,offset=3", "wait_holds_work_until_a_peer_is_done")
 
 _checking = threading.RLock()
 
@@ -79,6 +66,6 @@ def check(device: Device, nodes: Sequence[Node]) -> None:
     with _checking:
         contract, missing = untested(device, nodes)
         if contract or missing:
-            from crosstie.conformance.graph_check import check_nodes
+            from crosstie.conformance.first_use.checking import check_nodes
 
             check_nodes(device, contract, missing)

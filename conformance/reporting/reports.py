@@ -9,11 +9,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 from crosstie.conformance.cases.models import OWN_MODELS
-from crosstie.conformance.catalogue import UsageError
-from crosstie.conformance.certify import Run
-from crosstie.conformance.matrix import sources
-from crosstie.conformance.text import printable
-from crosstie.conformance.waivers import Waiver, waiver_for
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.reporting import sources
+from crosstie.conformance.reporting.text import printable
+from crosstie.conformance.reporting.waivers import Waiver, waiver_for
+from crosstie.conformance.running.session import Run
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, OUTCOMES, Identity, Result
 

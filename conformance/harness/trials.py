@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from crosstie.backends.reference.oracles import numbers
-from crosstie.conformance.bench import Bench, Declined
-from crosstie.conformance.data import Array, poisoned
-from crosstie.conformance.oracle import Decoded, Oracle, difference
+from crosstie.conformance.errors import Declined
+from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.data import Array, poisoned
+from crosstie.conformance.judging.oracle import Decoded, Oracle, difference
 from crosstie.core.contract.capabilities import Disabled, Refusal, tags_of
 from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
 from crosstie.core.contract.rules import Rule

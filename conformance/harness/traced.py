@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crosstie.conformance.data import Array, laid_out, poisoned, random_values, random_weights
+from crosstie.conformance.judging.data import Array, laid_out, poisoned, random_values, random_weights
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Bytes, Graph, Node, Role, Shape, Storage, View
 from crosstie.core.graph.dtypes import DType, f32, i32, to_stored
@@ -15,14 +15,6 @@ from crosstie.core.jit import trees
 from crosstie.core.tracing.constants import lazy_constant
 from crosstie.core.tracing.tensor import Tensor
 from crosstie.core.tracing.trace import Trace
-
-
-class Declined(Exception):
-    """The device does not offer what the case tests."""
-
-
-class Unavailable(Declined):
-    """The case cannot run here, which says nothing about the device."""
 
 
 @dataclass

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from crosstie.conformance.catalogue import Case
-from crosstie.conformance.diagnosis import explain
+from crosstie.conformance.evidence.diagnosis import explain
+from crosstie.conformance.harness.catalogue import GROUPS, Case
 from crosstie.core.contract.certificates import FAILURES, Feature, Finding, Result
 
-_GROUPS = ("Device", "Primitives", "Ops", "Weights", "Rules", "Programs")
 _MOST_CASES = 5
 
 
@@ -63,4 +62,4 @@ def features_of(
     for result in results.values():
         by_feature.get(result.feature, []).append(result)
     features = (_feature(name, groups[name], found, disabled) for name, found in by_feature.items())
-    return tuple(sorted(features, key=lambda feature: _GROUPS.index(feature.group)))
+    return tuple(sorted(features, key=lambda feature: GROUPS.index(feature.group)))

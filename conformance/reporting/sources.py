@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from crosstie.conformance.text import printable
+from crosstie.conformance.reporting.text import printable
 from crosstie.core.cache import write_atomically
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result

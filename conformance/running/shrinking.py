@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from crosstie.conformance.catalogue import Case, UsageError, parse
-from crosstie.conformance.execution import Job
-from crosstie.conformance.supervisor import Worker
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.catalogue import Case, parse
+from crosstie.conformance.running.execution import Job
+from crosstie.conformance.running.supervisor import Worker
 from crosstie.core.contract.certificates import Result
 
 SECONDS = 20

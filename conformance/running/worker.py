@@ -8,9 +8,9 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from crosstie.conformance.catalogue import UsageError
-from crosstie.conformance.execution import Execution, Interrupted, settle
-from crosstie.conformance.identity import fingerprint
+from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.peers import fingerprint
+from crosstie.conformance.running.execution import Execution, Interrupted, settle
 from crosstie.core.registry import find_device
 
 

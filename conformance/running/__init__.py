@@ -1,0 +1,1 @@
+"""Runs cases in supervised workers, stage by stage, and shrinks what fails."""
