@@ -95,8 +95,9 @@ class Registry:
             return self._opened[backend]
 
     def _try_to_open(self, backend: Backend) -> Sequence[Device] | str:
-        if backend.contract != CONTRACT_VERSION:
-            return f"it was written for device contract {backend.contract}, but this crosstie has {CONTRACT_VERSION}"
+        if backend.contract not in range(1, CONTRACT_VERSION + 1):
+            known = f"this crosstie has contracts 1 to {CONTRACT_VERSION}"
+            return f"it was written for device contract {backend.contract!r}, but {known}; a newer crosstie may run it"
         try:
             return tuple(backend.devices()) or "it found no device"
         except Exception as error:

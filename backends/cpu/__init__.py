@@ -12,4 +12,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("cpu", _devices, contract=1, priority=10, stands_in=True)]
+    return [Backend("cpu", _devices, contract=2, priority=10, stands_in=True)]

@@ -23,7 +23,9 @@ VARIANTS = (*linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VA
 class CpuDevice(HostMemory, Device):
     """`threads` and `instructions` default to CROSSTIE_THREADS and CROSSTIE_INSTRUCTIONS, then to all that there is."""
 
-    capabilities = Capabilities(strided_copy=True, replay=True, batch_invariance=True, live_context=True, alignment=64)
+    capabilities = Capabilities(
+        strided_copy=True, replay=True, batch_invariance=True, live_context=True, alignment=64
+    ).with_types(generator.C().dtypes)
 
     def __init__(self, index: int = 0, *, threads: int | None = None, instructions: str | None = None) -> None:
         if sys.platform != "linux" or sys.maxsize < 2**32 or sys.byteorder != "little":
@@ -40,7 +42,8 @@ class CpuDevice(HostMemory, Device):
         self._generator = generator.Generator(self, generator.Target(generator.C()), planes=False)
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
-        own = [each.name for each in VARIANTS if isinstance(node.op, each.op) and each.accepts(node)]
+        tuned = () if generator.refuse_optional_types(node) else VARIANTS
+        own = [each.name for each in tuned if isinstance(node.op, each.op) and each.accepts(node)]
         generated = self._generator.kernels(node)
         return (own or generated) if isinstance(generated, Refusal) else [*own, *generated]
 

@@ -16,4 +16,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("cuda", _devices, contract=1, priority=100)]
+    return [Backend("cuda", _devices, contract=2, priority=100)]

@@ -61,7 +61,7 @@ class CudaDevice(Device):
         replay=True,
         batch_invariance=True,
         live_context=True,
-    )
+    ).with_types(generator.Cuda().dtypes)
 
     def __init__(self, index: int, context: Context) -> None:
         major, minor = divmod(pycuda.get_driver_version(), 1000)

@@ -6,7 +6,7 @@ from crosstie.backends.cuda import attention, matmul, matvec, recurrent, rows, t
 from crosstie.backends.cuda.builder import Chip, Variant
 from crosstie.backends.cuda.ops import parts_of
 from crosstie.backends.cuda.rules import RULES
-from crosstie.backends.generator import Cuda, Generator, Target
+from crosstie.backends.generator import Cuda, Generator, Target, refuse_optional_types
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import PLAIN, Node
@@ -44,7 +44,7 @@ class Variants:
     def _refusal(self, variant: Variant, node: Node) -> Refusal | None:
         if any(view.size >= _MAX_ELEMENTS and not view.whole_constant for view in node.views):
             return Refusal("an operand's elements cannot be counted in 32 bits")
-        return variant.refuse(node, self.chip)
+        return refuse_optional_types(node) or variant.refuse(node, self.chip)
 
     def tuned(self, node: Node) -> Variant | None:
         variant = self._tuned.get(node.kernel)

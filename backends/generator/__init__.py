@@ -1,6 +1,14 @@
 """One kernel generator for C, CUDA C, OpenCL C and GLSL, which the built-in backends share."""
 
-from crosstie.backends.generator.builder import Argument, Builder, Kernel, Launch, Scratch, Variant
+from crosstie.backends.generator.builder import (
+    Argument,
+    Builder,
+    Kernel,
+    Launch,
+    Scratch,
+    Variant,
+    refuse_optional_types,
+)
 from crosstie.backends.generator.copies import Pitched, pitched
 from crosstie.backends.generator.dialects import FOLDER, C, Cuda, Dialect, OpenCL, Target
 from crosstie.backends.generator.expressions import render
@@ -23,5 +31,6 @@ __all__ = [
     "Target",
     "Variant",
     "pitched",
+    "refuse_optional_types",
     "render",
 ]

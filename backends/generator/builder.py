@@ -18,7 +18,8 @@ from crosstie.backends.generator.dialects import FOLDER, Pointer, Signature, Tar
 from crosstie.backends.generator.expressions import literal, render
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, Op, Shape, Storage, View, dense_nbytes, merge_axes
-from crosstie.core.graph.dtypes import DType, u8
+from crosstie.core.graph.dtypes import BASIC_TYPES, DType, u8, u16
+from crosstie.core.ops import Matmul
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -34,6 +35,8 @@ _SHARED = re.compile(r"^[ \t]*shared (.*;)[ \t]*\n", re.MULTILINE)
 _ACCESS = re.compile(r"\b(GET|SET)\((\w+),")
 _COLLECTIVE = re.compile(r"\b(lanes|group)_(sum|max|fold)\(")
 _NAME = "KERNEL_NAME"
+_AS_INT = {u8: "byte", u16: "short"}
+"""`LOAD_u8` and `LOAD_u16` give raw bits, but these types compute as int."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,25 @@ class Variant(NamedTuple):
     build: Callable[[Node, Target], Sequence[Launch]]
     planes: bool = False
     """It reads each quantised constant in the layout of `planes.py`."""
+    every_type: bool = False
+    """It takes every element type of the dialect, and not only the basic ones."""
 
 
-def generic(op: type[Op] | tuple[type[Op], ...], build: Callable[[Node, Target], Sequence[Launch]]) -> Variant:
+def generic(
+    op: type[Op] | tuple[type[Op], ...], build: Callable[[Node, Target], Sequence[Launch]], *, every_type: bool = False
+) -> Variant:
     """The variant that takes every node of an op."""
-    return Variant("generic", op, accept, build)
+    return Variant("generic", op, accept, build, every_type=every_type)
+
+
+def refuse_optional_types(node: Node) -> Refusal | None:
+    """For a kernel that was written for the basic types, and would misread or narrow another."""
+    for view in node.views:
+        if not view.dtype.quantised and view.dtype not in BASIC_TYPES:
+            return Refusal(f"its kernel for {node.op.name} does not take {view.dtype}")
+    if isinstance(node.op, Matmul) and node.outputs[0].dtype.integer:
+        return Refusal("its kernel for matmul does not take integers")
+    return None
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -191,7 +208,7 @@ class Builder:
 
         def typed(access: re.Match[str]) -> str:
             dtype = views[access[2]].raw.dtype
-            return f"{'LOAD' if access[1] == 'GET' else 'STORE'}_{'byte' if dtype is u8 else dtype}({access[2]},"
+            return f"{'LOAD' if access[1] == 'GET' else 'STORE'}_{_AS_INT.get(dtype, dtype)}({access[2]},"
 
         shared = _SHARED.findall(body)
         if self.target.dialect.grouped and _COLLECTIVE.search(body):

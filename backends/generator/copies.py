@@ -101,4 +101,4 @@ def fastest(device: Device, node: Node, kernels: Sequence[str]) -> str:
         return kernels[0]
 
 
-VARIANTS = [Variant("vector", Copy, _refuse_vector, _copy), generic(Copy, _copy)]
+VARIANTS = [Variant("vector", Copy, _refuse_vector, _copy, every_type=True), generic(Copy, _copy, every_type=True)]

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from crosstie.backends.generator.expressions import expanded_functions
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, f64
+
 FOLDER = Path(__file__).parent
 
 
@@ -46,6 +49,13 @@ class Dialect(ABC):
     """Whether a group has several threads."""
     wide_indices: ClassVar[bool] = True
     max_arguments: ClassVar[int] = 64
+    f64_library: ClassVar[bool] = True
+    """Whether it has `exp`, `sin` and the like for f64, if it has that type."""
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """The element types that its kernels can compute in, for `Capabilities.with_types`."""
+        return ELEMENT_TYPES
 
     @property
     def tensor_cores(self) -> bool:
@@ -101,7 +111,7 @@ class C(Dialect):
     grouped = False
 
     def prelude(self, target: Target) -> str:
-        return _join("c", "pointers", "common", "math")
+        return _join("c", "pointers", "common", "wide", "math") + expanded_functions()
 
     def wrap(self, name: str, signature: Signature, body: str) -> str:
         head = f"void {name}(char *const *arguments, const wide_t *parameters, wide_t begin, wide_t end)"
@@ -127,7 +137,7 @@ class Cuda(Dialect):
         return self.matrices
 
     def prelude(self, target: Target) -> str:
-        return _join("cuda", "pointers", "ptx", "common", "lanes")
+        return _join("cuda", "pointers", "ptx", "common", "wide", "lanes")
 
     def wrap(self, name: str, signature: Signature, body: str) -> str:
         inputs = [
@@ -150,6 +160,12 @@ class OpenCL(Dialect):
     name = "opencl"
     ptx: bool = False
     """The compiler takes NVIDIA's inline assembly, for compute capability 8.0 or later."""
+    float64: bool = False
+    """The device has `cl_khr_fp64`."""
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(dtype for dtype in ELEMENT_TYPES if self.float64 or dtype is not f64)
 
     @property
     def tensor_cores(self) -> bool:
@@ -157,7 +173,8 @@ class OpenCL(Dialect):
 
     def prelude(self, target: Target) -> str:
         shuffles = ["ptx"] if self.ptx else ["subgroups"] if target.subgroup else []
-        return _join("opencl", "pointers", *shuffles, "common", "lanes")
+        switches = "#define FLOAT64\n" if self.float64 else ""
+        return switches + _join("opencl", "pointers", *shuffles, "common", "wide", "lanes")
 
     def wrap(self, name: str, signature: Signature, body: str) -> str:
         inputs = [f"__global char *{each.name}_buffer, long {each.name}_offset" for each in signature.arguments]

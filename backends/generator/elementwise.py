@@ -12,7 +12,7 @@ from crosstie.core.graph.formats import FORMATS
 from crosstie.core.ops import Dequantize, Embed, Gather, Map, Scatter
 
 _ELEMENTS_PER_CALL = 1 << 14
-_MOVES = {1: "u8", 2: "u16", 4: "u32", 16: "u32x4"}
+_MOVES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}
 
 
 def each(k: Builder, body: str, shape: Shape, **strides: Shape) -> Launch:
@@ -78,7 +78,7 @@ def _indexed(node: Node, target: Target) -> list[Launch]:
         target_at = f"target_at + id * {k.number(target_steps[0])}"
         target_steps = (0, *target_steps[1:])
     if source.dtype is not result.dtype:
-        body += f"SET(target, {target_at}, GET(source, source_at));"
+        body += f"SET(target, {target_at}, {converted('GET(source, source_at)', source.dtype.compute, result.dtype)});"
     else:
         body += move(16 if vectors else source.dtype.itemsize, target_at="target_at" if gathers else target_at)
     ids_steps = (*ids.element_strides, *[0] * len(row))
@@ -103,4 +103,8 @@ def _decoded(node: Node, target: Target) -> list[Launch]:
     return [each(k, f"{body}{statements}\nSET(y, y_at, {value});", shape, **strides)]
 
 
-VARIANTS = [generic(Map, _map), generic((Gather, Scatter), _indexed), generic((Embed, Dequantize), _decoded)]
+VARIANTS = [
+    generic(Map, _map, every_type=True),
+    generic((Gather, Scatter), _indexed, every_type=True),
+    generic((Embed, Dequantize), _decoded),
+]

@@ -1,52 +1,88 @@
 """Scalar expressions as source text that is valid in every dialect."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
-from crosstie.core.graph.expr import Expr
+import numpy as np
 
-TYPES = {f32: "float", i32: "int", boolean: "bool"}
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from crosstie.core.graph.expansions import EXPANSIONS
+from crosstie.core.graph.expr import Expr, arg
+
+TYPES = {f32: "float", f64: "double", i32: "int", u32: "uint", i64: "wide_t", u64: "uwide_t", boolean: "bool"}
+LIBRARY_FUNCTIONS = {
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf"), "{0}"),
+    **dict.fromkeys(("pow", "fmod"), "{0}, {1}"),
+}
+"""The functions that a language's mathematical library supplies, with their operands."""
 
 _SHARED = {
-    **{name: f"ct_{name}({{0}})" for name in ("exp", "log", "log1p", "sin", "cos", "tanh")},
-    **{name: f"ct_{name}({{0}}, {{1}})" for name in ("pow", "floordiv", "mod")},
-    "sqrt": "sqrt({0})",
-    "floor": "floor({0})",
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
     "where": "{0} ? {1} : {2}",
-    "f16_from_bits": "half_low(U32({0}))",
-    "f32_from_bits": "as_float(U32({0}))",
 }
-_FLOAT = {
-    "neg": "-{0}",
+_FLOAT = {"neg": "-{0}", "add": "{0} + {1}", "sub": "{0} - {1}"}
+_F32 = {
+    **{name: f"ct_{name}({operands})" for name, operands in LIBRARY_FUNCTIONS.items()},
+    "sqrt": "sqrt({0})",
+    "floor": "floor({0})",
     "abs": "fabs({0})",
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
     "mul": "MUL({0}, {1})",
     "div": "DIV({0}, {1})",
     "max": "ct_max({0}, {1})",
     "min": "ct_min({0}, {1})",
+    "float_bits": "I32(as_uint({0}))",
 }
-# Unsigned arithmetic, because signed overflow is undefined.
-_INTEGER = {
-    "neg": "I32(0u - U32({0}))",
+_F64 = {
+    **{name: f"F64_MATH({name})({operands})" for name, operands in LIBRARY_FUNCTIONS.items()},
+    "sqrt": "F64_MATH(sqrt)({0})",
+    "floor": "F64_MATH(floor)({0})",
+    "abs": "F64_MATH(fabs)({0})",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "max": "f64_max({0}, {1})",
+    "min": "f64_min({0}, {1})",
+    "float_bits": "I64(as_ulong({0}))",
+}
+
+
+def _integer_forms(dtype: DType) -> dict[str, str]:
+    """Arithmetic is unsigned, because signed overflow is undefined."""
+    own, unsigned, count = dtype.name.upper(), f"U{dtype.bits}", f"(I32({{1}}) & {dtype.bits - 1})"
+    a, b = f"{unsigned}({{0}})", f"{unsigned}({{1}})"
+    forms = {
+        "neg": f"{own}({unsigned}(0) - {a})",
+        "abs": f"{{0}} < {own}(0) ? {own}({unsigned}(0) - {a}) : {{0}}",
+        "add": f"{own}({a} + {b})",
+        "sub": f"{own}({a} - {b})",
+        "mul": f"{own}({a} * {b})",
+        "floordiv": f"{dtype}_floordiv({{0}}, {{1}})",
+        "mod": f"{dtype}_mod({{0}}, {{1}})",
+        "max": "{0} > {1} ? {0} : {1}",
+        "min": "{0} < {1} ? {0} : {1}",
+        "not": "~{0}",
+        "and": "{0} & {1}",
+        "or": "{0} | {1}",
+        "xor": "{0} ^ {1}",
+        "shl": f"{own}({a} << {count})",
+        "shr": f"{{0}} >> {count}",
+        "f16_from_bits": "half_low(U32({0}))",
+        "f32_from_bits": "as_float(U32({0}))",
+        "f64_from_bits": "as_double(U64({0}))",
+    }
+    return forms | _I32 if dtype is i32 else forms
+
+
+_I32 = {
     "abs": "I32(ct_magnitude({0}))",
-    "add": "I32(U32({0}) + U32({1}))",
-    "sub": "I32(U32({0}) - U32({1}))",
-    "mul": "I32(U32({0}) * U32({1}))",
+    "floordiv": "ct_floordiv({0}, {1})",
+    "mod": "ct_mod({0}, {1})",
     "max": "OPAQUE(max({0}, {1}))",
     "min": "OPAQUE(min({0}, {1}))",
-    "not": "~{0}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "xor": "{0} ^ {1}",
-    "shl": "I32(U32({0}) << ({1} & 31))",
-    "shr": "{0} >> ({1} & 31)",
 }
 _BOOLEAN = {
     **dict.fromkeys(("and", "mul", "min"), "{0} && {1}"),
@@ -57,8 +93,20 @@ _BOOLEAN = {
     "lt": "!{0} && {1}",
     "le": "!{0} || {1}",
 }
-_FORMS = {f32: _SHARED | _FLOAT, i32: _SHARED | _INTEGER, boolean: _SHARED | _BOOLEAN}
-_ROUNDED = {f16: "half_to_float(float_to_half({}))", bf16: "bfloat_low(float_to_bfloat({}))", u8: "({} & 255)"}
+_FORMS = {
+    f32: _SHARED | _FLOAT | _F32,
+    f64: _SHARED | _FLOAT | _F64,
+    boolean: _SHARED | _BOOLEAN,
+    **{dtype: _SHARED | _integer_forms(dtype) for dtype in (i32, u32, i64, u64)},
+}
+_ROUNDED = {
+    f16: "half_to_float(float_to_half({}))",
+    bf16: "bfloat_low(float_to_bfloat({}))",
+    u8: "({} & 255)",
+    u16: "({} & 65535)",
+    i8: "low_i8(U32({}))",
+    i16: "low_i16(U32({}))",
+}
 
 
 class Rendered(NamedTuple):
@@ -71,6 +119,13 @@ def literal(number: float | int, dtype: DType = f32) -> str:
         return "true" if number else "false"
     if dtype is i32:
         return "(-2147483647 - 1)" if number == -(2**31) else f"({number})" if number < 0 else str(number)
+    if dtype is u32:
+        return f"{number}u"
+    if dtype.bits == 64:
+        bits = int(np.array(number, dtype.stored_as).view(np.uint64))
+        return (
+            f"{'as_double' if dtype is f64 else dtype.name.upper()}(from_words({bits % 2**32:#x}u, {bits >> 32:#x}u))"
+        )
     if not math.isfinite(number):
         return "NOT_A_NUMBER" if math.isnan(number) else "INF" if number > 0 else "(-INF)"
     return f"({number:.9e}f)"
@@ -84,7 +139,9 @@ def converted(value: str, source: DType, target: DType) -> str:
         return f"({value} != {literal(0, source)})"
     if source is boolean:
         return f"({value} ? {literal(1, target.compute)} : {literal(0, target.compute)})"
-    return f"{'F32' if target.compute is f32 else 'I32'}({value})"
+    if source is f64 and target is f16:
+        return f"rounded_to_odd({value})"
+    return f"{target.compute.name.upper()}({value})"
 
 
 def render(
@@ -99,7 +156,9 @@ def render(
     for step in expr.steps:
         operands = [names[operand] for operand in step.args]
         if step.op == "const":
-            names[step] = literal(step.number, step.dtype)
+            text = literal(step.number, step.dtype)
+            # A weight format's constants never meet a NaN or an infinity that matters.
+            names[step] = f"UNSEEN_{step.dtype}({text})" if step.dtype.floating and byte is None else text
             continue
         if step.op == "arg":
             text = arguments[step.value]
@@ -111,5 +170,17 @@ def render(
         else:
             text = _FORMS[step.args[-1].dtype][step.op].format(*operands)
         names[step] = f"{prefix}{len(lines)}"
-        lines.append(f"{'EXACT ' * (step.dtype is f32)}{TYPES[step.dtype]} {names[step]} = {text};")
+        lines.append(f"{'EXACT ' * step.dtype.floating}{TYPES[step.dtype]} {names[step]} = {text};")
     return Rendered("\n".join(lines), names[expr])
+
+
+@functools.cache
+def expanded_functions() -> str:
+    """The optional functions of f32, for a language that lacks them or cannot vectorise its own."""
+    definitions = []
+    for name in sorted(EXPANSIONS.keys() & LIBRARY_FUNCTIONS.keys()):
+        operands = ["x", "y"][: LIBRARY_FUNCTIONS[name].count("{")]
+        statements, value = render(EXPANSIONS[name](*map(arg, range(len(operands)))), operands)
+        head = f"FUNCTION float ct_{name}({', '.join(f'float {each}' for each in operands)})"
+        definitions.append(f"{head} {{\n{statements}\nreturn {value};\n}}\n")
+    return "".join(definitions)

@@ -19,12 +19,22 @@ from crosstie.backends.generator import (
     rows,
     tiles,
 )
-from crosstie.backends.generator.builder import NARROW_LIMIT, SCRATCH, Kernel, Launch, Variant, reach
+from crosstie.backends.generator.builder import (
+    NARROW_LIMIT,
+    SCRATCH,
+    Kernel,
+    Launch,
+    Variant,
+    reach,
+    refuse_optional_types,
+)
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.contract.capabilities import FASTEST_COPY, Refusal
+from crosstie.backends.generator.expressions import LIBRARY_FUNCTIONS
+from crosstie.core.contract.capabilities import FASTEST_COPY, Refusal, formulas_in
 from crosstie.core.contract.device import Buffer, Device, Partition
 from crosstie.core.contract.rules import Rule
 from crosstie.core.graph import PLAIN, Constant, Node, Storage
+from crosstie.core.graph.dtypes import f64
 
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
@@ -82,6 +92,9 @@ class Generator:
             return Refusal("its indices do not fit in 32 bits")
         if any(view.span[1] - view.span[0] > self.target.max_span for view in node.views):
             return Refusal(f"an operand covers more than {self.target.max_span:,} bytes")
+        for step in () if dialect.f64_library else (step for formula in formulas_in(node) for step in formula.steps):
+            if step.dtype is f64 and step.op in LIBRARY_FUNCTIONS:
+                return Refusal(f"{dialect.name.upper()} has no {step.op} for f64")
         answers = [(v.name, self._refusal(v, node)) for v in self._variants if isinstance(node.op, v.op)]
         names = list(dict.fromkeys(name for name, refusal in answers if refusal is None))
         if dialect.grouped and copies.pitched(node):
@@ -89,6 +102,8 @@ class Generator:
         return names or (answers and answers[-1][1]) or Refusal(f"it has no kernel for {node.op.name}")
 
     def _refusal(self, variant: Variant, node: Node) -> Refusal | None:
+        if not variant.every_type and (refusal := refuse_optional_types(node)):
+            return refusal
         refusal, limit = variant.refuse(node, self.target), self.target.max_span
         sizes = (view.size for view in (*node.inputs[:1], *node.outputs) if not view.dtype.quantised)
         # Building costs too much to do for every question.

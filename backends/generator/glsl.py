@@ -1,15 +1,20 @@
 """GLSL for Vulkan. Arguments are buffer addresses, so neither the storage range nor the offset alignment binds them."""
 
+import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from crosstie.backends.generator.dialects import Dialect, Signature, Target, prelude_file
+from crosstie.backends.generator.expressions import expanded_functions
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, f64, i64, u64
 
 MAX_GROUPS = 65535
 """Along one axis, on every device."""
 BACKWARD_REACH = 2**30
 """How far before its first element a reversed view may start."""
+_WIDE = re.compile(r"\b(u?wide_t|double|[IUF]64|(LOAD|STORE)_[iuf]64)\b")
+_EXPANDED = re.compile(r"\bct_(erf|expm1|atan|tan|fmod)\(")
 
 
 @dataclass(frozen=True)
@@ -22,14 +27,25 @@ class Glsl(Dialect):
     name = "glsl"
     wide_indices = False
     max_arguments = 16
+    f64_library = False
     storage_8: bool = False
     storage_16: bool = False
     push_bytes: int = 128
+    int64: bool = False
+    float64: bool = False
+    """It needs `int64` too, since kernels load and fold the bits of a double."""
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        present = {i64: self.int64, u64: self.int64, f64: self.int64 and self.float64}
+        return tuple(dtype for dtype in ELEMENT_TYPES if present.get(dtype, True))
 
     def prelude(self, target: Target) -> str:
         switches = {
             "STORAGE_8": self.storage_8,
             "STORAGE_16": self.storage_16,
+            "INT64": self.int64,
+            "FLOAT64": f64 in self.dtypes,
             "INTEGER_DOT": target.integer_dot,
             "SUBGROUP": target.subgroup,
         }
@@ -57,6 +73,11 @@ class Glsl(Dialect):
                 f"#define {each.name}_address {f'moved_back({first}, {BACKWARD_REACH}u)' if each.backward else first}",
                 f"#define {each.name}_as(kind) {'Write' if each.written else 'Read'}##kind({each.name}_address)",
             ]
+        # Only a shader that uses these gets them: each is compiled alone, and asks the driver for all that it names.
+        if _WIDE.search(body):
+            lines.append(prelude_file("wide"))
+        if _EXPANDED.search(body):
+            lines.append(expanded_functions())
         if any("exchange[" in line for line in signature.shared):
             lines.append(prelude_file("lanes"))
         group = "const int GROUP = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);"

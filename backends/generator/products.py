@@ -7,8 +7,10 @@ from crosstie.backends.generator.builder import Builder, Launch, ceil_div, gener
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import decode
 from crosstie.backends.generator.expressions import Rendered, render
+from crosstie.backends.generator.folds import fold_of
 from crosstie.backends.generator.rows import items_per_group
 from crosstie.core.graph import Node, Shape, View
+from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops import ExpertLinear, Linear, Matmul
 
 PRODUCT = Rendered("", "w0_product")
@@ -49,8 +51,19 @@ def _dot(
 
 def _matmul(node: Node, target: Target) -> list[Launch]:
     a, b, y = node.views
-    *batch, _, column = b.element_strides
-    return [_dot(Builder(target), a, y, {"w0": transposed(b)}, {"w0_at": (*batch, 0, column)})]
+    k, (*batch, _, column) = Builder(target), b.element_strides
+    if y.dtype is f32:
+        return [_dot(k, a, y, {"w0": transposed(b)}, {"w0_at": (*batch, 0, column)})]
+    k.read("a", a)
+    k.read("b", b)
+    strides = {
+        "a_at": (*a.element_strides[:-1], 0),
+        "b_at": (*batch, 0, column),
+        "y_at": k.write("y", y).element_strides,
+    }
+    lanes = min(k.threads, 32) if a.shape[-1] > 4096 else 1
+    items, how = items_per_group(k, lanes, a.shape[-1]), fold_of("sum", y.dtype)
+    return [k.launch("typed_dot", ceil_div(y.size, items), lanes=lanes, batch=items, strides=strides, how=how)]
 
 
 def _linear(node: Node, target: Target) -> list[Launch]:
@@ -79,4 +92,4 @@ def _expert_linear(node: Node, target: Target) -> list[Launch]:
     return [_dot(k, x, y, {"w0": weights}, strides)]
 
 
-VARIANTS = [generic(Matmul, _matmul), generic(Linear, _linear), generic(ExpertLinear, _expert_linear)]
+VARIANTS = [generic(Matmul, _matmul, every_type=True), generic(Linear, _linear), generic(ExpertLinear, _expert_linear)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
+from crosstie.backends.generator.folds import fold_of
 from crosstie.core.graph import Node, Shape, View
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
@@ -14,16 +15,6 @@ from crosstie.core.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
 _WORK_PER_CALL = 1 << 14
 _WHOLE_ROW = 8192
 _SPAN, _MOST_PARTS = 2048, 4096
-_FLOAT_FOLDS = {
-    "sum": ("FOLD_SUM", "0u"),
-    "max": ("FOLD_MAX_OR_NAN", "0xff800000u"),
-    "min": ("FOLD_MIN_OR_NAN", "0x7f800000u"),
-}
-_INTEGER_FOLDS = {
-    "sum": ("FOLD_INT_SUM", "0u"),
-    "max": ("FOLD_INT_MAX", "0x80000000u"),
-    "min": ("FOLD_INT_MIN", "0x7fffffffu"),
-}
 
 
 def items_per_group(k: Builder, lanes: int, work: int) -> int:
@@ -56,8 +47,8 @@ def _launch(k: Builder, template: str, cut: Cut, rows: dict[str, View], **contex
 
 
 def _folded(target: Target, kind: str, cut: Cut, x: View, y: View) -> Launch:
-    k, (fold, start) = Builder(target), (_FLOAT_FOLDS if x.dtype.floating else _INTEGER_FOLDS)[kind]
-    return _launch(k, "reduce", cut, {"x": k.read("x", x), "y": k.write("y", y)}, kind=fold, start=start)
+    k = Builder(target)
+    return _launch(k, "reduce", cut, {"x": k.read("x", x), "y": k.write("y", y)}, how=fold_of(kind, y.dtype))
 
 
 def _reduce(node: Node, target: Target) -> list[Launch]:
@@ -76,7 +67,10 @@ def _cumsum(node: Node, target: Target) -> list[Launch]:
     if cut.parts > 1:
         sums = k.read("sums", Scratch().take((*cut.leading, cut.parts), y.dtype))
         launches.append(_folded(target, "sum", cut, x, sums))
-    return [*launches, _launch(k, "cumsum", cut, {"x": k.read("x", x), "y": k.write("y", y)})]
+    return [
+        *launches,
+        _launch(k, "cumsum", cut, {"x": k.read("x", x), "y": k.write("y", y)}, how=fold_of("sum", y.dtype)),
+    ]
 
 
 def _softmax(node: Node, target: Target) -> list[Launch]:
@@ -102,8 +96,8 @@ def _norm(node: Node, target: Target) -> list[Launch]:
 
 
 VARIANTS = [
-    generic(Reduce, _reduce),
-    generic(CumSum, _cumsum),
+    generic(Reduce, _reduce, every_type=True),
+    generic(CumSum, _cumsum, every_type=True),
     generic(Softmax, _softmax),
     generic((RmsNorm, L2Norm), _norm),
 ]

@@ -15,4 +15,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("opencl", _devices, contract=1, priority=50, needs_gpu=True)]
+    return [Backend("opencl", _devices, contract=2, priority=50, needs_gpu=True)]

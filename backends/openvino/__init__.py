@@ -15,4 +15,4 @@ def _devices() -> Sequence[Device]:
 @hookimpl
 def crosstie_backends() -> list[Backend]:
     # With no priority it is used only when asked for: `cpu` is faster on the same processor.
-    return [Backend("openvino", _devices, contract=1)]
+    return [Backend("openvino", _devices, contract=2)]

@@ -12,4 +12,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("reference", _devices, contract=1, stands_in=True)]
+    return [Backend("reference", _devices, contract=2, stands_in=True)]

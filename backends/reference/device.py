@@ -9,12 +9,12 @@ from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.contract.device import DeviceInfo, KernelDevice, Partition
 from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 from crosstie.core.graph import Node
-from crosstie.core.graph.dtypes import to_stored
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, to_stored
 from crosstie.core.ops import Copy, Embed, Gather, Scatter
 
 
 class ReferenceDevice(HostMemory, KernelDevice):
-    capabilities = Capabilities(strided_copy=True, live_context=True)
+    capabilities = Capabilities(strided_copy=True, live_context=True).with_types(ELEMENT_TYPES)
 
     def __init__(self, backend: str = "reference", index: int = 0) -> None:
         info = DeviceInfo("numpy, in float64", host_memory_bytes(), driver=f"numpy {np.__version__}")

@@ -16,7 +16,7 @@ Array = NDArray[Any]
 
 
 def numbers(raw: Array, dtype: DType) -> Array:
-    """Raw memory as float64, int32 or bool. The gguf package decodes quantised blocks."""
+    """Raw memory as float64, bool or its integer compute type. The gguf package decodes quantised blocks."""
     if dtype.quantised:
         import gguf
 
@@ -31,17 +31,28 @@ def _clamped(index: Any, length: int) -> int:
     return min(max(int(index), 0), length - 1)
 
 
+def scalar(step: Expr, *operands: Array) -> Array:
+    """One step of an expression, with every float in float64."""
+    if step.op == "cast":
+        value = from_stored(to_stored(operands[0], step.value), step.value)
+    elif step.op == "float_bits":
+        value = FUNCTIONS[step.op](to_stored(operands[0], step.args[0].dtype))
+    else:
+        value = FUNCTIONS[step.op](*operands)
+    return _widened(value, step.dtype)
+
+
+def _widened(value: Any, dtype: DType) -> Array:
+    return np.asarray(value).astype(np.float64 if dtype.floating else dtype.stored_as, copy=False)
+
+
 def elementwise(op: ops.Map, *operands: Array) -> Array:
     done: dict[Expr, Array] = {}
     for step in op.expr.steps:
-        args = [done[operand] for operand in step.args]
-        if step.op == "cast":
-            value = from_stored(to_stored(args[0], step.value), step.value)
-        elif step.args:
-            value = FUNCTIONS[step.op](*args)
+        if step.args:
+            done[step] = scalar(step, *(done[operand] for operand in step.args))
         else:
-            value = operands[step.value] if step.op == "arg" else np.asarray(step.number)
-        done[step] = np.asarray(value).astype(np.float64 if step.dtype.floating else step.dtype.stored_as, copy=False)
+            done[step] = _widened(operands[step.value] if step.op == "arg" else step.number, step.dtype)
     return done[op.expr]
 
 

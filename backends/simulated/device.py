@@ -12,10 +12,11 @@ from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
 from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
 from crosstie.core.graph import Bytes, Node
+from crosstie.core.graph.dtypes import ELEMENT_TYPES
 
 ASYNCHRONOUS = Capabilities(
     strided_copy=True, async_host_copy=True, events=True, pinned_memory=True, peer_copy=True, live_context=True
-)
+).with_types(ELEMENT_TYPES)
 _POISON = 0xFF
 
 

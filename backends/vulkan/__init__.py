@@ -24,4 +24,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("vulkan", _devices, contract=1, priority=60, needs_gpu=True)]
+    return [Backend("vulkan", _devices, contract=2, priority=60, needs_gpu=True)]

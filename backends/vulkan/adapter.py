@@ -10,7 +10,7 @@ from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, ex
 from crosstie.backends.vulkan.instance import create_instance, validating
 from crosstie.core.errors import DeviceError, DeviceUnavailable
 
-OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "cooperative_matrix")
+OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "int64", "float64", "cooperative_matrix")
 _VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _MATRIX_EXTENSION, _BUDGET_EXTENSION = "VK_KHR_cooperative_matrix", "VK_EXT_memory_budget"
 _PUSH_EXTENSION = "VK_KHR_push_descriptor"
@@ -106,7 +106,12 @@ class Adapter:
             structures.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
             extensions.append(_MATRIX_EXTENSION)
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, pQueuePriorities=[1.0])
-        info = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+        wide = vk.VkPhysicalDeviceFeatures(
+            shaderInt64="int64" in self.features, shaderFloat64="float64" in self.features
+        )
+        info = vk.VkDeviceCreateInfo(
+            pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions, pEnabledFeatures=[wide]
+        )
         return create("vkCreateDevice", "VkDevice", self.handle, chained(info, *structures), NULL)
 
 
@@ -149,6 +154,7 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
             call(f"vkGetPhysicalDevice{question}2", handle, chained(head, answer))
         return answer
 
+    has10 = create("vkGetPhysicalDeviceFeatures", "VkPhysicalDeviceFeatures", handle)
     has11, has12 = ask("Features", "Vulkan11Features"), ask("Features", "Vulkan12Features")
     is11, is12 = ask("Properties", "Vulkan11Properties"), ask("Properties", "Vulkan12Properties")
     has13 = ask("Features", "Vulkan13Features", version >= _VULKAN_1_3)
@@ -174,7 +180,14 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         and "storage16" not in switched_off
     )
     tile = _matrix_tile(instance, handle) if matrices else 0
-    present = (subgroups, has12.storageBuffer8BitAccess, has11.storageBuffer16BitAccess, has13.shaderIntegerDotProduct)
+    present = (
+        subgroups,
+        has12.storageBuffer8BitAccess,
+        has11.storageBuffer16BitAccess,
+        has13.shaderIntegerDotProduct,
+        has10.shaderInt64,
+        has10.shaderFloat64,
+    )
     features = {feature for feature, there in zip(OPTIONAL_FEATURES, (*present, tile), strict=True) if there}
     memory = create("vkGetPhysicalDeviceMemoryProperties", "VkPhysicalDeviceMemoryProperties", handle)
     types = memory.memoryTypes[0 : memory.memoryTypeCount]

@@ -55,6 +55,13 @@ class VulkanDevice(Device):
             sources=(Path(__file__).parent, GENERATOR_FOLDER),
         )
         super().__init__("vulkan", index, info)
+        self._dialect = Glsl(
+            "storage8" in features,
+            "storage16" in features,
+            adapter.push_bytes,
+            "int64" in features,
+            "float64" in features,
+        )
         self.capabilities = Capabilities(
             strided_copy=True,
             async_host_copy=True,
@@ -65,8 +72,7 @@ class VulkanDevice(Device):
             live_context=True,
             alignment=ALIGNMENT,
             max_allocation=min(adapter.max_allocation, info.memory_bytes) // ALIGNMENT * ALIGNMENT,
-        )
-        self._dialect = Glsl("storage8" in features, "storage16" in features, adapter.push_bytes)
+        ).with_types(self._dialect.dtypes)
         target = Target(
             self._dialect,
             threads=256 if adapter.max_group_size >= 256 else 128,

@@ -1,10 +1,14 @@
 """The one vocabulary of declarations, conformance cases, certificates and routing."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.dtypes import BASIC_TYPES, ELEMENT_TYPES, DType, f32
+from crosstie.core.graph.expr import BASIC_FUNCTIONS, FUNCTIONS, Expr
+from crosstie.core.graph.primitives import Fused, Matmul
 
 DEVICE_FEATURES = (
     "strided_copy",
@@ -51,6 +55,44 @@ class Capabilities:
     alignment: int = 256
     """Every storage starts at a multiple of this inside its buffer."""
     max_allocation: int = 2**62
+    dtypes: frozenset[DType] = frozenset(BASIC_TYPES)
+    """The element types that it computes itself. It is never shown another."""
+    functions: frozenset[str] = BASIC_FUNCTIONS
+    """The names, among `expr.FUNCTIONS`, of the scalar functions that it has. It is never shown another."""
+    matmul_dtypes: frozenset[DType] = frozenset({f32})
+    """The types that its `Matmul` can give."""
+
+    def __post_init__(self) -> None:
+        vocabularies: dict[str, Collection[object]] = {
+            "dtypes": ELEMENT_TYPES,
+            "functions": FUNCTIONS,
+            "matmul_dtypes": [dtype for dtype in ELEMENT_TYPES if dtype.bits >= 32],
+        }
+        for name, known in vocabularies.items():
+            object.__setattr__(self, name, frozenset(getattr(self, name)))
+            if unknown := [each for each in getattr(self, name) if each not in known]:
+                raise DeviceError(f"Capabilities.{name} cannot hold {unknown[0]!r}; it takes any of {list(known)}")
+
+    @property
+    def emulated_dtypes(self) -> frozenset[DType]:
+        """The other types that it can compute, in the ones that it has. It can hold and move every type."""
+        return frozenset(dtype for dtype in ELEMENT_TYPES if dtype.integer and dtype not in BASIC_TYPES) - self.dtypes
+
+    def with_types(self, dtypes: Collection[DType]) -> "Capabilities":
+        """For a device that has every scalar function, and all the primitives in each of these types."""
+        products = frozenset(dtype for dtype in dtypes if dtype.bits >= 32)
+        return replace(self, dtypes=frozenset(dtypes), functions=frozenset(FUNCTIONS), matmul_dtypes=products)
+
+    def refusal(self, node: Node) -> "Refusal | None":
+        """Why the node is outside what is declared, if it is."""
+        if missing := dtypes_in(node) - self.dtypes:
+            return Refusal(f"it does not declare {_listed(missing)}")
+        if lacking := {name for formula in formulas_in(node) for name in formula.functions} - self.functions:
+            return Refusal(f"it does not declare the function {_listed(lacking)}")
+        products = {part.outputs[0].dtype for part in _parts(node) if isinstance(part.op, Matmul)}
+        if not products <= self.matmul_dtypes:
+            return Refusal(f"it does not declare matmul in {_listed(products - self.matmul_dtypes)}")
+        return None
 
     def without(self, disabled: "tuple[Disabled, ...]") -> "Capabilities":
         """What is left once features, tagged `device:NAME`, are disabled."""
@@ -73,6 +115,28 @@ class Disabled:
 
     tags: frozenset[str]
     reason: str
+
+
+def _listed(items: Collection[object]) -> str:
+    return " or ".join(sorted(map(str, items)))
+
+
+def _parts(node: Node) -> tuple[Node, ...]:
+    """The nodes whose ops and views a kernel for this one works from."""
+    return (node, *node.body) if isinstance(node.op, Fused) else (node,)
+
+
+def formulas_in(node: Node) -> Iterator[Expr]:
+    """The scalar expressions among the parameters of a node's op."""
+    for part in _parts(node):
+        for value in vars(part.op).values():
+            yield from (each for each in (value if isinstance(value, tuple) else (value,)) if isinstance(each, Expr))
+
+
+def dtypes_in(node: Node) -> set[DType]:
+    """The element types that a node reads, writes or computes in."""
+    stored = {view.dtype for part in _parts(node) for view in part.views if not view.dtype.quantised}
+    return stored.union(*(formula.dtypes for formula in formulas_in(node)))
 
 
 def _layouts(view: View) -> set[str]:

@@ -26,7 +26,8 @@ from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Storage, View
 if TYPE_CHECKING:
     from crosstie.core.contract.rules import Rule
 
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
+"""Each version only adds what a device may declare, so a backend written for an earlier one still runs."""
 
 
 @dataclass(frozen=True)

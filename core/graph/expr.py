@@ -1,12 +1,16 @@
 """Scalar expressions: the small typed form that elementwise work, epilogues and weight formats are written in.
 
-Values are f32, i32 or boolean. Integers wrap, `shr` keeps the sign, and a shift count is taken modulo 32.
-`floordiv` and `mod` follow Python's signs and give 0 for a zero divisor. `max` and `min` pass a NaN on. A cast to an
-integer truncates toward zero, and is unspecified out of range.
+A value has a compute type: f32, f64, i32, i64, u32, u64 or boolean. Integers wrap at its width, `shr` keeps the sign of
+a signed type, and a shift count is taken modulo the width. `floordiv` and `mod` follow Python's signs and give 0 for a
+zero divisor; `fmod` is C's, and exact. `max` and `min` pass a NaN on. A cast between integers wraps. A cast from a
+float to an integer truncates toward zero, and is unspecified out of range. `float_bits` may give any NaN's bits for a
+NaN.
 """
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +20,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core.graph.dtypes import DType, boolean, f32, from_stored, i32, to_stored
+from crosstie.core.graph.dtypes import DType, boolean, f32, f64, from_stored, i32, i64, to_stored
+
+
+def _within_width(count: NDArray[Any]) -> Any:
+    return count & (8 * np.asarray(count).itemsize - 1)
+
 
 # Every function but the leaves (`arg`, `const`, `byte`) and `cast`, with its meaning in numpy.
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -43,8 +52,8 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
-    "shl": lambda value, count: np.left_shift(value, count & 31),
-    "shr": lambda value, count: np.right_shift(value, count & 31),
+    "shl": lambda value, count: np.left_shift(value, _within_width(count)),
+    "shr": lambda value, count: np.right_shift(value, _within_width(count)),
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -52,8 +61,20 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "where": np.where,
     "f16_from_bits": lambda bits: np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32),
     "f32_from_bits": lambda bits: np.asarray(bits).astype(np.int32).view(np.float32),
+    "f64_from_bits": lambda bits: np.asarray(bits).astype(np.int64).view(np.float64),
+    "float_bits": lambda x: x.view(f"i{x.itemsize}"),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "expm1": np.expm1,
+    "atan": np.arctan,
+    "tan": np.tan,
+    "fmod": np.fmod,
 }
-FLOAT_ONLY = frozenset({"exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "div", "pow"})
+OPTIONAL_FUNCTIONS = frozenset({"erf", "expm1", "atan", "tan", "fmod", "float_bits", "f64_from_bits"})
+BASIC_FUNCTIONS = frozenset(FUNCTIONS) - OPTIONAL_FUNCTIONS
+"""The functions that a device has unless it declares others."""
+FLOAT_ONLY = frozenset({"exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "div", "pow"}) | (
+    OPTIONAL_FUNCTIONS - {"f64_from_bits"}
+)
 INTEGER_ONLY = frozenset({"floordiv", "mod", "shl", "shr"})
 BITWISE = frozenset({"and", "or", "xor", "not"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
@@ -75,32 +96,65 @@ class Expr:
         return _intern, (self.op, self.dtype, self.args, self.value)
 
     def __repr__(self) -> str:
-        if self.op == "arg":
-            return f"${self.value}"
-        if self.op == "const":
-            return f"{self.number:.9g}"
-        return f"{self.value if self.op == 'cast' else self.op}({', '.join(map(repr, self.args))})"
+        """A part that is used twice is named, since spelling it out each time could double the text at every step."""
+        uses = Counter(operand for step in self.steps for operand in step.args)
+        texts: dict[Expr, str] = {}
+        named: list[str] = []
+        for step in self.steps:
+            if step.op == "arg":
+                texts[step] = f"${step.value}"
+            elif step.op == "const":
+                texts[step] = f"{step.number:.9g}" if step.dtype is f32 else str(step.number)
+            else:
+                texts[step] = (
+                    f"{step.value if step.op == 'cast' else step.op}({', '.join(map(texts.__getitem__, step.args))})"
+                )
+                if uses[step] > 1:
+                    named.append(f"t{len(named)} = {texts[step]}")
+                    texts[step] = f"t{len(named) - 1}"
+        return "; ".join([*named, texts[self]])
 
     @property
     def number(self) -> float | int:
-        return float(np.uint32(self.value).view(np.float32)) if self.dtype is f32 else int(self.value)
+        if not self.dtype.floating:
+            return int(self.value)
+        return float(np.array(self.value, f"u{self.dtype.itemsize}").view(self.dtype.stored_as))
 
     @cached_property
     def steps(self) -> tuple[Expr, ...]:
         """Each distinct subexpression once, operands first."""
-        return (*dict.fromkeys(step for operand in self.args for step in operand.steps), self)
+        done: dict[Expr, None] = {}
+        waiting = [self]
+        while waiting:
+            operands = [operand for operand in waiting[-1].args if operand not in done]
+            if operands:
+                waiting += reversed(operands)
+            else:
+                done[waiting.pop()] = None
+        return tuple(done)
+
+    @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """The types that it computes in or rounds to."""
+        return frozenset(step.value if step.op == "cast" else step.dtype for step in self.steps)
+
+    @cached_property
+    def functions(self) -> frozenset[str]:
+        return frozenset(step.op for step in self.steps if step.op in FUNCTIONS)
 
     @cached_property
     def reads(self) -> tuple[int, ...]:
         """The indices of the arguments that it uses, in rising order."""
         return tuple(sorted({step.value for step in self.steps if step.op == "arg"}))
 
+    def on(self, *operands: Expr) -> Expr:
+        """The same operation on other operands of the same types."""
+        return _intern(self.op, self.dtype, operands, self.value)
+
     def replace(self, replacements: Mapping[Expr, Expr]) -> Expr:
         done: dict[Expr, Expr] = {}
         for step in self.steps:
-            done[step] = replacements.get(step) or _intern(
-                step.op, step.dtype, tuple(done[operand] for operand in step.args), step.value
-            )
+            done[step] = replacements.get(step) or step.on(*(done[operand] for operand in step.args))
         return done[self]
 
     def substitute(self, arguments: Mapping[int, Expr]) -> Expr:
@@ -121,6 +175,18 @@ class Expr:
     def __truediv__(self, other: Expr | float) -> Expr:
         return apply("div", self, other)
 
+    def __rsub__(self, other: float) -> Expr:
+        return apply("sub", other, self)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("div", other, self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
     def __and__(self, other: Expr | int) -> Expr:
         return apply("and", self, other)
 
@@ -139,6 +205,15 @@ class Expr:
     def __lt__(self, other: Expr | float) -> Expr:
         return apply("lt", self, other)
 
+    def __gt__(self, other: Expr | float) -> Expr:
+        return apply("lt", other, self)
+
+    def __le__(self, other: Expr | float) -> Expr:
+        return apply("le", self, other)
+
+    def __ge__(self, other: Expr | float) -> Expr:
+        return apply("le", other, self)
+
 
 _known: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 
@@ -154,9 +229,15 @@ def arg(index: int, dtype: DType = f32) -> Expr:
 
 
 def const(number: float, dtype: DType) -> Expr:
-    if dtype.compute is f32:
-        return _intern("const", f32, (), int(to_stored(np.float64(number), f32).view(np.uint32)))  # type: ignore[arg-type]
-    return _intern("const", dtype.compute, (), (int(number) + 2**31) % 2**32 - 2**31)
+    """A number in the type that `dtype` computes in. An integer wraps to fit."""
+    dtype = dtype.compute
+    if dtype.floating:
+        bits = to_stored(np.array(number, np.float64), dtype).view(f"u{dtype.itemsize}")
+        return _intern("const", dtype, (), int(bits))
+    if dtype is boolean:
+        return _intern("const", dtype, (), int(bool(number)))
+    lowest = -(2 ** (dtype.bits - 1)) if dtype.kind == "int" else 0
+    return _intern("const", dtype, (), (int(number) - lowest) % 2**dtype.bits + lowest)
 
 
 def byte(offset: Expr | int) -> Expr:
@@ -174,7 +255,20 @@ def apply(op: str, *operands: Expr | float) -> Expr:
     values = operands[1:] if op == "where" else operands
     (dtype,) = {value.dtype for value in values if isinstance(value, Expr)}
     args = tuple(value if isinstance(value, Expr) else const(value, dtype) for value in operands)
-    return _intern(op, boolean if op in COMPARISONS else f32 if op.endswith("_from_bits") else dtype, args)
+    return _intern(op, result_type(op, dtype), args)
+
+
+def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Expr:
+    return apply("where", condition, chosen, otherwise)
+
+
+def result_type(op: str, operands: DType) -> DType:
+    """The type that a function gives for operands of a compute type."""
+    if op in COMPARISONS:
+        return boolean
+    if op == "float_bits":
+        return i64 if operands is f64 else i32
+    return {"f16_from_bits": f32, "f32_from_bits": f32, "f64_from_bits": f64}.get(op, operands)
 
 
 def evaluate(expr: Expr, *arguments: NDArray[Any], blocks: NDArray[np.uint8] | None = None) -> NDArray[Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from crosstie.core.graph import Op
+from crosstie.core.graph.dtypes import BASIC_TYPES
 from crosstie.core.graph.expr import Expr
 
 
@@ -16,7 +17,8 @@ class Map(Op):
 
     @property
     def tags(self) -> tuple[str, ...]:
-        return tuple(f"function:{step.op}" for step in self.expr.steps if step.args)
+        optional_types = sorted(f"dtype:{dtype}" for dtype in self.expr.dtypes if dtype not in BASIC_TYPES)
+        return (*(f"function:{step.op}" for step in self.expr.steps if step.args), *optional_types)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """(x[..., n]) -> [...], of x's compute type, f32 or i32. Only a sum can have n = 0. A NaN is passed on."""
+    """(x[..., n]) -> [...], of x's compute type, not bool. Only a sum can have n = 0. A NaN is passed on."""
 
     name = "reduce"
     kind: Literal["sum", "max", "min"]
@@ -40,7 +42,11 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """(a[..., m, k], b[..., k, n]) -> f32 [..., m, n], from any float types, in full f32 precision."""
+    """(a[..., m, k], b[..., k, n]) -> [..., m, n].
+
+    Any mix of f32, f16 and bf16 gives f32, in full f32 precision. Two operands of one of f64, i32, u32, i64 and u64
+    give that type, on a device that has it among its `matmul_dtypes`.
+    """
 
     name = "matmul"
 
@@ -68,7 +74,7 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class CumSum(Op):
-    """(x[..., n]) -> [..., n]: inclusive running sums, of x's compute type, f32 or i32."""
+    """(x[..., n]) -> [..., n]: inclusive running sums, of x's compute type, not bool."""
 
     name = "cumsum"
 

@@ -1,4 +1,4 @@
-"""Gives every node a kernel: its own, one on rearranged operands, its decomposition, or one on another device."""
+"""Gives every node a kernel: its own, one by a route on the same device, or one on another device."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +10,10 @@ from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError, TraceError
 from crosstie.core.graph import Graph, Node, Role, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.graph.primitives import Copy, Fused, Matmul
+from crosstie.core.graph.dtypes import bf16, f16, f32
+from crosstie.core.graph.expansions import expanded
+from crosstie.core.graph.primitives import Copy, Fused, Map, Matmul
+from crosstie.core.planning.emulation import in_basic_types, in_float_products
 from crosstie.core.planning.support import Support
 from crosstie.core.tracing.tensor import Tensor
 from crosstie.core.tracing.trace import Trace
@@ -53,7 +55,7 @@ def _on_dense_operands(node: Node, trace: Trace) -> bool:
 
 
 def _on_f32_operands(node: Node, trace: Trace) -> bool:
-    if not isinstance(node.op, Matmul) or all(view.dtype is f32 for view in node.inputs):
+    if not isinstance(node.op, Matmul) or not any(view.dtype in (f16, bf16) for view in node.inputs):
         return False
     trace.add(node.op, [Tensor(view).astype(f32).view for view in node.inputs], node.outputs)
     return True
@@ -82,6 +84,17 @@ def _by_indices(node: Node, trace: Trace) -> bool:
     return True
 
 
+def _with_expanded_functions(node: Node, trace: Trace) -> bool:
+    if not isinstance(node.op, Map) or (formula := expanded(node.op.expr)) is node.op.expr:
+        return False
+    trace.add(Map(formula), node.inputs, node.outputs)
+    return True
+
+
+def _in_emulated_types(node: Node, trace: Trace) -> bool:
+    return in_float_products(node, trace) or in_basic_types(node, trace)
+
+
 def _decomposed(node: Node, trace: Trace) -> bool:
     if node.body:
         trace.nodes += [replace(part, kernel="") for part in node.body]
@@ -101,6 +114,8 @@ def _decomposed(node: Node, trace: Trace) -> bool:
 _ROUTES = (
     ("on contiguous copies of its operands", _on_dense_operands, True),
     ("on f32 copies of its operands", _on_f32_operands, False),
+    ("with expanded functions", _with_expanded_functions, False),
+    ("in emulated types", _in_emulated_types, False),
     ("as a gather and an indexed write", _by_indices, False),
     ("as its decomposition", _decomposed, False),
 )
@@ -120,7 +135,7 @@ def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], li
         same_op = (part for part in trace.nodes if part.op == node.op)
         if (
             keeps_op
-            and not isinstance(node.op, Matmul)
+            and not (isinstance(node.op, Matmul) and node.outputs[0].dtype is f32)
             and any(isinstance(support.on(device, part), Refusal) for part in same_op)
         ):
             continue

@@ -31,6 +31,8 @@ class Support:
         return answer if isinstance(answer, Refusal) else replace(node, device=device, kernel=answer)
 
     def _choose(self, device: Device, node: Node) -> str | Refusal:
+        if undeclared := device.capabilities.refusal(node):
+            return undeclared
         disabled = self.disabled(device)
         if isinstance(node.op, Copy) and not all(view.contiguous for view in node.views):
             if not device.capabilities.strided_copy:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Constant, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.graph.dtypes import DType, dtype_of, i32, to_stored
+from crosstie.core.graph.dtypes import DType, dtype_of, narrowed, to_stored
 from crosstie.core.tracing.tensor import Operand, Tensor
 
 _SHARED_CONSTANT_BYTES = 2**16
@@ -23,11 +23,11 @@ def host_array(data: object, dtype: DType | None = None) -> tuple[NDArray[Any], 
         values = np.asarray(data)
     except ValueError as error:
         raise TraceError(f"cannot make an array of this {type(data).__name__}: {error}") from None
-    dtype = dtype or dtype_of(values.dtype)
+    dtype = dtype or narrowed(values.dtype)
     require(values.dtype.kind in "biuf", f"an array holds real numbers, not {values.dtype}")
     require(not dtype.quantised, f"numbers cannot be stored as {dtype}; give its raw blocks to ct.constant")
     stored = to_stored(values, dtype)
-    if dtype.compute is i32 and values.dtype.kind in "iu" and stored is not values and (stored != values).any():
+    if dtype.integer and values.dtype.kind in "iu" and stored is not values and (stored != values).any():
         raise TraceError(f"{values[stored != values].flat[0]} does not fit in {dtype}")
     return stored, dtype
 

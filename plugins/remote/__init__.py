@@ -21,4 +21,4 @@ def _devices() -> list[Device]:
 
 @hookimpl
 def crosstie_backends() -> list[Backend]:
-    return [Backend("ray", _devices, contract=1)]
+    return [Backend("ray", _devices, contract=2)]

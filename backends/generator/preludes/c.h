@@ -1,5 +1,6 @@
 typedef unsigned int uint;
 typedef __INT64_TYPE__ wide_t;
+typedef __UINT64_TYPE__ uwide_t;
 typedef struct { float x, y, z, w; } float4;
 typedef struct { uint x, y; } uint2;
 typedef struct { uint x, y, z, w; } uint4;
@@ -42,6 +43,12 @@ typedef struct { uint x, y, z, w; } uint4;
 
 FUNCTION float as_float(uint bits) { return (union { uint bits; float x; }){bits}.x; }
 FUNCTION uint as_uint(float x) { return (union { float x; uint bits; }){x}.bits; }
+
+// The functions of doubles are those of the C library that Python has loaded.
+#define FLOAT64
+#define F64_MATH(name) __builtin_##name
+FUNCTION double as_double(uwide_t bits) { return (union { uwide_t bits; double x; }){bits}.x; }
+FUNCTION uwide_t as_ulong(double x) { return (union { double x; uwide_t bits; }){x}.bits; }
 
 // Adding 2^23 leaves no room for a fraction.
 #define rint ct_rint

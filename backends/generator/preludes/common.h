@@ -6,6 +6,7 @@
 //   LOAD_k(argument, i) and STORE_k(argument, i, value) for k in u8, u16, u32 (all as uint), u32x2 and u32x4,
 //   where i counts in units of k; LOAD_ONCE_u32x4, for bytes that the kernel will not read again
 //   ct_exp, ct_log, ct_log1p, ct_sin, ct_cos, ct_tanh and ct_pow, which math.h can supply; fast_exp
+//   ct_erf, ct_expm1, ct_atan, ct_tan and ct_fmod, which `expanded_functions` can supply
 // and, where the hardware has them, dot4(uint, uint, int) and, with SUBGROUP, subgroup_xor(uint value, int mask).
 
 #ifndef DIV
@@ -13,6 +14,11 @@
 #endif
 #ifndef OPAQUE
 #define OPAQUE(integer) (integer)
+#endif
+// A constant of a formula. A dialect hides it from a compiler that would fold x * 0 to 0 even for a NaN.
+#ifndef UNSEEN_f32
+#define UNSEEN_f32(constant) (constant)
+#define UNSEEN_f64(constant) (constant)
 #endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
@@ -30,12 +36,17 @@ FUNCTION uint float_to_bfloat(float x) {
 FUNCTION float4 as_floats(uint4 v) { return FLOAT4(as_float(v.x), as_float(v.y), as_float(v.z), as_float(v.w)); }
 FUNCTION uint4 as_uints(float4 v) { return UINT4(as_uint(v.x), as_uint(v.y), as_uint(v.z), as_uint(v.w)); }
 FUNCTION int signed_byte(uint word, int place) { return I32(word << (24 - 8 * place)) >> 24; }
+FUNCTION int low_i8(uint word) { return I32(word << 24) >> 24; }
+FUNCTION int low_i16(uint word) { return I32(word << 16) >> 16; }
 
 #define LOAD_f32(p, i) as_float(LOAD_u32(p, i))
 #define LOAD_f16(p, i) half_to_float(LOAD_u16(p, i))
 #define LOAD_bf16(p, i) bfloat_low(LOAD_u16(p, i))
 #define LOAD_i32(p, i) I32(LOAD_u32(p, i))
 #define LOAD_byte(p, i) I32(LOAD_u8(p, i))
+#define LOAD_short(p, i) I32(LOAD_u16(p, i))
+#define LOAD_i8(p, i) low_i8(LOAD_u8(p, i))
+#define LOAD_i16(p, i) low_i16(LOAD_u16(p, i))
 #define LOAD_bool(p, i) (LOAD_u8(p, i) != 0u)
 #define LOAD_f32x4(p, i) as_floats(LOAD_u32x4(p, i))
 #define STORE_f32(p, i, v) STORE_u32(p, i, as_uint(v))
@@ -43,6 +54,9 @@ FUNCTION int signed_byte(uint word, int place) { return I32(word << (24 - 8 * pl
 #define STORE_bf16(p, i, v) STORE_u16(p, i, float_to_bfloat(v))
 #define STORE_i32(p, i, v) STORE_u32(p, i, U32(v))
 #define STORE_byte(p, i, v) STORE_u8(p, i, (U32(v) & 255u))
+#define STORE_short(p, i, v) STORE_u16(p, i, (U32(v) & 65535u))
+#define STORE_i8(p, i, v) STORE_byte(p, i, v)
+#define STORE_i16(p, i, v) STORE_short(p, i, v)
 #define STORE_bool(p, i, v) STORE_u8(p, i, ((v) ? 1u : 0u))
 #define STORE_f32x4(p, i, v) STORE_u32x4(p, i, as_uints(v))
 
@@ -57,6 +71,8 @@ FUNCTION int ct_floordiv(int a, int b) {
     return b == 0 ? 0 : I32(quotient);
 }
 FUNCTION int ct_mod(int a, int b) { return b == 0 ? 0 : I32(U32(a) - U32(ct_floordiv(a, b)) * U32(b)); }
+FUNCTION uint u32_floordiv(uint a, uint b) { return b == 0u ? 0u : a / b; }
+FUNCTION uint u32_mod(uint a, uint b) { return b == 0u ? 0u : a % b; }
 
 // Unsigned numbers that are in the order of the floats, with a NaN as minus infinity and both zeros alike.
 FUNCTION uint float_rank(float x) {
@@ -99,6 +115,7 @@ FUNCTION uint look_up(uint codes, uint a, uint b, uint c, uint d) {
 #define FOLD_INT_MAX 5
 #define FOLD_INT_MIN 6
 #define FOLD_UINT_MAX 7
+#define FOLD_UINT_MIN 8
 
 FUNCTION uint fold_pair(int kind, uint a, uint b) {
     if (kind == FOLD_SUM) {
@@ -111,5 +128,6 @@ FUNCTION uint fold_pair(int kind, uint a, uint b) {
     if (kind == FOLD_INT_SUM) return a + b;
     if (kind == FOLD_INT_MAX) return I32(a) > I32(b) ? a : b;
     if (kind == FOLD_INT_MIN) return I32(a) < I32(b) ? a : b;
+    if (kind == FOLD_UINT_MIN) return a < b ? a : b;
     return a > b ? a : b;
 }

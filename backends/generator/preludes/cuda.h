@@ -1,5 +1,6 @@
 typedef unsigned int uint;
 typedef long long wide_t;
+typedef unsigned long long uwide_t;
 #define __asm__ asm
 #define GLOBAL
 #define FUNCTION static __device__ __forceinline__
@@ -21,6 +22,16 @@ typedef long long wide_t;
 #define ct_cos cosf
 #define ct_tanh tanhf
 #define ct_pow powf
+#define ct_erf erff
+#define ct_expm1 expm1f
+#define ct_atan atanf
+#define ct_tan tanf
+#define ct_fmod fmodf
+
+#define FLOAT64
+#define F64_MATH(name) name
+#define as_double(bits) __longlong_as_double((wide_t)(bits))
+#define as_ulong(x) ((uwide_t)__double_as_longlong(x))
 
 template <class A, class B, class C> FUNCTION auto clamp(A x, B low, C high) -> decltype(x + low + high) {
     return x < low ? low : x > high ? high : x;

@@ -7,6 +7,17 @@
 #ifdef STORAGE_16
 #extension GL_EXT_shader_16bit_storage : require
 #endif
+#ifdef INT64
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#define wide_t int64_t
+#define uwide_t uint64_t
+#define I64 int64_t
+#define U64 uint64_t
+#define F64 double
+#define F64_MATH(name) name
+#define as_double uint64BitsToDouble
+#define as_ulong doubleBitsToUint64
+#endif
 #ifdef SUBGROUP
 #extension GL_KHR_shader_subgroup_shuffle : require
 #define subgroup_xor(value, mask) subgroupShuffleXor(value, uint(mask))
@@ -45,6 +56,11 @@ int packed_dot(uint a, uint b, spirv_literal int format);
 #define rint roundEven
 #define rsqrt inversesqrt
 #define fast_exp exp
+
+// Every grid is one group deep, which a driver's compiler cannot know.
+#define UNSEEN_ZERO (gl_NumWorkGroups.z - 1u)
+#define UNSEEN_f32(constant) as_float(as_uint(constant) ^ UNSEEN_ZERO)
+#define UNSEEN_f64(constant) as_double(as_ulong(constant) ^ U64(UNSEEN_ZERO))
 
 float MUL(float a, float b) {
     precise float product = a * b;

@@ -1,5 +1,10 @@
 #pragma OPENCL FP_CONTRACT OFF
+#ifdef FLOAT64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define F64_MATH(name) name
+#endif
 typedef long wide_t;
+typedef ulong uwide_t;
 #define GLOBAL __global
 #define FUNCTION static inline
 #define UNROLL _Pragma("unroll")
@@ -19,6 +24,11 @@ typedef long wide_t;
 #define ct_cos cos
 #define ct_tanh tanh
 #define ct_pow pow
+#define ct_erf erf
+#define ct_expm1 expm1
+#define ct_atan atan
+#define ct_tan tan
+#define ct_fmod fmod
 #define fast_exp exp
 
 // The built-in ones refuse an int beside a long.
