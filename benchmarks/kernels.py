@@ -15,6 +15,7 @@ from random_gguf import Q, matrix
 import crosstie as ct
 from crosstie.core.contract.device import Device, Partition, Region
 from crosstie.core.graph import Node, Storage
+from crosstie.core.runtime.residency import prepared
 
 VOCABULARY = 151_936
 WIDTH, HIDDEN, KEYS, LAYERS = 4096, 14336, 1024, 4
@@ -24,9 +25,7 @@ def microseconds(device: Device, nodes: Sequence[Node], repeats: int) -> float:
     """The best time of the nodes, run `repeats` times back to back, on zeroed memory."""
     regions: dict[Storage, Region] = {}
     for storage in {view.storage for node in nodes for view in node.views}:
-        if storage.constant and device not in storage.buffers:
-            storage.buffers[device] = device.prepare(storage.constant, storage.layout)
-        buffer = storage.buffers.get(device) or device.allocate(storage.nbytes)
+        buffer = prepared(device, storage).buffer if storage.constant else device.allocate(storage.nbytes)
         regions[storage] = Region(buffer, 0, buffer.nbytes)
         if not storage.constant:
             device.upload(np.zeros(storage.nbytes, np.uint8), regions[storage])

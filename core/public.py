@@ -100,7 +100,7 @@ from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError, DeviceLost, DeviceUnavailable, Error, OutOfMemory, PlanError, TraceError
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.hooks import hookimpl
-from crosstie.core.jit import Jitted, Pending, jit, on
+from crosstie.core.jit import Jitted, Pending, jit, loop, on
 from crosstie.core.jit.layer_shares import share_layers
 from crosstie.core.ops.attention import attention
 from crosstie.core.ops.linear import dequantize, embed, expert_linear, linear
@@ -229,6 +229,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "loop",
     "matmul",
     "matrix_transpose",
     "max",

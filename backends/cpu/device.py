@@ -10,7 +10,8 @@ from crosstie.backends.cpu import attention, linear, recurrent, rows, tiles
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
-from crosstie.backends.cpu.steps import Binding, Step, address_of
+from crosstie.backends.cpu.steps import Binding, Field, Step, Within, address_of
+from crosstie.backends.generator.builder import SCRATCH
 from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Executable, Partition
 from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
@@ -59,19 +60,24 @@ class CpuDevice(HostMemory, Device):
 
     def compile(self, partition: Partition) -> Executable:
         binding = Binding(partition, self.instructions.lanes, self.threads, self._generator.prelude)
-        memory: list[object] = [partition]
-        return Steps(self._pool, [self._steps(node, binding, memory) for node in partition.nodes], memory)
+        scratch: list[Buffer] = []
+        steps = [self._steps(node, binding, scratch) for node in partition.nodes]
+        return Steps(self._pool, steps, scratch, partition.regions)
 
-    def _steps(self, node: Node, binding: Binding, memory: list[object]) -> Sequence[Step]:
+    def _steps(self, node: Node, binding: Binding, scratch: list[Buffer]) -> Sequence[Step]:
         for variant in VARIANTS:
             if variant.name == node.kernel and isinstance(node.op, variant.op):
                 return variant.steps(node, binding)
         steps = []
         for launch in self._generator.launches(node):
-            bounds = self._generator.locate(launch, binding.partition)
-            memory.append(bounds)
+            arguments: list[Field] = []
+            for _, view, _ in launch.arguments:
+                if view.storage is SCRATCH:
+                    scratch.append(self._generator.scratch_for(launch.scratch_bytes))
+                    arguments.append(address_of(scratch[-1]) + view.offset)
+                else:
+                    arguments.append(Within(view.storage, view.offset))
             kernel = Symbol(launch.kernel.name, binding.prelude, launch.kernel.source)
-            arguments = [address_of(bound.buffer) + bound.offset for bound in bounds]
             cost = sum(view.size for view in node.views)
             steps.append(Step(kernel, arguments, launch.parameters, launch.groups, cost))
         return steps

@@ -4,12 +4,13 @@ import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from crosstie.backends.cpu.compiler import Compiler, tuned
 from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, address_of, pointers, round_up
-from crosstie.core.contract.device import Buffer, Executable
+from crosstie.core.contract.device import Buffer, Executable, Region
 from crosstie.core.errors import OutOfMemory
+from crosstie.core.graph import Storage
 
 PATIENCE_SECONDS = 0.25
 """A longer launch comes back to Python this often, so that Ctrl-C is seen."""
@@ -60,9 +61,15 @@ class Pool:
 
 
 class Steps(Executable):
-    """The steps of each node, as one native call. `memory` is whatever their addresses point into."""
+    """The steps of each node, as one native call. They point into `regions` and `memory`."""
 
-    def __init__(self, pool: Pool, nodes: Sequence[Sequence[Step]], memory: object) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        nodes: Sequence[Sequence[Step]],
+        memory: object,
+        regions: Mapping[Storage, Region] | None = None,
+    ) -> None:
         nodes = [[step for step in node if step.items] for node in nodes]
         steps = [step for node in nodes for step in node]
         found = [each for step in steps for each in (step.kernel, *pointers(step.arguments))]
@@ -77,6 +84,14 @@ class Steps(Executable):
             table += step.items, parallel
         self._table, self._count = self._image.place(table), len(steps)
         self._ends = list(itertools.accumulate(map(len, nodes), initial=0))
+        self._regions = dict(regions or {})
+        self._image.move(self._regions)
+
+    def rebind(self, regions: Mapping[Storage, Region]) -> bool:
+        self._image.move(regions)
+        for storage in regions:
+            self._regions.pop(storage, None)
+        return True
 
     def launch(self) -> None:
         self._pool.run(self._table, self._count)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crosstie.backends.cpu.compiler import Symbol
-from crosstie.core.contract.device import Buffer, Partition
-from crosstie.core.graph import Shape, View, merge_axes
+from crosstie.core.contract.device import Buffer, Partition, Region
+from crosstie.core.graph import Shape, Storage, View, merge_axes
 from crosstie.core.graph.dtypes import DType, bf16, f16
 
 MAX_RANK = 5
@@ -32,8 +32,16 @@ class PointerTo:
     fields: "Sequence[Field]"
 
 
-Field = int | float | bytes | Symbol | Shared | PointerTo
-"""An i64, a double, a ready structure, or one of three kinds of pointer."""
+class Within(NamedTuple):
+    """A pointer into a storage, which may move, and the rest of the structure that the pointer starts."""
+
+    storage: Storage
+    offset: int
+    rest: bytes = b""
+
+
+Field = int | float | bytes | Symbol | Shared | PointerTo | Within
+"""An i64, a double, a ready structure, or one of four kinds of pointer."""
 
 
 class Step(NamedTuple):
@@ -55,8 +63,7 @@ def pieces(count: int, size: int) -> int:
 
 
 def address_of(buffer: Buffer) -> int:
-    assert buffer.host is not None
-    return int(buffer.host.ctypes.data)
+    return buffer.host_address
 
 
 def raw_array(address: int, dtype: DType, shape: Shape, strides: Shape) -> bytes:
@@ -92,12 +99,10 @@ class Binding:
     prelude: str
     """The generator's, for epilogues."""
 
-    def address(self, view: View) -> int:
-        buffer, offset = self.partition.locate(view)
-        return address_of(buffer) + offset
-
-    def array(self, view: View | None) -> bytes:
-        return NO_ARRAY if view is None else raw_array(self.address(view), view.dtype, view.shape, view.strides)
+    def array(self, view: View | None) -> Field:
+        if view is None:
+            return NO_ARRAY
+        return Within(view.storage, view.offset, raw_array(0, view.dtype, view.shape, view.strides)[8:])
 
 
 def pointers(fields: Sequence[Field]) -> Iterator[Symbol | Shared]:
@@ -109,25 +114,36 @@ def pointers(fields: Sequence[Field]) -> Iterator[Symbol | Shared]:
 
 
 class Image:
-    """Native structures, and the memory that holds them."""
+    """Native structures, and the memory that holds them. Pointers into storages are filled in by `move`."""
 
     def __init__(self, addresses: Mapping[Symbol, int], shared: int) -> None:
         self._addresses, self._shared = addresses, shared
         self._held: list[array.array[int]] = []
+        self._within: dict[Storage, list[tuple[array.array[int], int, int]]] = {}
 
     def place(self, fields: Sequence[Field]) -> int:
-        self._held.append(array.array("q", b"".join(map(self._encode, fields))))
-        return self._held[-1].buffer_info()[0]
+        words = array.array("q")
+        self._held.append(words)
+        for field in fields:
+            if isinstance(field, int):
+                words.append(field)
+            elif isinstance(field, Within):
+                self._within.setdefault(field.storage, []).append((words, len(words), field.offset))
+                words.append(0)
+                words.frombytes(field.rest)
+            elif isinstance(field, bytes):
+                words.frombytes(field)
+            elif isinstance(field, float):
+                words.frombytes(struct.pack("d", field))
+            elif isinstance(field, Symbol):
+                words.append(self._addresses[field])
+            elif isinstance(field, PointerTo):
+                words.append(self.place(field.fields))
+            else:
+                words.append(self._shared if isinstance(field, Shared) else field)
+        return words.buffer_info()[0]
 
-    def _encode(self, field: Field) -> bytes:
-        if isinstance(field, bytes):
-            return field
-        if isinstance(field, float):
-            return struct.pack("d", field)
-        if isinstance(field, Symbol):
-            field = self._addresses[field]
-        elif isinstance(field, PointerTo):
-            field = self.place(field.fields)
-        elif isinstance(field, Shared):
-            field = self._shared
-        return struct.pack("q", field)
+    def move(self, regions: Mapping[Storage, Region]) -> None:
+        for storage, (buffer, start, _) in regions.items():
+            for words, index, offset in self._within.get(storage, ()):
+                words[index] = buffer.host_address + start + offset

@@ -154,14 +154,14 @@ class Generator:
         bounds = []
         for _, view, written in launch.arguments:
             if view.storage is SCRATCH:
-                buffer, start = self._scratch_for(launch.scratch_bytes), 0
+                buffer, start = self.scratch_for(launch.scratch_bytes), 0
             else:
                 buffer, start, _ = partition.regions[view.storage]
             low, high = view.span
             bounds.append(Bound(buffer, start + view.offset, start + low, start + high, written))
         return bounds
 
-    def _scratch_for(self, nbytes: int) -> Buffer:
+    def scratch_for(self, nbytes: int) -> Buffer:
         # A device is one queue, so all nodes can share it. It goes with the last executable that uses it.
         buffer = self._scratch()
         if buffer is None or buffer.nbytes < nbytes:

@@ -12,6 +12,7 @@ from crosstie.core.graph import expr, views
 from crosstie.core.graph.dtypes import DType, boolean, f32, i32, promote
 from crosstie.core.tracing.constants import as_tensor
 from crosstie.core.tracing.emit import emit_map
+from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 
 _WRAPPING = expr.BITWISE | {"add", "sub", "mul", "shl"}
@@ -49,6 +50,8 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
     args = []
     for place, value in enumerate(values):
         wanted = boolean if op == "where" and place == 0 else dtype.compute
+        if isinstance(value, Scalar):
+            value = value.tensor(f32)
         if isinstance(value, Tensor):
             args.append(expr.cast(expr.arg(len(tensors), value.dtype), wanted))
             tensors.append(value)

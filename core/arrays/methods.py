@@ -14,9 +14,10 @@ from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import View, expr, views
 from crosstie.core.graph.dtypes import dtype_of
 from crosstie.core.graph.primitives import Copy
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit_map
-from crosstie.core.tracing.tensor import Operand, Tensor, runtime
-from crosstie.core.tracing.trace import current_trace, tracing
+from crosstie.core.tracing.tensor import Operand, Tensor
+from crosstie.core.tracing.trace import current_trace
 
 
 def _forward(op: str) -> Callable[[Tensor, Any], Tensor]:
@@ -70,10 +71,9 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
     return indexing.read(self, parts) if parts else Tensor(views.indexed(self.view, key))
 
 
+@eager
 def _setitem(self: Tensor, key: Any, value: Operand) -> None:
-    if not tracing():
-        runtime().assign(self, key, value)
-    elif parts := indexing.with_arrays(key):
+    if parts := indexing.with_arrays(key):
         indexing.write(self, parts, value)
     else:
         write(self[key], value)

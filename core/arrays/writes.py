@@ -10,10 +10,11 @@ import numpy as np
 from crosstie.core.arrays.elementwise import elementwise, is_number
 from crosstie.core.errors import require
 from crosstie.core.graph import Role, Shape, expr, views
-from crosstie.core.graph.dtypes import boolean, i32
+from crosstie.core.graph.dtypes import boolean, f32, i32
 from crosstie.core.graph.primitives import Copy, Gather, Map, Scatter
 from crosstie.core.tracing.constants import as_tensor, constant, host_array
 from crosstie.core.tracing.emit import emit
+from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 from crosstie.core.tracing.trace import current_trace
 
@@ -75,6 +76,8 @@ def scatter(target: Tensor, ids: Operand, values: Operand) -> None:
 def write(target: Tensor, value: Operand) -> None:
     """target[...] = value."""
     _check_writable(target)
+    if isinstance(value, Scalar) and target.dtype.floating:
+        value = value.tensor(f32)
     if not isinstance(value, Tensor) and is_number(value):
         number: Any = value
         if target.dtype.compute is i32:

@@ -9,10 +9,12 @@ After `DeviceLost` every call raises it again, and dropping buffers stays safe.
 
 from __future__ import annotations
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -53,6 +55,11 @@ class Buffer:
         self.host = host
         """The same bytes, where the host can address them. They are current once the queue is idle."""
 
+    @cached_property
+    def host_address(self) -> int:
+        assert self.host is not None
+        return int(self.host.ctypes.data)
+
 
 class Region(NamedTuple):
     buffer: Buffer
@@ -74,7 +81,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Partition:
-    """Nodes that one device runs in order, bound to memory that stays put for the life of the executable.
+    """Nodes that one device runs in order, bound to memory that stays put unless `Executable.rebind` moves it.
 
     Temporaries that are not live together may share bytes. Those in `live_in` and `live_out` share none with any other.
     """
@@ -103,6 +110,14 @@ class Executable(ABC):
     def launch(self) -> None:
         """Queue one run. It may be queued again before that run has finished."""
 
+    def rebind(self, regions: Mapping[Storage, Region]) -> bool:
+        """Make later launches find these storages in other regions of the same sizes. False: it cannot, ever.
+
+        Launches that are already queued keep the old regions. It lets go of the old buffers and does not hold the new
+        ones, since every launch follows a call that names them again. It ignores storages that it does not use.
+        """
+        return False
+
     def profile(self) -> Sequence[float] | None:
         """Run once in place of `launch`, block, and give the seconds that each node took. None: nothing was run."""
         return None
@@ -117,6 +132,8 @@ class Device(ABC):
     compiles_graphs: ClassVar[bool] = False
     synchronous: ClassVar[bool] = False
     """It computes in the host's memory, and every call finishes its work before it returns."""
+    survives_fork: ClassVar[bool] = True
+    """A forked child can go on using it. Most drivers have threads or handles that the child does not get."""
     dlpack_device: tuple[int, int] | None = None
     """The DLPack type and id of its memory, if it implements `address` and `adopt`. Host memory needs none of them."""
     stream: int | None = None
@@ -124,6 +141,7 @@ class Device(ABC):
 
     def __init__(self, backend: str, index: int, info: DeviceInfo) -> None:
         self.backend, self.index, self.info = backend, index, info
+        self.opened_by = os.getpid()
 
     @property
     def name(self) -> str:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from crosstie.core.graph.dtypes import DType, u8
 
 if TYPE_CHECKING:
-    from crosstie.core.contract.device import Buffer, Device
+    from crosstie.core.contract.device import Device
     from crosstie.core.tracing.tensor import Tensor
 
 Shape = tuple[int, ...]
@@ -27,7 +27,7 @@ Bytes = NDArray[np.uint8]
 PLAIN = "plain"
 """The layout of a constant whose bytes are as its file holds them."""
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 class Role(Enum):
@@ -37,7 +37,7 @@ class Role(Enum):
     TEMPORARY = "temporary"  # lives for one call
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Constant:
     """Fixed data. `load` gives the raw array, in `dtype.stored_as`, and may read or convert it afresh each time."""
 
@@ -52,7 +52,7 @@ class Constant:
 
 @dataclass(eq=False, repr=False)
 class Storage:
-    """A run of bytes, told apart from others by identity."""
+    """A run of bytes, told apart from others by identity. It describes memory, and only the runtime holds any."""
 
     nbytes: int
     role: Role = Role.TEMPORARY
@@ -61,17 +61,11 @@ class Storage:
     layout: str = PLAIN
     home: Device | None = None
     """Where state lives."""
-    buffers: dict[Device, Buffer] = field(default_factory=dict)
-    """The memory of state or of a prepared constant. It lasts as long as the storage."""
-    packed: dict[str, Storage] = field(default_factory=dict)
-    """The same constant in devices' own layouts."""
     streamed: bool = False
     """A constant that stays on the host, and is sent to the device in every step."""
-    host_copies: dict[Device, Bytes] = field(default_factory=dict)
-    """A streamed constant, as each device prepared it."""
-    damage: str = ""
-    """Why state can no longer be trusted, after a step that failed part-way."""
-    serial: int = field(default_factory=_serials.__next__)
+    serial: int = field(default_factory=next_serial)
+    resident: ClassVar[bool] = False
+    """Whether it is the runtime's `Allocation`: an array on a device, and no value of a trace."""
 
     def __repr__(self) -> str:
         return self.name or f"{self.role.value[0]}{self.serial}"

@@ -1,11 +1,28 @@
 """What arrays do outside a trace."""
 
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from crosstie.core.errors import require
-from crosstie.core.jit.options import jit
+from crosstie.core.contract.device import Device
+from crosstie.core.errors import TraceError
+from crosstie.core.graph import Graph, Node, expr, views
+from crosstie.core.graph.primitives import Map
+from crosstie.core.jit import signatures
+from crosstie.core.jit.dispatch import Dispatcher
+from crosstie.core.jit.settings import settings_for
+from crosstie.core.jit.variants import Tracing
+from crosstie.core.planning.plan import Plan, make_plan
+from crosstie.core.registry import find_device
 from crosstie.core.runtime import arrays, dlpack
-from crosstie.core.tracing.tensor import Operand, Tensor
+from crosstie.core.tracing.constants import constant
+from crosstie.core.tracing.tensor import Tensor
+
+MAX_VARIANTS = 256
+"""For each function and device."""
+MAX_FUNCTIONS = 512
+_COMMON_INTEGERS = range(-1, 3)
 
 
 class Eager:
@@ -15,7 +32,40 @@ class Eager:
     device_code = staticmethod(dlpack.device_code)
 
     @staticmethod
-    def assign(target: Tensor, key: Any, value: Operand) -> None:
-        """target[key] = value, outside a trace."""
-        require(target.device is not None, "only an array on a device can be written outside ct.jit")
-        jit(lambda array: array.__setitem__(key, value), target.device)(target)
+    def compute(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = signatures.flatten(args, kwargs)
+        variant, program, arguments = _dispatcher(function, device_of(leaves)).bind(leaves, structure)
+        return variant.arrays(leaves, program.call(arguments))
+
+
+def device_of(leaves: Sequence[Any]) -> Device:
+    """The one device that the arrays among these are on, or the default device if there are none."""
+    device = None
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and (home := leaf.view.storage.home) and home is not device:
+            if device:
+                raise TraceError(f'the arrays are on {device} and {home}; move one, as in x.to_device("{device}")')
+            device = home
+    return device or find_device()
+
+
+@functools.lru_cache(MAX_FUNCTIONS)
+def _dispatcher(function: Callable[..., Any], device: Device) -> Dispatcher:
+    return Dispatcher(Tracing(function, functools.partial(_plan, device), keeps_views=True), MAX_VARIANTS)
+
+
+def _plan(device: Device, graph: Graph, leaves: Sequence[Any]) -> Plan:
+    integers = {leaf for leaf in leaves if type(leaf) is int and leaf not in _COMMON_INTEGERS}
+    nodes = tuple(_with_operands_for(integers, node) for node in graph.nodes)
+    # A folded result would be held for as long as its program is.
+    return make_plan(replace(graph, nodes=nodes), replace(settings_for((device,)), evaluate=None))
+
+
+def _with_operands_for(numbers: set[int], node: Node) -> Node:
+    """These numbers leave the text of a map's kernel, so that `x + i` compiles one kernel for every `i`."""
+    if not isinstance(node.op, Map):
+        return node
+    found = [step for step in node.op.expr.steps if step.op == "const" and step.number in numbers]
+    reads = {step: expr.arg(place, step.dtype) for place, step in enumerate(found, len(node.inputs))}
+    operands = (views.broadcast(constant(step.number, step.dtype).view, node.outputs[0].shape) for step in found)
+    return replace(node, op=Map(node.op.expr.replace(reads)), inputs=(*node.inputs, *operands))

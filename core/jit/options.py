@@ -42,8 +42,9 @@ def jit(  # type: ignore[misc]
     disable: classes of work to route round, besides those that certificates disable.
     rules_off: the names of rewrite rules to leave out.
     stream_weights: where it is faster, run the host's large products on an accelerator, sending the weights each call.
-    certified: False ignores certificates and makes no check, as a test of the device itself must.
+    certified: False ignores certificates, makes no check and folds no constants, as a test of the device itself must.
     """
+    disable, rules_off = tuple(disable), tuple(rules_off)
     settings = settings_for(
         find_devices(device),
         strict=strict,
@@ -54,7 +55,18 @@ def jit(  # type: ignore[misc]
         streaming_pays=costs.streaming_pays if stream_weights else None,
         certified=certified,
     )
-    decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant)
+    again = functools.partial(
+        jit,
+        strict=strict,
+        sync=sync,
+        batch_invariant=batch_invariant,
+        check=check,
+        disable=disable,
+        rules_off=rules_off,
+        stream_weights=stream_weights,
+        certified=certified,
+    )
+    decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant, again=again)
     return decorator if function is None else decorator(function)
 
 

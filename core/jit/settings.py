@@ -1,18 +1,26 @@
 """The planner's settings, from the options of `ct.jit`, the plugins' rules and the certificates."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
+
+from numpy.typing import NDArray
 
 from crosstie.core.contract.capabilities import Disabled
 from crosstie.core.contract.certificates import disabled_on
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError
 from crosstie.core.fusion.shared import SHARED_RULES
-from crosstie.core.graph import Node
+from crosstie.core.graph import Graph, Node
 from crosstie.core.planning.placement import StreamingPays
-from crosstie.core.planning.plan import Settings
+from crosstie.core.planning.plan import Settings, make_plan
+from crosstie.core.planning.simplify import FOLD_CONSTANTS, MERGE_COMMON
 from crosstie.core.registry import registry, stand_ins
+from crosstie.core.runtime.executor import Arguments, Program
+from crosstie.core.runtime.queues import holding, queue_of
+from crosstie.core.runtime.residency import is_prepared
 
 
 def settings_for(
@@ -29,6 +37,7 @@ def settings_for(
     by_hand, off = tuple(disable), frozenset(rules_off)
     rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
     known = {rule.name for rule in (*rules, *(rule for each in devices for rule in each.rules))}
+    known |= {FOLD_CONSTANTS, MERGE_COMMON}
     if off - known:
         raise PlanError(f"there is no rule {min(off - known)!r}; the rules are {', '.join(sorted(known))}")
     if sync not in ("async", "blocking"):
@@ -42,9 +51,10 @@ def settings_for(
         return (by_hand if device in devices else ()) + (disabled_on(device) if certified else ())
 
     def check_first_use(device: Device, nodes: Sequence[Node]) -> None:
+        holding([queue_of(device)], lambda: None)  # Refuses a device that did not survive a fork.
         registry().manager.hook.crosstie_check(device=device, nodes=nodes)
 
-    return Settings(
+    settings = Settings(
         devices,
         stand_ins=None if strict else others,
         rules=rules,
@@ -53,4 +63,11 @@ def settings_for(
         blocking=sync == "blocking",
         streaming_pays=streaming_pays,
         check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
+        prepared=is_prepared,
     )
+    return replace(settings, simplify=True, evaluate=functools.partial(_evaluate, settings) if certified else None)
+
+
+def _evaluate(settings: Settings, node: Node) -> Sequence[NDArray[Any]]:
+    plan = make_plan(Graph((node,), (), node.outputs), settings)
+    return Program(plan, {}).submit(Arguments())()

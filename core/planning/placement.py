@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Graph, Node, Storage, View
+from crosstie.core.graph.loops import Loop
 from crosstie.core.ops import Embed, ExpertLinear, Linear
 
 MIN_STREAMED_BYTES = 2**16
@@ -19,7 +20,7 @@ def place(graph: Graph, devices: Sequence[Device]) -> Graph:
     where: dict[Storage, Device] = {}
     nodes = []
     for node in graph.nodes:
-        by_pull = [*node.outputs, *sorted(node.inputs, key=lambda view: -view.nbytes)] if devices[1:] else []
+        by_pull = [*node.outputs, *sorted(node.inputs, key=lambda view: -view.nbytes)] if len(devices) > 1 else []
         homes = (view.storage.home or where.get(view.storage) for view in by_pull)
         device = node.device or next((home for home in homes if home in devices), None) or devices[0]
         where.update((view.storage, device) for view in node.outputs)
@@ -27,13 +28,11 @@ def place(graph: Graph, devices: Sequence[Device]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _streamed(view: View) -> View:
+def _streamed(view: View, twins: dict[Storage, Storage]) -> View:
     storage = view.storage
     if not view.whole_constant or storage.nbytes < MIN_STREAMED_BYTES:
         return view
-    if "streamed" not in storage.packed:
-        storage.packed["streamed"] = replace(storage, streamed=True, buffers={}, packed={}, host_copies={})
-    return view._replace(storage=storage.packed["streamed"])
+    return view._replace(storage=twins.setdefault(storage, replace(storage, streamed=True)))
 
 
 def _is_product(node: Node) -> bool:
@@ -45,6 +44,7 @@ def stream_weights(graph: Graph, devices: Sequence[Device], pays: StreamingPays)
 
     Work on state stays with its state, and a look-up stays with its table.
     """
+    twins: dict[Storage, Storage] = {}
     target = next((each for each in devices if not each.synchronous and not each.info.software), None)
     for host in (each for each in devices if each.synchronous and target):
         assert target is not None
@@ -54,10 +54,11 @@ def stream_weights(graph: Graph, devices: Sequence[Device], pays: StreamingPays)
             continue
         nodes = []
         for node in graph.nodes:
-            stays = isinstance(node.op, Embed) or any(view.storage.home is host for view in node.views)
+            stays = isinstance(node.op, Embed | Loop) or any(view.storage.home is host for view in node.views)
             if node.device is host and not stays:
-                inputs = (node.inputs[0], _streamed(node.inputs[1])) + node.inputs[2:] if node in products else None
-                node = replace(node, device=target, inputs=inputs or node.inputs)
+                if _is_product(node):
+                    node = replace(node, inputs=(node.inputs[0], _streamed(node.inputs[1], twins), *node.inputs[2:]))
+                node = replace(node, device=target)
             nodes.append(node)
         graph = replace(graph, nodes=tuple(nodes))
     return graph

@@ -1,22 +1,27 @@
 """The plan of a step, and the stages that make it."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from crosstie.core.contract.capabilities import Disabled
 from crosstie.core.contract.device import Device
 from crosstie.core.contract.rules import Rule
 from crosstie.core.errors import PlanError
-from crosstie.core.graph import Graph, Node
+from crosstie.core.graph import Graph, Node, Role, Storage
+from crosstie.core.graph.folding import Evaluate
 from crosstie.core.planning import report
+from crosstie.core.planning.loops import PlannedLoop, plan_loops
 from crosstie.core.planning.memory import Layout, lay_out
 from crosstie.core.planning.placement import StreamingPays, place, stream_weights
 from crosstie.core.planning.races import find_lost_values, find_races
-from crosstie.core.planning.rewrite import Declined, drop_unused, rewrite
+from crosstie.core.planning.rewrite import Declined, rewrite
 from crosstie.core.planning.routing import Fallback, pack_constants, route
 from crosstie.core.planning.schedule import cut, lifetimes, order
+from crosstie.core.planning.simplify import FOLD_CONSTANTS, MERGE_COMMON, drop_unused, fold_constants, merge_common
 from crosstie.core.planning.steps import Schedule, Split
 from crosstie.core.planning.support import Links, Support
 from crosstie.core.planning.waits import add_waits
@@ -34,6 +39,11 @@ class Settings:
     streaming_pays: StreamingPays | None = None
     check: Callable[[Device, Sequence[Node]], object] | None = None
     """Tests what the nodes need of a device, which may add to what is disabled."""
+    prepared: Callable[[Device, Storage], bool] = field(default=lambda device, storage: False)
+    """Whether a device already holds a constant."""
+    simplify: bool = False
+    evaluate: Evaluate | None = None
+    """Computes folded constants. With None, none are folded."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,10 +59,31 @@ class Plan:
     memory: Mapping[Device, Layout]
     fallbacks: tuple[Fallback, ...]
     declined: tuple[Declined, ...]
+    prepared: Callable[[Device, Storage], bool] = field(default=lambda device, storage: False)
 
     @property
     def splits(self) -> list[Split]:
         return [step for step in self.to_host.issue if isinstance(step, Split)]
+
+    @cached_property
+    def loops(self) -> "list[Plan]":
+        """The plans of the bodies of its loops."""
+        return [split.nodes[0].op.plan for split in self.splits if isinstance(split.nodes[0].op, PlannedLoop)]
+
+    @cached_property
+    def state_read(self) -> frozenset[Storage]:
+        return frozenset(each for split in self.splits for each in split.live_in if each.role is Role.STATE)
+
+    @cached_property
+    def state_written(self) -> frozenset[Storage]:
+        return frozenset(each for split in self.splits for each in split.live_out if each.role is Role.STATE)
+
+    @cached_property
+    def devices(self) -> frozenset[Device]:
+        """All that a step calls."""
+        homes = (each.home for each in self.state_read | self.state_written if each.home)
+        in_loops = (device for body in self.loops for device in body.devices)
+        return frozenset((*self.output_devices, *(split.device for split in self.splits), *homes, *in_loops))
 
     def summary(self) -> dict[str, Any]:
         """The counts of splits, launches, copies and host waits, the fallbacks and the memory, ready for JSON."""
@@ -64,7 +95,8 @@ class Plan:
 
     def __repr__(self) -> str:
         notes = [f"{count} x {note}" for note, count in Counter(self.fallbacks + self.declined).items()]
-        return "\n".join(map(str, (*self.to_host.issue, *self.to_host.finish, *notes)))
+        bodies = [textwrap.indent(f"Each turn of loop {n}:\n{body}", "  ") for n, body in enumerate(self.loops, 1)]
+        return "\n".join(map(str, (*self.to_host.issue, *self.to_host.finish, *bodies, *notes)))
 
 
 def _select_kernels(graph: Graph, settings: Settings) -> tuple[Graph, tuple[Fallback, ...], tuple[Declined, ...]]:
@@ -77,16 +109,30 @@ def _select_kernels(graph: Graph, settings: Settings) -> tuple[Graph, tuple[Fall
             routed, declined = rewrite(drop_unused(routed), settings.rules, settings.rules_off, support)
         if settings.check is None:
             return routed, fallbacks, declined
-        used = dict.fromkeys(node.device for node in routed.nodes if node.device)
+        kernels = [node for node in routed.nodes if not isinstance(node.op, PlannedLoop)]
+        used = dict.fromkeys(node.device for node in kernels if node.device)
         for device in used:
-            settings.check(device, [node for node in routed.nodes if node.device is device])
+            settings.check(device, [node for node in kernels if node.device is device])
         # The way round a failure that the check found has features of its own to check.
         if all(set(settings.disabled(device)) <= set(support.disabled(device)) for device in used):
             return routed, fallbacks, declined
 
 
+def _simplified(graph: Graph, settings: Settings) -> Graph:
+    if settings.simplify and MERGE_COMMON not in settings.rules_off:
+        graph = merge_common(graph)
+    if settings.simplify and settings.evaluate and FOLD_CONSTANTS not in settings.rules_off:
+        graph = fold_constants(graph, settings.evaluate)
+    return drop_unused(graph)
+
+
+def _led_by(device: Device, settings: Settings) -> Settings:
+    return replace(settings, devices=(device, *(each for each in settings.devices if each is not device)))
+
+
 def make_plan(graph: Graph, settings: Settings) -> Plan:
-    graph = place(drop_unused(graph), settings.devices)
+    graph = place(_simplified(graph, settings), settings.devices)
+    graph = plan_loops(graph, lambda body, device: make_plan(body, _led_by(device, settings)))
     if settings.streaming_pays:
         graph = stream_weights(graph, settings.devices, settings.streaming_pays)
     graph, fallbacks, declined = _select_kernels(graph, settings)
@@ -101,4 +147,7 @@ def make_plan(graph: Graph, settings: Settings) -> Plan:
         raise PlanError(f"the race checker refused the plan, which is a fault in crosstie's planner: {faults[0]}")
     makers = {storage: split.device for split in splits for storage in split.live_out}
     output_devices = tuple(makers.get(view.storage, settings.devices[0]) for view in graph.outputs)
-    return Plan(graph, to_host, on_devices, output_devices, memory, fallbacks, declined)
+    fallbacks += tuple(
+        each for node in graph.nodes if isinstance(node.op, PlannedLoop) for each in node.op.plan.fallbacks
+    )
+    return Plan(graph, to_host, on_devices, output_devices, memory, fallbacks, declined, settings.prepared)

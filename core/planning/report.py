@@ -59,7 +59,7 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
         weights = [each for each in storages if each.role is Role.CONSTANT and not each.streamed]
         working = sum(plan.memory[device].arenas) if device in plan.memory else 0
         working += sum(step.storage.nbytes for step in windows if step.device is device)
-        to_allocate = working + sum(each.nbytes for each in weights if device not in each.buffers)
+        to_allocate = working + sum(each.nbytes for each in weights if not plan.prepared(device, each))
         found[device.name] = {
             "weights": sum(each.nbytes for each in weights),
             "state": sum(each.nbytes for each in storages if each.role is Role.STATE),

@@ -19,15 +19,6 @@ class Declined:
     reason: str
 
 
-def drop_unused(graph: Graph) -> Graph:
-    needed, kept = {view.storage for view in graph.outputs}, []
-    for node in reversed(graph.nodes):
-        if any(view.storage in needed or view.storage.role is Role.STATE for view in node.outputs):
-            kept.append(node)
-            needed.update(view.storage for view in node.inputs)
-    return replace(graph, nodes=tuple(reversed(kept)))
-
-
 class _Draft:
     """A graph being edited. Each node has a rank, and a replacement takes ranks between those of its neighbours."""
 

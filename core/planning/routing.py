@@ -9,9 +9,10 @@ from crosstie.core.arrays.writes import gather, scatter, write
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError, TraceError
-from crosstie.core.graph import Graph, Node, Role, View
+from crosstie.core.graph import Graph, Node, Role, Storage, View
 from crosstie.core.graph.dtypes import bf16, f16, f32
 from crosstie.core.graph.expansions import expanded
+from crosstie.core.graph.loops import Loop
 from crosstie.core.graph.primitives import Copy, Fused, Map, Matmul
 from crosstie.core.planning.emulation import in_basic_types, in_float_products
 from crosstie.core.planning.support import Support
@@ -170,7 +171,7 @@ def route(
     fallbacks: list[Fallback] = []
     for node in graph.nodes:
         assert node.device is not None
-        lowered = _lower(node, node.device, support)
+        lowered = ([node], []) if isinstance(node.op, Loop) else _lower(node, node.device, support)
         parts, notes = next(elsewhere(node, node.device, lowered.reason)) if isinstance(lowered, Refusal) else lowered
         nodes += parts
         fallbacks += notes
@@ -179,6 +180,7 @@ def route(
 
 def pack_constants(graph: Graph) -> Graph:
     """Point each node at its constants in the layout that its kernel reads."""
+    in_layout: dict[tuple[Storage, str], Storage] = {}
 
     def packed(node: Node, index: int, view: View) -> View:
         storage = view.storage
@@ -187,11 +189,13 @@ def pack_constants(graph: Graph) -> Graph:
         layout = node.device.layout(node, index)
         if layout == storage.layout:
             return view
-        if layout not in storage.packed:
-            storage.packed[layout] = replace(storage, layout=layout, buffers={}, packed={}, host_copies={})
-        return view._replace(storage=storage.packed[layout])
+        if (storage, layout) not in in_layout:
+            in_layout[storage, layout] = replace(storage, layout=layout)
+        return view._replace(storage=in_layout[storage, layout])
 
     def repointed(node: Node) -> Node:
+        if isinstance(node.op, Loop):
+            return node
         inputs = tuple(packed(node, index, view) for index, view in enumerate(node.inputs))
         if inputs == node.inputs:
             return node

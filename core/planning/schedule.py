@@ -7,6 +7,7 @@ from typing import Any
 
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Graph, Node, Role, Storage
+from crosstie.core.graph.loops import Loop
 from crosstie.core.planning.steps import Collect, Download, PeerCopy, Split, Stage, Staging, Step, StreamIn, Upload
 from crosstie.core.planning.support import Links
 
@@ -16,14 +17,15 @@ MAX_STREAMED_BYTES = 2**28
 
 
 def _runs(nodes: Iterable[Node], links: Links) -> Iterator[tuple[Device, tuple[Node, ...]]]:
-    """Runs of nodes on one device, cut where their streamed weights would need too much room."""
+    """Runs of nodes on one device, cut where their streamed weights would need too much room. A loop is alone."""
     for device, group in itertools.groupby(nodes, lambda node: node.device):
         assert device is not None
         run: list[Node] = []
         held, replays = 0, links.replays(device)
         for node in group:
             nbytes = sum(view.storage.nbytes for view in node.inputs if view.storage.streamed)
-            if (held and nbytes and held + nbytes > MAX_STREAMED_BYTES) or (run and not replays):
+            apart = run and (not replays or isinstance(node.op, Loop) or isinstance(run[-1].op, Loop))
+            if apart or (held and nbytes and held + nbytes > MAX_STREAMED_BYTES):
                 yield device, tuple(run)
                 run, held = [], 0
             run.append(node)

@@ -53,7 +53,7 @@ class Upload:
     blocking: bool
 
     def __repr__(self) -> str:
-        return f"{self.device} uploads {self.source}" + ", blocking" * self.blocking
+        return f"{self.device} uploads {self.source}" + (", blocking" if self.blocking else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Download:
     blocking: bool
 
     def __repr__(self) -> str:
-        return f"{self.device} downloads {self.target}" + ", blocking" * self.blocking
+        return f"{self.device} downloads {self.target}" + (", blocking" if self.blocking else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class StreamIn:
     blocking: bool
 
     def __repr__(self) -> str:
-        return f"{self.device} streams in {self.storage}" + ", blocking" * self.blocking
+        return f"{self.device} streams in {self.storage}" + (", blocking" if self.blocking else "")
 
 
 @dataclass(frozen=True, eq=False)

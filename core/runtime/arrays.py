@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 
 from crosstie.core.arrays import functions
 from crosstie.core.contract.device import Device, Region
-from crosstie.core.errors import DeviceError, OutOfMemory, require
-from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
+from crosstie.core.errors import require
+from crosstie.core.graph import Bytes, Shape, View, dense_nbytes
 from crosstie.core.graph.dtypes import DType, dtype_of, f32, from_stored
 from crosstie.core.registry import find_device
-from crosstie.core.runtime.queues import calling
+from crosstie.core.runtime.pools import allocate_buffer
+from crosstie.core.runtime.queues import calling, holding, queue_of
+from crosstie.core.runtime.residency import Allocation
+from crosstie.core.runtime.residency import region_of as region_of
 from crosstie.core.tracing.constants import as_tensor, constant, host_array
 from crosstie.core.tracing.tensor import Operand, Tensor
 from crosstie.core.tracing.trace import tracing
@@ -21,19 +24,9 @@ _FILL_BYTES = 2**24
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
-    nbytes, limit = dense_nbytes(shape, dtype), device.capabilities.max_allocation
-    if nbytes > limit:
-        raise OutOfMemory(f"{device} cannot allocate {nbytes:,} bytes at once: its limit is {limit:,}")
-    with calling(device):
-        storage = Storage(nbytes, Role.STATE, home=device, buffers={device: device.allocate(max(nbytes, 1))})
-    return Tensor(View.dense(storage, shape, dtype))
-
-
-def region_of(storage: Storage) -> Region:
-    if storage.damage:
-        raise DeviceError(f"this array can no longer be used: {storage.damage}")
-    assert storage.home is not None
-    return Region(storage.buffers[storage.home], 0, storage.nbytes)
+    nbytes = dense_nbytes(shape, dtype)
+    buffer = holding([queue_of(device)], allocate_buffer, device, nbytes)
+    return Tensor(View.dense(Allocation(device, Region(buffer, 0, nbytes)), shape, dtype))
 
 
 def flat_bytes(array: NDArray[Any]) -> Bytes:
@@ -136,7 +129,7 @@ def read(tensor: Tensor) -> NDArray[Any]:
     require(not view.dtype.quantised, f"numpy has no {view.dtype}; use ct.dequantize inside ct.jit")
     if storage.constant:
         return np.array(from_stored(view.numpy(storage.constant.bytes().reshape(-1)), view.dtype))
-    require(storage.role is Role.STATE and bool(storage.buffers), "a traced value has no contents yet; return it")
+    require(storage.resident, "a traced value has no contents yet; return it")
     assert storage.home is not None
     start, end = view.span
     memory = np.empty(end - start, np.uint8)

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.core.contract.device import Buffer, Device
+from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import DeviceUnavailable, TraceError, require
-from crosstie.core.graph import Role, Storage, View, dense_strides
+from crosstie.core.graph import Storage, View, dense_strides
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.registry import devices, find_device, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
 from crosstie.core.runtime.queues import calling
+from crosstie.core.runtime.residency import Allocation
 from crosstie.core.tracing.tensor import Tensor
 
 _HOST = 1
@@ -59,7 +60,7 @@ class _Memory:
 def _address(tensor: Tensor) -> tuple[int, int, int] | None:
     """The DLPack device and the address of the array's storage, if another library can reach it."""
     storage = tensor.view.storage
-    if storage.home is None or not storage.buffers or not tensor.size:
+    if storage.home is None or not storage.resident or not tensor.size:
         return None
     home, buffer = storage.home, region_of(storage).buffer
     if home.synchronous and buffer.host is not None:
@@ -139,5 +140,6 @@ def from_dlpack(array: Any, *, device: str | Device | None = None) -> Tensor:
     else:
         start -= start % home.capabilities.alignment
         buffer = home.adopt(start, end - start, capsule)
-    storage = Storage(end - start, Role.STATE, home=home, buffers={home: buffer})
+    storage = Allocation(home, Region(buffer, 0, end - start))
+    storage.borrowed = True
     return Tensor(View(storage, dtype, shape, strides, first - start))

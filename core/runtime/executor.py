@@ -1,7 +1,8 @@
 """Runs a plan: binds it to memory, compiles its splits once, and replays them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,153 +10,237 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
-from crosstie.core.errors import DeviceError
-from crosstie.core.graph import Bytes, Role, Storage
+from crosstie.core.graph import Bytes, Storage
 from crosstie.core.graph.dtypes import from_stored
+from crosstie.core.planning.loops import PlannedLoop
+from crosstie.core.planning.memory import lay_out
 from crosstie.core.planning.plan import Plan
-from crosstie.core.planning.steps import (
-    Collect,
-    Download,
-    PeerCopy,
-    Record,
-    Schedule,
-    Split,
-    Stage,
-    Staging,
-    Step,
-    StreamIn,
-    Upload,
-    Wait,
-)
-from crosstie.core.runtime import timeline
-from crosstie.core.runtime.arrays import allocate, flat_bytes, region_of
-from crosstie.core.runtime.queues import Fence, Writes, queue_of
-from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.planning.steps import Split, StreamIn
+from crosstie.core.runtime.frames import Frame, Outcome
+from crosstie.core.runtime.pools import making_room, pool_of
+from crosstie.core.runtime.queues import Writes, holding, queue_of, spoil
+from crosstie.core.runtime.residency import Allocation, host_copies_of, prepared, region_of
 
-SLOTS = 4
+MAX_FRAMES = 4
 """How many steps of one program can be in flight before the host waits for the oldest."""
-_SLOT_ALIGNMENT = 64
 
-Inputs = Mapping[Storage, NDArray[Any]]
+
+class Arguments:
+    """What one call is given."""
+
+    __slots__ = ("arrays", "inputs", "regions")
+
+    def __init__(self) -> None:
+        self.arrays: list[Allocation] = []
+        self.regions: list[Region] = []
+        """The part of each array that the call may touch."""
+        self.inputs: dict[Storage, NDArray[Any]] = {}
 
 
 class Program:
-    """`bound` gives the arrays that were passed as arguments, for the storages that stood in for them."""
+    """`bound` gives, in order, the storages that stand for array arguments, and where each is for now.
 
-    def __init__(self, plan: Plan, bound: Mapping[Storage, Storage]) -> None:
-        self.plan = plan
-        self._bound = {stand_in: region_of(storage).buffer for stand_in, storage in bound.items()}
-        touched = {each for split in plan.splits for each in split.live_in | split.live_out if each.role is Role.STATE}
-        self._captured = [storage for storage in touched if storage not in bound]
-        written = {storage for split in plan.splits for storage in split.live_out if storage.role is Role.STATE}
-        self._writes = Writes([bound.get(storage, storage) for storage in written]) if written else None
-        devices = {*plan.output_devices, *(split.device for split in plan.splits), *(each.home for each in touched)}
-        self._queues = sorted((queue_of(device) for device in devices if device), key=lambda queue: queue.serial)
-        self._frames: dict[bool, list[_Frame]] = {True: [], False: []}
-        with self:
-            self._windows: dict[int, Buffer] = {}
-            self._arenas = {device: [*map(device.allocate, layout.arenas)] for device, layout in plan.memory.items()}
-            streamed: dict[Storage, Region] = {}
-            self.executables: dict[Split, Executable] = {}
-            for step in plan.to_host.issue:
-                if isinstance(step, StreamIn):
-                    streamed[step.storage] = self.window(step)
-                elif isinstance(step, Split):
-                    partition = self._partition(step, streamed)
-                    compiled = _Afresh(step.device, partition) if step.afresh else step.device.compile(partition)
-                    self.executables[step] = compiled
+    One that is None gets a slot: memory of the program's own, which each call copies the array into, and back out of if
+    it is written. The others stay where they are, unless the program `rebinds`, and then it needs no slots either.
+    """
 
-    def __enter__(self) -> None:
-        for queue in self._queues:
-            queue.lock.acquire()
+    def __init__(self, plan: Plan, bound: Mapping[Storage, Region | None], taken: Collection[Buffer] = ()) -> None:
+        self.plan, self._parameters = plan, list(bound)
+        self._note_uses(bound)
+        self._pools = {device: pool_of(device) for device in plan.devices}
+        self._queues = sorted(map(queue_of, plan.devices), key=lambda queue: queue.serial)
+        self._late_queues = [queue_of(device) for device in plan.devices if not device.synchronous]
+        self._frames: dict[bool, list[Frame]] = {True: [], False: []}
+        self._windows: dict[int, Buffer] = {}
+        self._taken = list(taken)
+        self._arenas = {device: self._take(device, layout.arenas) for device, layout in plan.memory.items()}
+        self._bound = {storage: region for storage, region in bound.items() if region}
+        self._make_slots([storage for storage, region in bound.items() if not region])
+        pairs = zip(plan.graph.outputs, plan.output_devices, strict=True)
+        self._results = [(self._pools[device], view.storage) for view, device in pairs]
+        self._made_in = {
+            view.storage: self.region(device, view.storage)
+            for view, device in zip(plan.graph.outputs, plan.output_devices, strict=True)
+            if view.size
+        }
+        self.executables = self._compile()
+        self._movable = holding(self._queues, self._movable_executable)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for queue in self._queues:
-            if error:
-                queue.fail(error)
-            queue.lock.release()
+    @property
+    def rebinds(self) -> bool:
+        return self._movable is not None
+
+    def _note_uses(self, bound: Collection[Storage]) -> None:
+        read, written = self.plan.state_read, self.plan.state_written
+        self._captured = [each for each in read | written if isinstance(each, Allocation) and each not in bound]
+        self._captured_writes: Writes = tuple(weakref.ref(each) for each in self._captured if each in written)
+        self._written_places = [place for place, each in enumerate(bound) if each in written]
+
+    def _take(self, device: Device, sizes: Sequence[int]) -> list[Buffer]:
+        first = len(self._taken)
+        for nbytes in sizes:
+            self._taken.append(holding([queue_of(device)], self._pools[device].arena, nbytes, self._taken))
+        return self._taken[first:]
+
+    def _make_slots(self, storages: Sequence[Storage]) -> None:
+        self._copied_in: list[tuple[int, Device, Region]] = []
+        self._copied_out: list[tuple[int, Device, Region]] = []
+        read, written = self.plan.state_read, self.plan.state_written
+        places = {storage: place for place, storage in enumerate(self._parameters)}
+        for device in self.plan.devices:
+            own = [each for each in storages if each.home is device and (each in read or each in written)]
+            layout = lay_out(dict.fromkeys(own, (0, 0)), device.capabilities)
+            arenas = self._take(device, layout.arenas)
+            for storage, slot in layout.slots.items():
+                region = self._bound[storage] = Region(arenas[slot.arena], slot.offset, storage.nbytes)
+                if storage.nbytes and storage in read:
+                    self._copied_in.append((places[storage], device, region))
+                if storage.nbytes and storage in written:
+                    self._copied_out.append((places[storage], device, region))
 
     def region(self, device: Device, storage: Storage) -> Region:
         if storage.constant:
-            if device not in storage.buffers:
-                storage.buffers[device] = device.prepare(storage.constant, storage.layout)
-            return Region(storage.buffers[device], 0, storage.buffers[device].nbytes)
+            return making_room(device, lambda: prepared(device, storage))
         if storage.home is device:
-            return Region(self._bound[storage], 0, storage.nbytes) if storage in self._bound else region_of(storage)
+            return self._bound.get(storage) or region_of(storage)
         slot = self.plan.memory[device].slots[storage]
         return Region(self._arenas[device][slot.arena], slot.offset, storage.nbytes)
 
-    def window(self, step: StreamIn) -> Region:
-        """Where a streamed weight goes. The host keeps the weight in the device's layout, prepared once."""
+    def window(self, step: StreamIn) -> tuple[Bytes, Region]:
+        """A streamed weight, which the host keeps in the device's layout, and where it goes."""
         device, storage = step.device, step.storage
         assert storage.constant is not None
-        if device not in storage.host_copies or step.window not in self._windows:
+        copies, place = host_copies_of(storage.constant), (device, storage.layout)
+        if place not in copies or step.window not in self._windows:
             buffer = device.prepare(storage.constant, storage.layout)
             self._windows.setdefault(step.window, buffer)
-            if device not in storage.host_copies:
+            if place not in copies:
                 kept = np.empty(buffer.nbytes, np.uint8) if step.blocking else device.pinned(buffer.nbytes)
                 device.download(Region(buffer, 0, buffer.nbytes), kept)
-                storage.host_copies[device] = kept
-        return Region(self._windows[step.window], 0, self._windows[step.window].nbytes)
+                copies[place] = kept
+        return copies[place], Region(self._windows[step.window], 0, self._windows[step.window].nbytes)
 
-    def _partition(self, split: Split, streamed: Mapping[Storage, Region]) -> Partition:
-        inside = () if split.device.compiles_graphs else (view.storage for node in split.nodes for view in node.views)
+    def _compile(self) -> dict[Split, Executable]:
+        streamed: dict[Storage, Region] = {}
+        executables: dict[Split, Executable] = {}
+        for step in self.plan.to_host.issue:
+            if isinstance(step, StreamIn):
+                streamed[step.storage] = holding([queue_of(step.device)], self.window, step)[1]
+            elif isinstance(step, Split):
+                executables[step] = self._executable(step, streamed)
+        return executables
+
+    def _executable(self, split: Split, streamed: Mapping[Storage, Region]) -> Executable:
+        device, first = split.device, split.nodes[0]
+        if isinstance(first.op, PlannedLoop):
+            regions = [self.region(device, view.storage) for view in first.inputs]
+            body = Program(first.op.plan, dict(zip(first.op.parameters, regions, strict=True)), self._taken)
+            return _Repeated(body, regions, first.op.count)
+        inside = () if device.compiles_graphs else (view.storage for node in split.nodes for view in node.views)
         storages = dict.fromkeys((*inside, *split.live_in, *split.live_out))
-        regions = {storage: streamed.get(storage) or self.region(split.device, storage) for storage in storages}
-        return Partition(split.nodes, regions, split.live_in, split.live_out)
+        located = {storage: streamed.get(storage) or self.region(device, storage) for storage in storages}
+        partition = Partition(split.nodes, located, split.live_in, split.live_out)
+        if split.afresh:
+            return _Afresh(device, partition)
+        return holding([queue_of(device)], lambda: making_room(device, lambda: device.compile(partition)))
 
-    def _issue(self, inputs: Inputs, to_host: bool) -> "_Frame":
+    def _movable_executable(self) -> Executable | None:
+        """The plan's only executable, if it rebinds. Copies between devices are tied to their regions."""
+        if len(self.executables) != 1 or len(self.plan.devices) != 1:
+            return None
+        (executable,) = self.executables.values()
+        if not executable.rebind(self._bound):
+            return None
+        self._bound, self._copied_in, self._copied_out = {}, [], []
+        return executable
+
+    def call(self, arguments: Arguments) -> list[Allocation]:
+        """Queue a step, and give the memory of its results, which stay on their devices."""
+        return holding(self._queues, self._call, arguments)
+
+    def _call(self, arguments: Arguments) -> list[Allocation]:
+        # Running out of memory must come before any state is written.
+        results: list[Allocation] = []
+        regions = {}
+        for pool, storage in self._results:
+            results.append(pool.result(storage.nbytes))
+            regions[storage] = results[-1].region
+        self._step(arguments, regions, to_host=False)
+        if not self._movable:
+            for result, (_, storage) in zip(results, self._results, strict=True):
+                if storage.nbytes:
+                    result.home.copy(self._made_in[storage], result.region)
+        return results
+
+    def submit(self, arguments: Arguments) -> Callable[[], Sequence[NDArray[Any]]]:
+        """Queue a step, and give the call that waits for its results."""
+        return functools.partial(self._collect, *holding(self._queues, self._submit, arguments))
+
+    def _submit(self, arguments: Arguments) -> tuple[Frame, Outcome]:
+        frame = self._step(arguments, dict(self._made_in), to_host=True)
+        frame.outcome = Outcome()
+        return frame, frame.outcome
+
+    def _collect(self, frame: Frame, outcome: Outcome) -> Sequence[NDArray[Any]]:
+        holding(self._queues, lambda: frame.finish() if frame.outcome is outcome else None)
+        if outcome.error:
+            raise outcome.error
+        views = self.plan.graph.outputs
+        return [from_stored(view.numpy(data), view.dtype) for view, data in zip(views, outcome.data, strict=True)]
+
+    def repeat(self, regions: Sequence[Region], count: int) -> None:
+        """Queue steps as part of another program's, which holds the locks and answers for what is written."""
+        if self._movable:
+            self._movable.rebind(dict(zip(self._parameters, regions, strict=True)))
+        for _ in range(count):
+            self._free_frame(False).issue({}, None)
+
+    def _step(self, arguments: Arguments, results: dict[Storage, Region], to_host: bool) -> Frame:
         for storage in self._captured:
             if storage.damage:
                 region_of(storage)
-        frames = self._frames[to_host]
-        frame = next((each for each in frames if each.idle), frames[0] if len(frames) == SLOTS else None)
-        if frame:
-            frame.recycle()
-            frames.remove(frame)
-        frames.append(frame := frame or _Frame(self.plan.to_host if to_host else self.plan.on_devices, self))
+        frame, regions = self._free_frame(to_host), arguments.regions
+        if self._movable:
+            results.update(zip(self._parameters, regions))  # noqa: B905 (the keyword would double its cost)
+            self._movable.rebind(results)
+        for place, device, slot in self._copied_in:
+            device.copy(regions[place], slot)
+        writes = self._captured_writes
+        for place in self._written_places:
+            writes += (weakref.ref(arguments.arrays[place]),)
         try:
-            frame.issue(self, inputs)
+            if writes:
+                self._issue_writing(frame, arguments, writes)
+            else:
+                frame.issue(arguments.inputs, None)
         except BaseException as error:
-            frames.remove(frame)
-            if self._writes:
-                self._writes.spoil(f"a step that was writing it stopped part-way ({str(error) or 'interrupted'})")
+            self._frames[to_host].remove(frame)
+            spoil(writes, f"a step that was writing it stopped part-way ({str(error) or 'interrupted'})")
             raise
         return frame
 
-    def note_writes(self) -> None:
-        if self._writes:
-            for queue in self._queues:
-                queue.unconfirmed[self._writes] = queue.marked + 1
+    def _issue_writing(self, frame: Frame, arguments: Arguments, writes: Writes) -> None:
+        def expect() -> None:
+            for queue in self._late_queues:
+                queue.expect(writes)
 
-    def call(self, inputs: Inputs) -> Sequence[Tensor]:
-        """Queue a step, and give its results as new arrays on their devices."""
-        with self:
-            pairs = list(zip(self.plan.graph.outputs, self.plan.output_devices, strict=True))
-            # Running out of memory must come before any state is written.
-            tensors = [allocate(view.shape, view.dtype, device) for view, device in pairs]
-            self._issue(inputs, to_host=False)
-            for tensor, (view, device) in zip(tensors, pairs, strict=True):
-                if view.size:
-                    device.copy(self.region(device, view.storage), region_of(tensor.view.storage))
-            return tensors
+        self._queues[0].writing = writes
+        frame.issue(arguments.inputs, expect if self._late_queues else None)
+        for place, device, slot in self._copied_out:
+            expect()
+            device.copy(slot, arguments.regions[place])
+        self._queues[0].writing = ()
 
-    def submit(self, inputs: Inputs) -> Callable[[], Sequence[NDArray[Any]]]:
-        """Queue a step, and give the call that waits for its results."""
-        with self:
-            frame = self._issue(inputs, to_host=True)
-            outcome = frame.outcome = _Outcome()
-
-        def results() -> Sequence[NDArray[Any]]:
-            with self:
-                if frame.outcome is outcome:
-                    frame.finish()
-            if outcome.error:
-                raise outcome.error
-            views = self.plan.graph.outputs
-            return [from_stored(view.numpy(data), view.dtype) for view, data in zip(views, outcome.data, strict=True)]
-
-        return results
+    def _free_frame(self, to_host: bool) -> Frame:
+        frames = self._frames[to_host]
+        if len(frames) == 1 and frames[0].idle:
+            return frames[0]
+        frame = next((each for each in frames if each.idle), frames[0] if len(frames) == MAX_FRAMES else None)
+        if frame:
+            frame.recycle()
+            frames.remove(frame)
+        frames.append(frame := frame or Frame(self.plan.to_host if to_host else self.plan.on_devices, self))
+        return frame
 
 
 @dataclass
@@ -169,124 +254,11 @@ class _Afresh(Executable):
         self.device.synchronize()
 
 
-class _Outcome:
-    data: Sequence[Bytes] = ()
-    error: DeviceError | None = None
+@dataclass
+class _Repeated(Executable):
+    body: Program
+    regions: Sequence[Region]
+    count: int
 
-
-class _Frame:
-    """One set of pinned slots and events, with the calls of a schedule bound to them."""
-
-    def __init__(self, schedule: Schedule, program: Program) -> None:
-        self._schedule = schedule
-        self._fences = {s: Fence(s.device, queue_of(s.device)) for s in schedule.issue if isinstance(s, Record)}
-        self._guards = [self._fences[step.point] for step in schedule.recycle if isinstance(step, Wait)]
-        self._memory = _pin([step.target for step in schedule.issue if isinstance(step, Stage | Download)])
-        self._inputs: dict[Storage, NDArray[Any]] = {}
-        self._calls = [self._bind(step, program) for step in schedule.issue]
-        self.outcome: _Outcome | None = None
-        """Where the results go, until they have been collected."""
-
-    def _bind(self, step: Step, program: Program) -> Callable[[], object]:
-        match step:
-            case Split():
-                return program.executables[step].launch
-            case Stage():
-                return functools.partial(_stage, step, self._memory, self._inputs)
-            case Upload(device, staging, blocking):
-                memory, region = self._memory, program.region(device, staging.storage)
-                return lambda: device.upload(memory[staging], region, blocking=blocking)
-            case Download(device, staging):
-                return functools.partial(_download, step, program.region(device, staging.storage), self._memory)
-            case PeerCopy(device, storage, source):
-                return functools.partial(device.copy, program.region(source, storage), program.region(device, storage))
-            case StreamIn(device, storage, _, blocking):
-                window = program.window(step)
-                return functools.partial(device.upload, storage.host_copies[device], window, blocking=blocking)
-            case Record():
-                return functools.partial(self._fences[step].mark, step.event)
-            case Wait(None, point):
-                return self._fences[point].wait
-        assert isinstance(step, Wait) and step.device
-        return functools.partial(_hold, step.device, self._fences[step.point])
-
-    @property
-    def idle(self) -> bool:
-        return self.outcome is None and all(fence.passed for fence in self._guards)
-
-    def issue(self, program: Program, inputs: Inputs) -> None:
-        self._inputs.update(inputs)
-        recorder = timeline.recorder()
-        for step, call in zip(self._schedule.issue, self._calls, strict=True):
-            if isinstance(step, Split):
-                program.note_writes()
-            if recorder:
-                recorder.run(step, call, program.executables[step] if isinstance(step, Split) else None)
-            else:
-                call()
-        self._inputs.clear()
-        if not self._schedule.finish:
-            self._drop_pageable()
-
-    def _drop_pageable(self) -> None:
-        for staging in [staging for staging in self._memory if not staging.pinned_by]:
-            del self._memory[staging]
-
-    def finish(self) -> None:
-        assert self.outcome is not None
-        try:
-            for step in self._schedule.finish:
-                if isinstance(step, Wait):
-                    self._fences[step.point].wait()
-                elif isinstance(step, Collect):
-                    self.outcome.data = [_own_copy(staging, self._memory) for staging in step.sources]
-        except DeviceError as error:
-            self.outcome.error, self.outcome = error, None
-            raise
-        if fault := next(filter(None, (fence.fault for fence in self._fences.values())), None):
-            self.outcome.error = DeviceError(f"the device failed while this step was queued: {fault}")
-        self.outcome = None
-        self._drop_pageable()
-
-    def recycle(self) -> None:
-        if self.outcome:
-            self.finish()
-        for fence in self._guards:
-            fence.wait()
-
-
-def _pin(stagings: Sequence[Staging]) -> dict[Staging, Bytes]:
-    memory: dict[Staging, Bytes] = {}
-    for device in dict.fromkeys(each.pinned_by for each in stagings if each.pinned_by):
-        own = [each for each in stagings if each.pinned_by is device]
-        starts = np.cumsum([0, *(-(-each.storage.nbytes // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for each in own)])
-        block = device.pinned(int(starts[-1]))
-        memory |= {each: block[start : start + each.storage.nbytes] for each, start in zip(own, starts, strict=False)}
-    return memory
-
-
-def _stage(step: Stage, memory: dict[Staging, Bytes], inputs: Inputs) -> None:
-    data = memory[step.source] if step.source else flat_bytes(inputs[step.target.storage])
-    if step.target.pinned_by:
-        memory[step.target][:] = data
-    else:
-        memory[step.target] = data
-
-
-def _download(step: Download, region: Region, memory: dict[Staging, Bytes]) -> None:
-    if not step.target.pinned_by:
-        memory[step.target] = np.empty(region.nbytes, np.uint8)
-    step.device.download(region, memory[step.target], blocking=step.blocking)
-    if step.blocking:
-        queue_of(step.device).drained()
-
-
-def _hold(device: Device, fence: Fence) -> None:
-    assert fence.event is not None
-    device.wait(fence.event)
-
-
-def _own_copy(staging: Staging, memory: Mapping[Staging, Bytes]) -> Bytes:
-    if not staging.storage.nbytes:
-        return np.empty(0, np.uint8)
-    return memory[staging].copy() if staging.pinned_by else memory[staging]
+    def launch(self) -> None:
+        self.body.repeat(self.regions, self.count)

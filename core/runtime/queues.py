@@ -1,41 +1,75 @@
 """What the host knows of each device's queue: who may call it, how far it has come, and what a failure spoils."""
 
 import itertools
-import threading
+import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from crosstie.core.contract.device import Device, Event
-from crosstie.core.errors import DeviceError, OutOfMemory
-from crosstie.core.graph import Storage
+from crosstie.core.errors import DeviceError, DeviceUnavailable, OutOfMemory
+from crosstie.core.forks import Guarded
 
+T = TypeVar("T")
+Writes = tuple["weakref.ref[Any]", ...]
+"""The allocations that a step writes."""
+
+_MAX_UNCONFIRMED = 1024
 _serials = itertools.count()
 
 
-class Writes:
-    """The state that one program writes."""
-
-    def __init__(self, storages: Sequence[Storage]) -> None:
-        self._storages = [weakref.ref(storage) for storage in storages]
-
-    def spoil(self, reason: str) -> None:
-        for storage in filter(None, (reference() for reference in self._storages)):
-            storage.damage = storage.damage or reason
+def spoil(writes: Writes, reason: str) -> None:
+    for storage in filter(None, (reference() for reference in writes)):
+        storage.damage = storage.damage or reason
 
 
-class Queue:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+@dataclass
+class _Inherited:
+    """Takes the place of the lock of a device that a forked child cannot use."""
+
+    name: str
+
+    def __enter__(self) -> None:
+        raise DeviceUnavailable(
+            f"{self.name} was opened before this process was forked, and its driver does not survive that; "
+            'start processes with multiprocessing.get_context("spawn")'
+        )
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+class Queue(Guarded):
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._name, self._survives_fork = device.name, device.survives_fork
         self.serial = next(_serials)
         """Locks are taken in this order."""
         self.marked = self.passed = 0
         """How many points have been marked, and how many of them the host knows to have passed."""
         self.unconfirmed: dict[Writes, int] = {}
         """Writes that are safely done once the point of this number has passed."""
+        self.writing: Writes = ()
+        """Those of the step that is being issued."""
         self.doubts: dict[int, tuple[int, str]] = {}
         """For each fault, by the last point that had passed: the last point marked, and the message."""
+        if not device.survives_fork and device.opened_by != os.getpid():
+            self.forked()
+
+    def forked(self) -> None:
+        super().forked()
+        spoil(self.writing, "another thread was writing it when this process was forked")
+        if not self._survives_fork:
+            self.lock = _Inherited(self._name)
+
+    def expect(self, writes: Writes) -> None:
+        """Note writes that are about to be queued."""
+        self.unconfirmed[writes] = self.marked + 1
+        if len(self.unconfirmed) % _MAX_UNCONFIRMED == 0:
+            alive = (each for each in self.unconfirmed if any(reference() for reference in each))
+            self.unconfirmed = {each: self.unconfirmed[each] for each in alive}
 
     def reach(self, point: int) -> None:
         self.passed = max(self.passed, point)
@@ -45,11 +79,11 @@ class Queue:
         self.marked += 1
         self.reach(self.marked)
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: DeviceError) -> None:
         """A fault in queued work may belong to any step that was not yet seen to finish."""
-        if isinstance(error, DeviceError) and not isinstance(error, OutOfMemory):
+        if not isinstance(error, OutOfMemory):
             for writes in self.unconfirmed:
-                writes.spoil(f"a step that was writing it failed ({error})")
+                spoil(writes, f"a step that was writing it failed ({error})")
             self.doubts[self.passed] = self.marked, str(error)
 
 
@@ -57,7 +91,19 @@ _queues: weakref.WeakKeyDictionary[Device, Queue] = weakref.WeakKeyDictionary()
 
 
 def queue_of(device: Device) -> Queue:
-    return _queues.get(device) or _queues.setdefault(device, Queue())
+    return _queues.get(device) or _queues.setdefault(device, Queue(device))
+
+
+def holding(queues: Sequence[Queue], work: Callable[..., T], *args: Any) -> T:
+    """Do work as the one thread that calls these devices. The queues are in the order of their serials."""
+    if not queues:
+        return work(*args)
+    with queues[0].lock:
+        try:
+            return work(*args) if len(queues) == 1 else holding(queues[1:], work, *args)
+        except DeviceError as error:
+            queues[0].fail(error)
+            raise
 
 
 @contextmanager

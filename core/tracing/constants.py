@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Constant, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.graph.dtypes import DType, dtype_of, narrowed, to_stored
+from crosstie.core.graph.dtypes import DType, dtype_of, f32, narrowed, to_stored
+from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 
 _SHARED_CONSTANT_BYTES = 2**16
@@ -64,4 +65,6 @@ def constant(data: ArrayLike, dtype: object = None, name: str = "") -> Tensor:
 
 
 def as_tensor(value: Operand) -> Tensor:
+    if isinstance(value, Scalar):
+        return value.tensor(f32)
     return value if isinstance(value, Tensor) else constant(value)

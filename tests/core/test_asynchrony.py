@@ -8,8 +8,8 @@ import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
-from crosstie.core import jit
 from crosstie.core.contract.capabilities import Capabilities
+from crosstie.core.jit import jitted
 from crosstie.core.planning.memory import Slot
 from crosstie.core.planning.races import find_lost_values, find_races
 from crosstie.core.planning.steps import PeerCopy, Upload, Wait
@@ -61,7 +61,7 @@ def test_the_checker_objects_when_any_one_wait_is_deleted(seeds):
 
 
 def test_the_simulation_exposes_a_plan_without_its_waits(monkeypatch):
-    make_plan = jit.make_plan
+    make_plan = jitted.make_plan
 
     def careless(graph, settings):
         plan = make_plan(graph, settings)
@@ -70,7 +70,7 @@ def test_the_simulation_exposes_a_plan_without_its_waits(monkeypatch):
 
     seeds = range(1, 40, 2)
     right = [run_steps(seed, random_devices(seed)) for seed in seeds]
-    monkeypatch.setattr(jit, "make_plan", careless)
+    monkeypatch.setattr(jitted, "make_plan", careless)
     assert sum(run_steps(seed, random_devices(seed)) != bits for seed, bits in zip(seeds, right, strict=True)) >= 5
 
 

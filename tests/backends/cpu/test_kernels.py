@@ -13,6 +13,7 @@ from crosstie.backends.cpu.processor import INSTRUCTIONS, Instructions, Processo
 from crosstie.backends.cpu.steps import address_of, round_up
 from crosstie.core.contract.device import Executable
 from crosstie.core.graph import dtypes
+from crosstie.core.runtime.residency import buffers_of
 
 # The last has AVX-512's tiles and shuffles, on any processor.
 SETS = (*INSTRUCTIONS, Instructions("sixteen_lanes", 16))
@@ -153,7 +154,7 @@ def test_weights_take_no_more_memory_than_their_file(device, rng):
         weights = weights_of(rng, dtypes.f16, *shape)
         run(lambda x, weights=weights: ct.linear(x, weights), device, normal(rng, 1, shape[1]))
         storage = weights.view.storage
-        held = [buffer.nbytes for each in (storage, *storage.packed.values()) for buffer in each.buffers.values()]
+        held = [buffer.nbytes for buffer in buffers_of(storage.constant).values()]
         assert held == [storage.nbytes]
 
 

@@ -125,7 +125,7 @@ array = ct.asarray(np.ones(8, "float32"), device=gpu)
 if emulated:
     emulated.faulted = True
 else:
-    array.view.storage.buffers[gpu].address = 256
+    array.view.storage.region.buffer.address = 256
 for call in (lambda: np.asarray(step(array)), gpu.synchronize, lambda: gpu.allocate(1)):
     try:
         call()

@@ -1,0 +1,102 @@
+"""Device memory that programs share: the arenas that they work in, and the buffers of results that were dropped.
+
+Both are safe on a device that works asynchronously, because it is one queue: the next user's work follows the last's.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from crosstie.core.contract.device import Buffer, Device, Region
+from crosstie.core.errors import OutOfMemory
+from crosstie.core.runtime.residency import Pooled
+
+MAX_SHELVES = 16
+MAX_ON_A_SHELF = 4
+MAX_POOLED_BYTES = 2**27
+_MAX_OVERSIZE = 8
+"""A program keeps its arena alive, so it takes none that is more than this many times what it needs."""
+
+T = TypeVar("T")
+
+
+class Pool:
+    """One device's. It goes with the last program that uses it. Call it with the device's lock held."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._arenas = weakref.WeakSet[Buffer]()
+        self._shelves: dict[int, deque[Region]] = {}
+
+    def arena(self, nbytes: int, taken: Collection[Buffer]) -> Buffer:
+        """Memory whose contents last for one step. It is none of `taken`."""
+        free = sorted((each for each in self._arenas if each not in taken), key=lambda each: each.nbytes)
+        for arena in free:
+            if nbytes <= arena.nbytes <= _MAX_OVERSIZE * nbytes:
+                return arena
+        # Shapes that grow a little at a time would otherwise each get an arena.
+        outgrown = max((each.nbytes for each in free if each.nbytes < nbytes), default=0)
+        roomy = min(outgrown * 3 // 2, self._device.capabilities.max_allocation)
+        try:
+            arena = self._device.allocate(max(nbytes, roomy))
+        except OutOfMemory:
+            arena = allocate_buffer(self._device, nbytes)
+        self._arenas.add(arena)
+        return arena
+
+    def result(self, nbytes: int) -> Pooled:
+        """Memory with any contents."""
+        shelf = self._shelves.get(nbytes)
+        if shelf:
+            region = shelf.pop()
+        else:
+            region = Region(allocate_buffer(self._device, nbytes), 0, nbytes)
+            region.buffer.zeroed = False
+            shelf = self._new_shelf(nbytes) if shelf is None else shelf
+        storage = Pooled(self._device, region)
+        storage.shelf = shelf
+        return storage
+
+    def _new_shelf(self, nbytes: int) -> deque[Region] | None:
+        places = min(MAX_ON_A_SHELF, MAX_POOLED_BYTES // 2 // max(nbytes, 1))
+        if not places:
+            return None
+        shelf = self._shelves[nbytes] = deque(maxlen=places)
+        while len(self._shelves) > MAX_SHELVES or self._room() > MAX_POOLED_BYTES:
+            self._shelves.pop(next(iter(self._shelves))).clear()
+        return shelf
+
+    def _room(self) -> int:
+        return sum(nbytes * (shelf.maxlen or 0) for nbytes, shelf in self._shelves.items())
+
+    def empty(self) -> bool:
+        """Free the buffers that wait for a result, and say whether there were any."""
+        held = any(self._shelves.values())
+        for shelf in self._shelves.values():
+            shelf.clear()
+        return held
+
+
+_pools = weakref.WeakValueDictionary[Device, Pool]()
+
+
+def pool_of(device: Device) -> Pool:
+    return _pools.setdefault(device, Pool(device))
+
+
+def making_room(device: Device, work: Callable[[], T]) -> T:
+    """Do work that allocates. If memory runs out while the pool holds some, free that and try again."""
+    try:
+        return work()
+    except OutOfMemory:
+        if not pool_of(device).empty():
+            raise
+    return work()
+
+
+def allocate_buffer(device: Device, nbytes: int) -> Buffer:
+    """New memory. Call it with the device's lock held."""
+    if nbytes > (limit := device.capabilities.max_allocation):
+        raise OutOfMemory(f"{device} cannot allocate {nbytes:,} bytes at once: its limit is {limit:,}")
+    return making_room(device, lambda: device.allocate(max(nbytes, 1)))
