@@ -1,8 +1,9 @@
 """The public names that a backend needs. The built-in backends, and the generator that they share, are subpackages."""
 
-from crosstie.core import ops
+from crosstie.backends import dtypes, expr, ops
+from crosstie.core import cache
 from crosstie.core.cache import cached
-from crosstie.core.contract.capabilities import Capabilities, Refusal
+from crosstie.core.contract.capabilities import FASTEST_COPY, Capabilities, Refusal, formulas_in
 from crosstie.core.contract.device import (
     CONTRACT_VERSION,
     Backend,
@@ -17,13 +18,29 @@ from crosstie.core.contract.device import (
     Region,
 )
 from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
-from crosstie.core.contract.rules import Replace, Rule, Surroundings, fuse, rule
-from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Op, Storage, View, expr
+from crosstie.core.contract.rules import Example, Proposal, Replace, Rule, Surroundings, fuse, rule
+from crosstie.core.graph import (
+    PLAIN,
+    Bytes,
+    Constant,
+    Node,
+    Op,
+    Role,
+    Shape,
+    Storage,
+    View,
+    dense_nbytes,
+    dense_strides,
+    merge_axes,
+)
 from crosstie.core.graph.dtypes import from_stored, to_stored
-from crosstie.core.graph.formats import FORMATS
+from crosstie.core.graph.formats import FORMATS, Format
+from crosstie.core.progress import progress
+from crosstie.core.tracing.emit import emit
 
 __all__ = [
     "CONTRACT_VERSION",
+    "FASTEST_COPY",
     "FORMATS",
     "PLAIN",
     "Backend",
@@ -34,26 +51,39 @@ __all__ = [
     "Device",
     "DeviceInfo",
     "Event",
+    "Example",
     "Executable",
+    "Format",
     "GraphDevice",
     "HostMemory",
     "KernelDevice",
     "Node",
     "Op",
     "Partition",
+    "Proposal",
     "Refusal",
     "Region",
     "Replace",
+    "Role",
     "Rule",
+    "Shape",
     "Storage",
     "Surroundings",
     "View",
+    "cache",
     "cached",
+    "dense_nbytes",
+    "dense_strides",
+    "dtypes",
+    "emit",
     "expr",
+    "formulas_in",
     "from_stored",
     "fuse",
     "host_memory_bytes",
+    "merge_axes",
     "ops",
+    "progress",
     "rule",
     "to_stored",
 ]

@@ -1,7 +1,7 @@
 """The `cpu` backend, which is the default device: C that is compiled at run time, on a pool of threads."""
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.hooks import hookimpl
+from crosstie import hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> list[Device]:

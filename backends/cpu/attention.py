@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import tuned
 from crosstie.backends.cpu.steps import Binding, Field, Shared, Step, permuted, pieces, round_up
 from crosstie.backends.cpu.variant import Variant
-from crosstie.core.graph import Node, View
-from crosstie.core.ops import Attention, CachedAttention
+from crosstie.backends.ops import Attention, CachedAttention
 
 CHUNK, PARTS, FEW, MANY = 32, 4, 32, 64
 MANY_FROM = 16

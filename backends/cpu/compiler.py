@@ -14,10 +14,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from crosstie import DeviceError, DeviceUnavailable
+from crosstie.backends import cache, progress
 from crosstie.backends.cpu.processor import Instructions
-from crosstie.core import cache
-from crosstie.core.errors import DeviceError, DeviceUnavailable
-from crosstie.core.progress import progress
 
 KERNELS = Path(__file__).parent / "kernels"
 FLAGS = (

@@ -5,18 +5,27 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from crosstie.backends import generator
+from crosstie import DeviceUnavailable
+from crosstie.backends import (
+    PLAIN,
+    Buffer,
+    Capabilities,
+    Constant,
+    Device,
+    DeviceInfo,
+    Executable,
+    HostMemory,
+    Node,
+    Partition,
+    Refusal,
+    generator,
+    host_memory_bytes,
+)
 from crosstie.backends.cpu import attention, linear, recurrent, rows, tiles
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
 from crosstie.backends.cpu.steps import Binding, Field, Step, Within, address_of
-from crosstie.backends.generator.builder import SCRATCH
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Executable, Partition
-from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.graph import PLAIN, Constant, Node
 
 VARIANTS = (*linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
 
@@ -72,7 +81,7 @@ class CpuDevice(HostMemory, Device):
         for launch in self._generator.launches(node):
             arguments: list[Field] = []
             for _, view, _ in launch.arguments:
-                if view.storage is SCRATCH:
+                if view.storage is generator.SCRATCH:
                     scratch.append(self._generator.scratch_for(launch.scratch_bytes))
                     arguments.append(address_of(scratch[-1]) + view.offset)
                 else:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.steps import (
     Binding,
@@ -20,11 +21,10 @@ from crosstie.backends.cpu.steps import (
 )
 from crosstie.backends.cpu.tiles import RUN, weights_fields
 from crosstie.backends.cpu.variant import Variant
-from crosstie.backends.generator.expressions import render
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.graph.expr import Expr
-from crosstie.core.ops import Embed, ExpertLinear, Linear, Matmul
+from crosstie.backends.dtypes import f32
+from crosstie.backends.expr import Expr
+from crosstie.backends.generator import render
+from crosstie.backends.ops import Embed, ExpertLinear, Linear, Matmul
 
 ITEM, TOKENS, STRIP, MAX_ARGUMENTS = 16, 64, 64, 16
 _SLOT = TOKENS * STRIP

@@ -6,11 +6,10 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+from crosstie import OutOfMemory
+from crosstie.backends import Buffer, Executable, Region, Storage
 from crosstie.backends.cpu.compiler import Compiler, tuned
 from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, address_of, pointers, round_up
-from crosstie.core.contract.device import Buffer, Executable, Region
-from crosstie.core.errors import OutOfMemory
-from crosstie.core.graph import Storage
 
 PATIENCE_SECONDS = 0.25
 """A longer launch comes back to Python this often, so that Ctrl-C is seen."""

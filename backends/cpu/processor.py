@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from crosstie.core.errors import DeviceUnavailable
+from crosstie import DeviceUnavailable
 
 MAX_THREADS = 1024
 

@@ -1,10 +1,10 @@
 """Steps for kernels/recurrent.c."""
 
+from crosstie.backends import Node
 from crosstie.backends.cpu.compiler import tuned
 from crosstie.backends.cpu.steps import Binding, Step, pieces, round_up
 from crosstie.backends.cpu.variant import Variant
-from crosstie.core.graph import Node
-from crosstie.core.ops import CausalConv, GatedDelta
+from crosstie.backends.ops import CausalConv, GatedDelta
 
 CHANNELS, ROWS = 256, 32
 

@@ -2,12 +2,12 @@
 
 import math
 
+from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import tuned
 from crosstie.backends.cpu.steps import Binding, Field, Step, round_up, with_leading_axes
 from crosstie.backends.cpu.variant import Variant
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import f16, f32
-from crosstie.core.ops import L2Norm, RmsNorm, Rope, Scatter, Softmax, TopK
+from crosstie.backends.dtypes import f16, f32
+from crosstie.backends.ops import L2Norm, RmsNorm, Rope, Scatter, Softmax, TopK
 
 MAX_LENGTH = 2**20
 """Each thread holds a whole row, so longer ones go to the generated kernels."""

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from crosstie.backends import Buffer, Partition, Region, Shape, Storage, View, merge_axes
 from crosstie.backends.cpu.compiler import Symbol
-from crosstie.core.contract.device import Buffer, Partition, Region
-from crosstie.core.graph import Shape, Storage, View, merge_axes
-from crosstie.core.graph.dtypes import DType, bf16, f16
+from crosstie.backends.dtypes import DType, bf16, f16
 
 MAX_RANK = 5
 PARALLEL_COST = 20_000

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie import OutOfMemory
+from crosstie.backends import Buffer, Constant, Shape, View, dense_strides
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.steps import Binding, Field, Step, address_of, pieces, raw_array, round_up
-from crosstie.core.contract.device import Buffer
-from crosstie.core.errors import OutOfMemory
-from crosstie.core.graph import Constant, Shape, View, dense_strides
-from crosstie.core.graph.dtypes import DType
+from crosstie.backends.dtypes import DType
 
 RUN = 32
 HUGE_PAGE = 2 << 20

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from crosstie.backends import Node, Op
 from crosstie.backends.cpu.steps import Binding, Step
-from crosstie.core.graph import Node, Op
 
 
 class Variant(NamedTuple):

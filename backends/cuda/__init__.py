@@ -1,8 +1,7 @@
 """The `cuda` backend: NVIDIA GPUs, with kernels compiled by NVRTC and replayed as one graph."""
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.hooks import hookimpl
+from crosstie import DeviceUnavailable, hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> list[Device]:

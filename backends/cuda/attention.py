@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from crosstie.backends import Node, Refusal
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, aligned, divide_up
 from crosstie.backends.cuda.ops import AttentionStep, parts_of
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node
-from crosstie.core.graph.dtypes import f16
-from crosstie.core.ops import CachedAttention
+from crosstie.backends.dtypes import f16
+from crosstie.backends.ops import CachedAttention
 
 _MAX_SIZE = 256
 _MAX_WRITTEN_ROWS = 32

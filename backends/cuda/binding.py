@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crosstie.backends import generator
+from crosstie.backends import Buffer, Device, Node, Partition, Region, Role, Storage, View, generator
 from crosstie.backends.cuda import matmul, matvec, tiles
 from crosstie.backends.cuda.builder import Launch, Scratch, Setting
 from crosstie.backends.cuda.variants import Variants
-from crosstie.core.contract.device import Buffer, Device, Partition, Region
-from crosstie.core.graph import Node, Role, Storage, View
-from crosstie.core.ops import Linear, TopK
+from crosstie.backends.ops import Linear, TopK
 
 _RUNS = {"tiled_matvec": matvec.RUN, "tiled_matmul": matmul.RUN}
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crosstie.backends.generator import render
-from crosstie.backends.generator.expressions import TYPES, literal
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, Op, Storage, View
-from crosstie.core.graph.dtypes import bf16, boolean, f16, f32, i32, u8
-from crosstie.core.graph.expr import Expr
+from crosstie.backends import Node, Op, Refusal, Storage, View
+from crosstie.backends.dtypes import bf16, boolean, f16, f32, i32, u8
+from crosstie.backends.expr import Expr
+from crosstie.backends.generator import TYPES, literal, render
 
 MAX_GRID_Y = 65535
 _RESERVED_SHARED_BYTES = 1024

@@ -10,9 +10,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from crosstie.core import cache
-from crosstie.core.errors import DeviceError
-from crosstie.core.progress import progress
+from crosstie import DeviceError
+from crosstie.backends import cache, progress
 
 KERNELS = Path(__file__).parent / "kernels"
 # Only an explicit fma is one, so that the same formula gives the same bits in every kernel.

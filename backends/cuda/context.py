@@ -12,9 +12,9 @@ from typing import Any
 import pycuda.driver as pycuda
 from cuda.bindings import driver
 
+from crosstie import DeviceError, DeviceLost, OutOfMemory
 from crosstie.backends.cuda import compiler
 from crosstie.backends.cuda.builder import Chip
-from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
 
 _FUNCTION = driver.CUfunction_attribute
 

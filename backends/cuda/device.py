@@ -10,16 +10,27 @@ from typing import Any
 import numpy as np
 import pycuda.driver as pycuda
 
-from crosstie.backends import generator
+from crosstie import DeviceUnavailable, OutOfMemory
+from crosstie.backends import (
+    Buffer,
+    Bytes,
+    Capabilities,
+    Constant,
+    Device,
+    DeviceInfo,
+    Event,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    Region,
+    generator,
+)
 from crosstie.backends.cuda import compiler, tiles
 from crosstie.backends.cuda.binding import Binder, KernelCall
 from crosstie.backends.cuda.context import Context
 from crosstie.backends.cuda.executable import NON_BLOCKING, Graph, enqueue
 from crosstie.backends.cuda.variants import Variants
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
-from crosstie.core.errors import DeviceUnavailable, OutOfMemory
-from crosstie.core.graph import Bytes, Constant, Node
 
 _DLPACK_CUDA = 2
 _STAGING_BYTES = 32 << 20

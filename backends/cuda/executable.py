@@ -9,9 +9,9 @@ from typing import Any
 import pycuda.driver as pycuda
 from cuda.bindings import driver
 
+from crosstie.backends import Executable
 from crosstie.backends.cuda.binding import Call, DriverCopy, KernelCall
 from crosstie.backends.cuda.context import Context, checked
-from crosstie.core.contract.device import Executable
 
 NON_BLOCKING = 1
 """The flag of a stream that does not wait for other libraries' work on the default one."""

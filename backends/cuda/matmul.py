@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from crosstie.backends import Node, Refusal
 from crosstie.backends.cuda import tiles
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, divide_up
 from crosstie.backends.cuda.products import Product
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node
-from crosstie.core.ops import Linear
+from crosstie.backends.ops import Linear
 
 RUN = 2
 _FEWEST_ROWS = 33

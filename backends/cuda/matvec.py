@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda import tiles
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
 from crosstie.backends.cuda.products import Product
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.ops import ExpertLinear, Linear
+from crosstie.backends.ops import ExpertLinear, Linear
 
 RUN = 8
 _WARPS, _MAX_ROWS, _MAX_STAGES = 16, 16, 6

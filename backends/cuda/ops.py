@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from crosstie.core.graph import Node, Op, View
-from crosstie.core.graph.expr import Expr, arg
-from crosstie.core.ops import CachedAttention, GatedDelta
+from crosstie.backends import Node, Op, View
+from crosstie.backends.expr import Expr, arg
+from crosstie.backends.ops import CachedAttention, GatedDelta
 
 VALUE = arg(0)
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda import tiles
 from crosstie.backends.cuda.builder import Builder, Launch, Scratch, Setting, aligned, divide_up, loaded
+from crosstie.backends.expr import Expr
 from crosstie.backends.generator import render
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.expr import Expr
-from crosstie.core.ops import Linear
-from crosstie.core.ops.linear import PRODUCT
+from crosstie.backends.ops import PRODUCT, Linear
 
 
 class Result(NamedTuple):

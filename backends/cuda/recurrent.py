@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
+from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, aligned, divide_up
 from crosstie.backends.cuda.ops import NormedDelta, parts_of
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.ops import CausalConv, GatedDelta
-from crosstie.core.ops.sequence.recurrent import Recurrent
+from crosstie.backends.ops import CausalConv, GatedDelta, Recurrent
 
 _THREADS = 128
 _MAX_WIDTH = 9

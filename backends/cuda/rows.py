@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
 from crosstie.backends.cuda.ops import parts_of
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.ops import RmsNorm, TopK
+from crosstie.backends.ops import RmsNorm, TopK
 
 _THREADS, _MAX_SHARE, _MAX_K = 256, 16, 256
 _SHORTEST_RANKED, _LONGEST_NORMED = 128, 512

@@ -4,18 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import crosstie as ct
+from crosstie import Tensor, constant, gated_delta, l2_norm, rms_norm
+from crosstie.backends import Example, Node, Proposal, Replace, Shape, Surroundings, View, rule
 from crosstie.backends.cuda.ops import VALUE, AttentionStep, Finished, NormedDelta
-from crosstie.backends.generator.rope import attention_layer_example
-from crosstie.core.arrays import functions as fn
-from crosstie.core.contract.rules import Example, Proposal, Replace, Surroundings, rule
-from crosstie.core.graph import Node, Shape, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.graph.expr import arg
-from crosstie.core.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
-from crosstie.core.ops.norms import l2_norm, rms_norm
-from crosstie.core.ops.sequence.recurrent import gated_delta
-from crosstie.core.tracing.constants import constant
-from crosstie.core.tracing.tensor import Tensor
+from crosstie.backends.dtypes import f32
+from crosstie.backends.expr import arg
+from crosstie.backends.generator import attention_layer_example
+from crosstie.backends.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
 
 
 def _example(function: Any, *shapes: Shape) -> Example:
@@ -97,7 +93,7 @@ def _before_norm(view: View, norm: Node) -> View | None:
 def _delta(mixed: Tensor, gates: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
     normed, indices = l2_norm(mixed[:, :, :4]), (constant([2, 0]), constant([1, -1]), constant([3, 2]))
     q, k, v = normed[:, :, :2], normed[:, :, 2:], mixed[:, :, 4:]
-    return gated_delta(q, k, v, -abs(gates[..., None]), fn.sigmoid(gates), states, *indices)
+    return gated_delta(q, k, v, -abs(gates[..., None]), ct.sigmoid(gates), states, *indices)
 
 
 @rule(GatedDelta, example=_example(_delta, (2, 3, 8, 32), (2, 3, 4), (3, 2, 4, 32, 32)))
@@ -126,7 +122,7 @@ def _finished(source: Node, node: Node) -> Replace | None:
     return Replace([source, node], [Node(op, (*source.inputs, *operands), (views[-1], *source.outputs[1:]))])
 
 
-@rule(Map, example=_example(lambda x, w, z: rms_norm(x, w) * fn.silu(z), (2, 3, 64), (64,), (2, 3, 64)))
+@rule(Map, example=_example(lambda x, w, z: rms_norm(x, w) * ct.silu(z), (2, 3, 64), (64,), (2, 3, 64)))
 def map_into_producer(node: Node, graph: Surroundings) -> Proposal:
     assert isinstance(node.op, Map)
     if node.outputs[0].dtype is not f32 or node.op.expr.dtype is not f32:

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from crosstie.backends import FORMATS, Node, Refusal, View, dtypes
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.dtypes import DType, bf16, f16, i32
+from crosstie.backends.expr import Expr, const
 from crosstie.backends.generator import render
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View, dtypes
-from crosstie.core.graph.dtypes import DType, bf16, f16, i32
-from crosstie.core.graph.expr import Expr, const
-from crosstie.core.graph.formats import FORMATS
-from crosstie.core.ops import Embed
+from crosstie.backends.ops import Embed
 
 LAYOUT = "cuda tiles 1"
 TILE, UNIT = 16, 128

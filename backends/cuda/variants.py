@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
+from crosstie.backends import PLAIN, Device, Node, Refusal
 from crosstie.backends.cuda import attention, matmul, matvec, recurrent, rows, tiles
 from crosstie.backends.cuda.builder import Chip, Variant
 from crosstie.backends.cuda.ops import parts_of
 from crosstie.backends.cuda.rules import RULES
 from crosstie.backends.generator import Cuda, Generator, Target, refuse_optional_types
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.contract.device import Device
-from crosstie.core.graph import PLAIN, Node
-from crosstie.core.ops import Embed, ExpertLinear, Linear
+from crosstie.backends.ops import Embed, ExpertLinear, Linear
 
 TUNED = (*matmul.VARIANTS, *matvec.VARIANTS, *tiles.VARIANTS, *attention.VARIANTS, *recurrent.VARIANTS, *rows.VARIANTS)
 _MAX_ELEMENTS = 2**31 - 2**20

@@ -1,36 +1,68 @@
-"""One kernel generator for C, CUDA C, OpenCL C and GLSL, which the built-in backends share."""
+"""One kernel generator for C, CUDA C, OpenCL C and GLSL, for any backend. docs/generator.md is its guide."""
 
+from crosstie.backends.generator.attention import is_prompt
 from crosstie.backends.generator.builder import (
+    SCRATCH,
     Argument,
     Builder,
     Kernel,
     Launch,
     Scratch,
     Variant,
+    aligned,
+    ceil_div,
     refuse_optional_types,
 )
 from crosstie.backends.generator.copies import Pitched, pitched
-from crosstie.backends.generator.dialects import FOLDER, C, Cuda, Dialect, OpenCL, Target
-from crosstie.backends.generator.expressions import render
+from crosstie.backends.generator.dialects import (
+    FOLDER,
+    C,
+    Cuda,
+    Dialect,
+    OpenCL,
+    Pointer,
+    Signature,
+    Target,
+    prelude_file,
+)
+from crosstie.backends.generator.expressions import TYPES, expanded_functions, literal, render
 from crosstie.backends.generator.generator import Bound, Generator
+from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
+from crosstie.backends.generator.planes import Planes, repackable
+from crosstie.backends.generator.rope import attention_layer_example
 
 __all__ = [
+    "BACKWARD_REACH",
+    "C",
     "FOLDER",
+    "SCRATCH",
+    "TYPES",
     "Argument",
     "Bound",
     "Builder",
-    "C",
     "Cuda",
     "Dialect",
     "Generator",
+    "Glsl",
     "Kernel",
     "Launch",
     "OpenCL",
     "Pitched",
+    "Planes",
+    "Pointer",
     "Scratch",
+    "Signature",
     "Target",
     "Variant",
+    "aligned",
+    "attention_layer_example",
+    "ceil_div",
+    "expanded_functions",
+    "is_prompt",
+    "literal",
     "pitched",
+    "prelude_file",
     "refuse_optional_types",
     "render",
+    "repackable",
 ]

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from crosstie.backends import Node, Refusal
+from crosstie.backends.dtypes import f32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.ops import CachedAttention
+from crosstie.backends.ops import CachedAttention
 
 MAX_HEAD_SIZE = 512
 PROMPT_ROWS = 16

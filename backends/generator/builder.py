@@ -14,12 +14,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from crosstie.backends import Node, Op, Refusal, Shape, Storage, View, dense_nbytes, merge_axes
+from crosstie.backends.dtypes import BASIC_TYPES, DType, u8, u16
 from crosstie.backends.generator.dialects import FOLDER, Pointer, Signature, Target
 from crosstie.backends.generator.expressions import literal, render
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, Op, Shape, Storage, View, dense_nbytes, merge_axes
-from crosstie.core.graph.dtypes import BASIC_TYPES, DType, u8, u16
-from crosstie.core.ops import Matmul
+from crosstie.backends.ops import Matmul
 
 if TYPE_CHECKING:
     from pathlib import Path

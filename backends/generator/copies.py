@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from crosstie import OutOfMemory
+from crosstie.backends import Device, Node, Partition, Refusal, Region, Storage, View, cache, merge_axes
 from crosstie.backends.generator.builder import Builder, Launch, Variant, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import each, in_vectors, move
-from crosstie.core import cache
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.contract.device import Device, Partition, Region
-from crosstie.core.errors import OutOfMemory
-from crosstie.core.graph import Node, Storage, View, merge_axes
-from crosstie.core.ops import Copy
+from crosstie.backends.ops import Copy
 
 MEASURED_BYTES = range(1 << 18, 1 << 28)
 """A smaller copy costs one launch whichever way it goes, and a larger one would take too much memory to try."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from crosstie.backends.dtypes import ELEMENT_TYPES, DType, f64
 from crosstie.backends.generator.expressions import expanded_functions
-from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, f64
 
 FOLDER = Path(__file__).parent
 

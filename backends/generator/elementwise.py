@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
+from crosstie.backends import FORMATS, Node, Shape, View, merge_axes
+from crosstie.backends.dtypes import DType
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
-from crosstie.core.graph import Node, Shape, View, merge_axes
-from crosstie.core.graph.dtypes import DType
-from crosstie.core.graph.formats import FORMATS
-from crosstie.core.ops import Dequantize, Embed, Gather, Map, Scatter
+from crosstie.backends.ops import Dequantize, Embed, Gather, Map, Scatter
 
 _ELEMENTS_PER_CALL = 1 << 14
 _MOVES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}

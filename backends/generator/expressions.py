@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
-from crosstie.core.graph.expansions import EXPANSIONS
-from crosstie.core.graph.expr import Expr, arg
+from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from crosstie.backends.expr import EXPANSIONS, Expr, arg
 
 TYPES = {f32: "float", f64: "double", i32: "int", u32: "uint", i64: "wide_t", u64: "uwide_t", boolean: "bool"}
 LIBRARY_FUNCTIONS = {

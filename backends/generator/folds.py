@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstie.backends.dtypes import DType, u32, u64
 from crosstie.backends.generator.expressions import literal
-from crosstie.core.graph.dtypes import DType, u32, u64
 
 _KINDS = {
     "float": {"sum": "FOLD_SUM", "max": "FOLD_MAX_OR_NAN", "min": "FOLD_MIN_OR_NAN"},

@@ -6,6 +6,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from crosstie.backends import (
+    FASTEST_COPY,
+    PLAIN,
+    Buffer,
+    Constant,
+    Device,
+    Node,
+    Partition,
+    Refusal,
+    Rule,
+    Storage,
+    formulas_in,
+)
+from crosstie.backends.dtypes import f64
 from crosstie.backends.generator import (
     attention,
     copies,
@@ -30,11 +44,6 @@ from crosstie.backends.generator.builder import (
 )
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import LIBRARY_FUNCTIONS
-from crosstie.core.contract.capabilities import FASTEST_COPY, Refusal, formulas_in
-from crosstie.core.contract.device import Buffer, Device, Partition
-from crosstie.core.contract.rules import Rule
-from crosstie.core.graph import PLAIN, Constant, Node, Storage
-from crosstie.core.graph.dtypes import f64
 
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)

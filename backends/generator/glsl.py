@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from crosstie.backends.dtypes import ELEMENT_TYPES, DType, f64, i64, u64
 from crosstie.backends.generator.dialects import Dialect, Signature, Target, prelude_file
 from crosstie.backends.generator.expressions import expanded_functions
-from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, f64, i64, u64
 
 MAX_GROUPS = 65535
 """Along one axis, on every device."""

@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from crosstie.backends import Node, Refusal, View
+from crosstie.backends.dtypes import Q8_0, DType, f32, i32, u8
+from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import Q8_0, DType, f32, i32, u8
-from crosstie.core.graph.expr import Expr
-from crosstie.core.ops import ExpertLinear, Linear, LinearParts
+from crosstie.backends.ops import ExpertLinear, Linear, LinearParts
 
 _MOST_REPACKED_BYTES = 128 << 20
 

@@ -17,16 +17,26 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crosstie.backends import (
+    FORMATS,
+    Buffer,
+    Constant,
+    Device,
+    Format,
+    Node,
+    Op,
+    Partition,
+    Refusal,
+    Region,
+    Storage,
+    View,
+)
+from crosstie.backends.dtypes import DType, u8
+from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.rows import items_per_group
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.contract.device import Buffer, Device, Partition, Region
-from crosstie.core.graph import Constant, Node, Op, Storage, View
-from crosstie.core.graph.dtypes import DType, u8
-from crosstie.core.graph.expr import Expr
-from crosstie.core.graph.formats import FORMATS, Format
-from crosstie.core.ops import Embed
+from crosstie.backends.ops import Embed
 
 PLANES = "planes"
 UNIT = 32

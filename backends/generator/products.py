@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from crosstie.backends import Node, Shape, View
+from crosstie.backends.dtypes import f32
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import decode
 from crosstie.backends.generator.expressions import Rendered, render
 from crosstie.backends.generator.folds import fold_of
 from crosstie.backends.generator.rows import items_per_group
-from crosstie.core.graph import Node, Shape, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.ops import ExpertLinear, Linear, Matmul
+from crosstie.backends.ops import ExpertLinear, Linear, Matmul
 
 PRODUCT = Rendered("", "w0_product")
 

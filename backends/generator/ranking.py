@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from crosstie.backends import Node, Refusal, View
+from crosstie.backends.dtypes import i32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, generic, power_of_two
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.rows import items_per_group
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import i32
-from crosstie.core.ops import TopK
+from crosstie.backends.ops import TopK
 
 _MOST_SELECTED = 256
 _NETWORK = 1024

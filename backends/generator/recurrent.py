@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from crosstie.backends import Node, Refusal
 from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node
-from crosstie.core.ops import CausalConv, GatedDelta
+from crosstie.backends.ops import CausalConv, GatedDelta
 
 MAX_TAPS = 16
 MAX_KEY_SIZE = 512

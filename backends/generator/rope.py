@@ -6,18 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crosstie import Tensor, cached_attention, constant, rms_norm, rope, scatter
+from crosstie.backends import Node, Op, Proposal, Replace, Surroundings, View, rule
+from crosstie.backends.dtypes import f16, f32
 from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
-from crosstie.core.arrays.writes import scatter
-from crosstie.core.contract.rules import Proposal, Replace, Surroundings, rule
-from crosstie.core.graph import Node, Op, View
-from crosstie.core.graph.dtypes import f16, f32
-from crosstie.core.ops import CachedAttention, RmsNorm, Rope, Scatter
-from crosstie.core.ops.norms import rms_norm
-from crosstie.core.ops.sequence.cached_attention import cached_attention
-from crosstie.core.ops.sequence.rope import rope
-from crosstie.core.tracing.constants import constant
-from crosstie.core.tracing.tensor import Tensor
+from crosstie.backends.ops import CachedAttention, RmsNorm, Rope, Scatter
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crosstie.backends import Node, Shape, View
+from crosstie.backends.dtypes import f32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.folds import fold_of
-from crosstie.core.graph import Node, Shape, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
+from crosstie.backends.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
 
 _WORK_PER_CALL = 1 << 14
 _WHOLE_ROW = 8192

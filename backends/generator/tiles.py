@@ -4,16 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from crosstie.backends import Node, Refusal, View
+from crosstie.backends.dtypes import bf16, f16, f32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered
 from crosstie.backends.generator.matvec import element_at, epilogue, readable, refuse_operands
 from crosstie.backends.generator.planes import Planes
 from crosstie.backends.generator.products import PRODUCT, transposed
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import bf16, f16, f32
-from crosstie.core.ops import Linear, Matmul
+from crosstie.backends.ops import Linear, Matmul
 
 _FEWEST_ROWS = 64
 _TILE, _TENSOR_TILE, _TENSOR_DEPTH = 64, 128, 64

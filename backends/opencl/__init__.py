@@ -1,8 +1,7 @@
 """The `opencl` backend: the generator's kernels in OpenCL C 1.2, through pyopencl."""
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.hooks import hookimpl
+from crosstie import DeviceUnavailable, hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> list[Device]:

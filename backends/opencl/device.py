@@ -7,14 +7,25 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from crosstie import DeviceUnavailable
+from crosstie.backends import (
+    Buffer,
+    Bytes,
+    Capabilities,
+    Constant,
+    Device,
+    DeviceInfo,
+    Event,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    Region,
+)
 from crosstie.backends.generator import FOLDER, Generator, OpenCL, Target
 from crosstie.backends.opencl.executable import Commands
 from crosstie.backends.opencl.programs import Programs
 from crosstie.backends.opencl.queue import Queue
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.graph import Bytes, Constant, Node
 
 _FEWEST_THREADS = 32
 _HOW_TO_GET = "install your GPU's OpenCL driver, or PoCL for the processor (Debian: pocl-opencl-icd)"

@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
+from crosstie.backends import FASTEST_COPY, Executable, Node, Partition
 from crosstie.backends.generator import Generator, Launch, pitched
 from crosstie.backends.opencl.kernel import BoundKernel
 from crosstie.backends.opencl.programs import Programs
 from crosstie.backends.opencl.queue import Queue, handle_of
-from crosstie.core.contract.capabilities import FASTEST_COPY
-from crosstie.core.contract.device import Executable, Partition
-from crosstie.core.graph import Node
 
 
 class DriverCopy(NamedTuple):

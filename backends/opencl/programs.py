@@ -11,9 +11,9 @@ from typing import cast
 import pyopencl as cl
 from pyopencl._cl import _Program
 
+from crosstie import DeviceError
+from crosstie.backends import cache
 from crosstie.backends.generator import Generator, Kernel
-from crosstie.core import cache
-from crosstie.core.errors import DeviceError
 
 _MOST_COMPILERS = 8
 

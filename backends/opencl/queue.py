@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from crosstie.core.contract.device import Buffer, Event, Region
-from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
-from crosstie.core.graph import Bytes
+from crosstie import DeviceError, DeviceLost, OutOfMemory
+from crosstie.backends import Buffer, Bytes, Event, Region
 
 _FATAL = {
     cl.status_code.OUT_OF_RESOURCES,

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.hooks import hookimpl
+from crosstie import hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> Sequence[Device]:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.backends import Node, View
+from crosstie.backends.dtypes import f16
 from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory, Write, as_numbers
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import f16
-from crosstie.core.ops import CachedAttention
+from crosstie.backends.ops import CachedAttention
 
 CELL_STEP, STEPS_TO_DOUBLE = 64, 16
 """A window grows in steps that widen with it, since OpenVINO prepares and keeps kernels for every shape."""

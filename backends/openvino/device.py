@@ -7,16 +7,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from crosstie import DeviceError, DeviceLost, OutOfMemory
+from crosstie.backends import (
+    PLAIN,
+    Buffer,
+    Capabilities,
+    Constant,
+    DeviceInfo,
+    Executable,
+    GraphDevice,
+    HostMemory,
+    Node,
+    Partition,
+    Refusal,
+    host_memory_bytes,
+)
 from crosstie.backends.openvino import scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, DeviceInfo, Executable, GraphDevice, Partition
-from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
-from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
-from crosstie.core.graph import PLAIN, Constant, Node
-from crosstie.core.ops import CachedAttention, Linear, Map
+from crosstie.backends.ops import CachedAttention, Linear, Map
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""

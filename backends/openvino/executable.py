@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.backends import Executable, Partition
+from crosstie.backends.dtypes import bf16, boolean, to_stored
 from crosstie.backends.openvino.attention import Window, cached_attention, parameters_of
 from crosstie.backends.openvino.library import Value, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.lowering import lower
 from crosstie.backends.openvino.memory import Feed, Memory, Write, holds_bits
-from crosstie.core.contract.device import Executable, Partition
-from crosstie.core.graph.dtypes import bf16, boolean, to_stored
-from crosstie.core.ops import CachedAttention
+from crosstie.backends.ops import CachedAttention
 
 Compiler = Callable[[Any], Any]
 Array = NDArray[Any]

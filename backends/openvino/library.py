@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.graph import Shape
+from crosstie import DeviceUnavailable
+from crosstie.backends import Shape
 
 # Without this, the import itself reports to an analytics service and stores a client id.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

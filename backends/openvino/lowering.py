@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from crosstie.backends import Node, Op, View, ops
+from crosstie.backends.dtypes import i32
 from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, spread
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
 from crosstie.backends.openvino.weights import Matrix, products
-from crosstie.core import ops
-from crosstie.core.graph import Node, Op, View
-from crosstie.core.graph.dtypes import i32
 
 
 def _last_axis() -> Value:

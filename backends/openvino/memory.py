@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.backends import Partition, Storage, View
+from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.backends.openvino import scalars, views
 from crosstie.backends.openvino.library import Value, integers, op, ov, reshape, shape_of, spread, zeros
-from crosstie.core.contract.device import Partition
-from crosstie.core.graph import Storage, View
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
 
 Made = TypeVar("Made")
 

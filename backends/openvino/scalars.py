@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, from_stored, i32, u8
+from crosstie.backends.expr import Expr, apply
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, from_stored, i32, u8
-from crosstie.core.graph.expr import Expr, apply
 
 INFINITY = float("inf")
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.backends import Shape, View
 from crosstie.backends.openvino.library import Value, integers, op, reshape, shape_of
-from crosstie.core.graph import Shape, View
 
 Cells = NDArray[np.int64]
 

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.backends import FORMATS, Buffer, Constant, Format, View
+from crosstie.backends.dtypes import f32
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory
-from crosstie.core.contract.device import Buffer
-from crosstie.core.graph import Constant, View
-from crosstie.core.graph.dtypes import f32
-from crosstie.core.graph.formats import FORMATS, Format
 
 COMPRESSED = "openvino-compressed"
 MAX_STACKED_BYTES = 2**22

@@ -1,7 +1,7 @@
 """The `reference` backend: every op in numpy, in float64. It is slow, and is what other devices are judged by."""
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.hooks import hookimpl
+from crosstie import hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> list[Device]:

@@ -4,13 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from crosstie.backends import (
+    Capabilities,
+    DeviceInfo,
+    HostMemory,
+    KernelDevice,
+    Node,
+    Partition,
+    Refusal,
+    host_memory_bytes,
+)
+from crosstie.backends.dtypes import ELEMENT_TYPES, to_stored
+from crosstie.backends.ops import Copy, Embed, Gather, Scatter
 from crosstie.backends.reference.oracles import numbers, oracle_of
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import DeviceInfo, KernelDevice, Partition
-from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
-from crosstie.core.graph import Node
-from crosstie.core.graph.dtypes import ELEMENT_TYPES, to_stored
-from crosstie.core.ops import Copy, Embed, Gather, Scatter
 
 
 class ReferenceDevice(HostMemory, KernelDevice):

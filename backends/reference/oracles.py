@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.core import ops
-from crosstie.core.graph import Op
-from crosstie.core.graph.dtypes import DType, from_stored, to_stored
-from crosstie.core.graph.expr import FUNCTIONS, Expr
+from crosstie.backends import Op, ops
+from crosstie.backends.dtypes import DType, from_stored, to_stored
+from crosstie.backends.expr import FUNCTIONS, Expr
 
 Array = NDArray[Any]
 

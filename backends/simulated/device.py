@@ -6,13 +6,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from crosstie import DeviceError, DeviceLost, OutOfMemory
+from crosstie.backends import (
+    Buffer,
+    Bytes,
+    Capabilities,
+    Device,
+    DeviceInfo,
+    Event,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    Region,
+)
+from crosstie.backends.dtypes import ELEMENT_TYPES
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.backends.simulated.simulation import Point, Simulation
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
-from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
-from crosstie.core.graph import Bytes, Node
-from crosstie.core.graph.dtypes import ELEMENT_TYPES
 
 ASYNCHRONOUS = Capabilities(
     strided_copy=True, async_host_copy=True, events=True, pinned_memory=True, peer_copy=True, live_context=True

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from crosstie.core.errors import DeviceLost
+from crosstie import DeviceLost
 
 
 @dataclass(eq=False)

@@ -1,8 +1,7 @@
 """The `vulkan` backend: compute shaders in GLSL, on any Vulkan 1.2 device that has buffer addresses."""
 
-from crosstie.core.contract.device import Backend, Device
-from crosstie.core.errors import DeviceUnavailable
-from crosstie.core.hooks import hookimpl
+from crosstie import DeviceUnavailable, hookimpl
+from crosstie.backends import Backend, Device
 
 
 def _devices() -> list[Device]:

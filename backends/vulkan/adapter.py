@@ -6,9 +6,9 @@ from typing import Any
 
 import vulkan as vk
 
+from crosstie import DeviceError, DeviceUnavailable
 from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, extension, ffi, listed, text
 from crosstie.backends.vulkan.instance import create_instance, validating
-from crosstie.core.errors import DeviceError, DeviceUnavailable
 
 OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "int64", "float64", "cooperative_matrix")
 _VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)

@@ -4,7 +4,7 @@ from typing import Any
 
 import vulkan as vk
 
-from crosstie.core.errors import DeviceError, DeviceLost, OutOfMemory
+from crosstie import DeviceError, DeviceLost, OutOfMemory
 
 Handle = Any
 ffi, lib = vk.ffi, vk.lib

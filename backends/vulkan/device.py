@@ -5,9 +5,25 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
-from crosstie.backends.generator import Generator, Kernel, Launch, Target, Variant, pitched
-from crosstie.backends.generator.dialects import FOLDER as GENERATOR_FOLDER
-from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
+from crosstie import OutOfMemory
+from crosstie.backends import (
+    PLAIN,
+    Buffer,
+    Bytes,
+    Capabilities,
+    Constant,
+    Device,
+    DeviceInfo,
+    Event,
+    Executable,
+    Node,
+    Partition,
+    Refusal,
+    Region,
+)
+from crosstie.backends.generator import BACKWARD_REACH, Generator, Glsl, Kernel, Launch, Target, Variant, pitched
+from crosstie.backends.generator import FOLDER as GENERATOR_FOLDER
+from crosstie.backends.ops import CachedAttention, Linear
 from crosstie.backends.vulkan import loops, matrices, matrix_attention, matrix_linear, validation
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
@@ -16,11 +32,6 @@ from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.pipelines import Pipelines, Program
 from crosstie.backends.vulkan.queue import Point, Queue
 from crosstie.backends.vulkan.transfers import Transfers
-from crosstie.core.contract.capabilities import Capabilities, Refusal
-from crosstie.core.contract.device import Buffer, Device, DeviceInfo, Event, Executable, Partition, Region
-from crosstie.core.errors import OutOfMemory
-from crosstie.core.graph import PLAIN, Bytes, Constant, Node
-from crosstie.core.ops import CachedAttention, Linear
 
 _BLOCK_BYTES = 64 << 20
 _MAX_SPAN = 2**31 - 1

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import vulkan as vk
 
-from crosstie.backends.generator.glsl import Glsl
+from crosstie.backends import Executable, Region
+from crosstie.backends.generator import Glsl
 from crosstie.backends.vulkan import validation
 from crosstie.backends.vulkan.api import Handle, ffi, lib
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.pipelines import Pipelines, Program
 from crosstie.backends.vulkan.queue import COMPUTE, TRANSFER, Queue, barrier
 from crosstie.backends.vulkan.ranges import Hazards
-from crosstie.core.contract.device import Executable, Region
 
 _RESULTS = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 

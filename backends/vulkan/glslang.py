@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from crosstie.core.cache import cached
-from crosstie.core.errors import DeviceError, DeviceUnavailable
+from crosstie import DeviceError, DeviceUnavailable
+from crosstie.backends import cached
 
 _FLAGS = ("--target-env", "vulkan1.2", "--quiet", "--stdin", "-S", "comp")
 _HOW_TO_GET = "on Debian or Ubuntu, apt install glslang-tools; elsewhere, the Vulkan SDK or conda-forge's glslang"

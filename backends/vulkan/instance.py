@@ -6,8 +6,8 @@ from typing import Any
 
 import vulkan as vk
 
+from crosstie import DeviceError, DeviceUnavailable
 from crosstie.backends.vulkan.api import NULL, Handle, create, extension, ffi, listed, text
-from crosstie.core.errors import DeviceError, DeviceUnavailable
 
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _SEVERITIES = vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT

@@ -6,9 +6,9 @@ ends in its first turn. So a shader ends with a loop of two turns, and raises a 
 
 import numpy as np
 
+from crosstie import DeviceLost
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.queue import Queue
-from crosstie.core.errors import DeviceLost
 
 _LOW, _HIGH = 997, 998
 _ENDING = f"""

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-from crosstie.backends.generator import Builder, Launch, Target
-from crosstie.backends.generator.attention import is_prompt
-from crosstie.backends.generator.builder import aligned, ceil_div
+from crosstie.backends import Node, Refusal
+from crosstie.backends.dtypes import f16
+from crosstie.backends.generator import Builder, Launch, Target, aligned, ceil_div, is_prompt
+from crosstie.backends.ops import CachedAttention
 from crosstie.backends.vulkan.matrices import KERNELS
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node
-from crosstie.core.graph.dtypes import f16
-from crosstie.core.ops import CachedAttention
 
 
 def refuse(side: int, node: Node, target: Target) -> Refusal | None:

@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from crosstie.backends.generator import Builder, Launch, Scratch, Target, render
-from crosstie.backends.generator.builder import aligned, ceil_div
-from crosstie.backends.generator.planes import Planes, repackable
+from crosstie.backends import Node, Refusal, View
+from crosstie.backends.dtypes import f16, f32
+from crosstie.backends.expr import Expr
+from crosstie.backends.generator import Builder, Launch, Planes, Scratch, Target, aligned, ceil_div, render, repackable
+from crosstie.backends.ops import Linear, LinearParts
 from crosstie.backends.vulkan.matrices import KERNELS
-from crosstie.core.contract.capabilities import Refusal
-from crosstie.core.graph import Node, View
-from crosstie.core.graph.dtypes import f16, f32
-from crosstie.core.graph.expr import Expr
-from crosstie.core.ops import Linear, LinearParts
 
 MIN_ROWS = 17
 """Up to 16 rows, the mat-vec is faster."""

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import vulkan as vk
 
+from crosstie import DeviceError, OutOfMemory
+from crosstie.backends import Buffer, Bytes, Region
 from crosstie.backends.vulkan.api import NULL, create, ffi, lib
 from crosstie.backends.vulkan.queue import Queue
 from crosstie.backends.vulkan.ranges import Gaps
-from crosstie.core.contract.device import Buffer, Region
-from crosstie.core.errors import DeviceError, OutOfMemory
-from crosstie.core.graph import Bytes
 
 ALIGNMENT = 256
 _USAGE = (

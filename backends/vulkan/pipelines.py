@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import vulkan as vk
 
+from crosstie.backends import cache
 from crosstie.backends.vulkan import loops, validation
 from crosstie.backends.vulkan.api import NULL, Handle, ffi, lib
 from crosstie.backends.vulkan.glslang import Glslang
 from crosstie.backends.vulkan.queue import Queue
-from crosstie.core import cache
 
 _MAX_WORKERS = 8
 _STAGE = vk.VK_SHADER_STAGE_COMPUTE_BIT

@@ -7,12 +7,12 @@ from typing import Any
 
 import vulkan as vk
 
+from crosstie import DeviceError, DeviceLost
+from crosstie.backends import Event
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.api import NULL, Handle, call, create, ffi, lib
 from crosstie.backends.vulkan.instance import raise_objections
 from crosstie.backends.vulkan.ranges import Hazards, Span
-from crosstie.core.contract.device import Event
-from crosstie.core.errors import DeviceError, DeviceLost
 
 COMPUTE, TRANSFER = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 HOST = vk.VK_PIPELINE_STAGE_HOST_BIT

@@ -5,11 +5,10 @@ from collections import deque
 
 import numpy as np
 
+from crosstie.backends import Bytes, Region
 from crosstie.backends.vulkan.api import lib
 from crosstie.backends.vulkan.memory import Place, Pool, VulkanBuffer
 from crosstie.backends.vulkan.queue import Queue
-from crosstie.core.contract.device import Region
-from crosstie.core.graph import Bytes
 
 PINNED_BLOCK_BYTES = 4 << 20
 _SLOTS, _SLOT_BYTES = 4, 4 << 20

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import vulkan as vk
 
-from crosstie.backends.generator.glsl import Glsl
+from crosstie.backends.generator import Glsl
 from crosstie.backends.vulkan.api import Handle, ffi, lib
 from crosstie.backends.vulkan.memory import Place
 from crosstie.backends.vulkan.queue import Queue

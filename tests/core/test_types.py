@@ -251,7 +251,7 @@ def test_constants_are_not_folded_past_a_nan(device):
 
 def test_long_sums_are_not_serial(device):
     x = np.full(10**6, 0.1, "f4")
-    total, running, dot = run(lambda x: [ct.sum(x), ct.cumsum(x), x @ (x * 10)], device, x)
+    total, running, dot = run(lambda x: [ct.sum(x), ct.cumulative_sum(x), x @ (x * 10)], device, x)
     assert dot == pytest.approx(1e5, rel=1e-4)
     assert total == pytest.approx(1e5, rel=1e-5)
     np.testing.assert_allclose(running, x.cumsum(dtype="f8"), rtol=1e-4)
