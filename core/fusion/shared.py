@@ -23,6 +23,8 @@ from crosstie.core.tracing.tensor import Tensor
 MAX_STEPS = 96
 MAX_OPERANDS = 8
 MAX_PRODUCTS = 4
+MAX_SIBLINGS = 8
+"""How far back a product looks for another to join, which keeps planning linear."""
 
 
 def _example(function: Any, *shapes: Shape, weights: int = 0) -> Example:
@@ -116,7 +118,8 @@ def _merged(first: Node, second: Node) -> Replace | None:
 @rule(Linear, example=_example(lambda x, *ws: [linear(x, w) for w in ws], (2, 256), weights=3))
 def merge_linears(node: Node, graph: Surroundings) -> Proposal:
     siblings = graph.readers(node.inputs[0])
-    return [found for other in siblings[: siblings.index(node)] if (found := _merged(other, node))]
+    place = siblings.index(node)
+    return [found for other in siblings[max(place - MAX_SIBLINGS, 0) : place] if (found := _merged(other, node))]
 
 
 def _with_epilogue(source: Node, node: Node) -> Replace | None:

@@ -1,6 +1,7 @@
 """Lays temporaries out in arenas, so that those which are not live together share bytes."""
 
 import bisect
+import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,27 +23,54 @@ class Layout:
     slots: Mapping[Storage, Slot]
 
 
+class _Gaps:
+    """The free runs of bytes in the arenas. Neighbours are joined."""
+
+    def __init__(self) -> None:
+        self._by_size: list[tuple[int, int, int]] = []
+        self._ends: dict[tuple[int, int], int] = {}
+        self._starts: dict[tuple[int, int], int] = {}
+
+    def add(self, arena: int, start: int, end: int) -> None:
+        if (arena, start) in self._starts:
+            start = self._remove(arena, self._starts[arena, start], start)[0]
+        if (arena, end) in self._ends:
+            end = self._remove(arena, end, self._ends[arena, end])[1]
+        if start < end:
+            bisect.insort(self._by_size, (end - start, arena, start))
+            self._ends[arena, start], self._starts[arena, end] = end, start
+
+    def take(self, size: int) -> Slot | None:
+        """The start of the tightest gap that holds this many bytes."""
+        place = bisect.bisect_left(self._by_size, (size,))
+        if place == len(self._by_size):
+            return None
+        length, arena, start = self._by_size[place]
+        self._remove(arena, start, start + length)
+        self.add(arena, start + size, start + length)
+        return Slot(arena, start)
+
+    def _remove(self, arena: int, start: int, end: int) -> tuple[int, int]:
+        del self._by_size[bisect.bisect_left(self._by_size, (end - start, arena, start))]
+        del self._ends[arena, start], self._starts[arena, end]
+        return start, end
+
+
 def lay_out(lifetimes: Mapping[Storage, tuple[int, int]], capabilities: Capabilities) -> Layout:
     """Give each storage, live from its first to its last moment inclusive, the tightest gap that holds it."""
     arenas: list[int] = []
-    live: list[list[tuple[int, int, int]]] = []
-    slots = {}
+    live: list[tuple[int, int, int, int]] = []
+    gaps, slots = _Gaps(), {}
     for storage, (first, last) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].nbytes)):
+        while live and live[0][0] < first:
+            gaps.add(*heapq.heappop(live)[1:])
         size = -(-max(storage.nbytes, 1) // capabilities.alignment) * capabilities.alignment
-        gaps = []
-        for arena, blocks in enumerate(live):
-            blocks[:] = [block for block in blocks if block[2] >= first]
-            starts = [0, *(end for _, end, _ in blocks)]
-            ends = [*(start for start, _, _ in blocks), capabilities.max_allocation]
-            gaps += [
-                (end - start, arena, start) for start, end in zip(starts, ends, strict=True) if end - start >= size
-            ]
-        if not gaps:
-            gaps = [(size, len(arenas), 0)]
+        slot = gaps.take(size)
+        if slot is None:
+            slot = Slot(len(arenas), 0)
             arenas.append(0)
-            live.append([])
-        _, arena, offset = min(gaps)
-        bisect.insort(live[arena], (offset, offset + size, last))
-        arenas[arena] = max(arenas[arena], offset + size)
-        slots[storage] = Slot(arena, offset)
+            gaps.add(slot.arena, size, capabilities.max_allocation)
+        heapq.heappush(live, (last, slot.arena, slot.offset, slot.offset + size))
+        arenas[slot.arena] = max(arenas[slot.arena], slot.offset + size)
+        slots[storage] = slot
     return Layout(tuple(arenas), slots)

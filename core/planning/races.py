@@ -9,8 +9,9 @@ It cannot see a kernel that strays outside its views, a driver that breaks the c
 through DLPack. It takes every access to cover its whole storage, and does not look inside a whole-graph compiler.
 """
 
+import bisect
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -146,23 +147,30 @@ class _Contents:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._latest: Counter[Storage] = Counter()
-        self._spaces: dict[Hashable, dict[Storage, tuple[_Range, int]]] = defaultdict(dict)
+        self._latest: dict[Storage, int] = defaultdict(int)
+        self._versions: dict[tuple[Device, Storage], int] = {}
+        self._occupants: dict[Hashable, list[tuple[int, int, Storage]]] = defaultdict(list)
+        """For each space, who was last put in which of its bytes, in order. They do not overlap."""
         self._staged: dict[Staging, int | None] = {}
         self._windows: dict[int, Storage] = {}
         self.faults: list[str] = []
 
     def _put(self, device: Device, storage: Storage, version: int | None) -> None:
-        place = _range(self._memory, device, storage)
-        held = self._spaces[place.space]
-        for other in [other for other, (where, _) in held.items() if where.meets(place)]:
-            del held[other]
-        if version is not None:
-            held[storage] = place, version
+        if (device, storage) not in self._versions and storage.nbytes:
+            space, start, end = _range(self._memory, device, storage)
+            occupants = self._occupants[space]
+            first = last = bisect.bisect_left(occupants, (end,))
+            while first and occupants[first - 1][1] > start:
+                first -= 1
+                self._versions.pop((device, occupants[first][2]), None)
+            occupants[first:last] = [(start, end, storage)]
+        if version is None:
+            self._versions.pop((device, storage), None)
+        else:
+            self._versions[device, storage] = version
 
     def _version(self, device: Device, storage: Storage) -> int | None:
-        found = self._spaces[_range(self._memory, device, storage).space].get(storage)
-        return found[1] if found else 0 if storage.home is device else None
+        return self._versions.get((device, storage), 0 if storage.home is device else None)
 
     def _expect(self, storage: Storage, version: int | None, reader: object) -> None:
         if storage.nbytes and version != self._latest[storage]:

@@ -1,7 +1,8 @@
 """Applies rules, and checks for them that each replacement is safe."""
 
+import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from crosstie.core.contract.capabilities import Refusal
@@ -25,8 +26,9 @@ class _Draft:
     def __init__(self, graph: Graph) -> None:
         self.rank: dict[Node, float] = {}
         self._outputs = {view.storage for view in graph.outputs}
-        self._readers: dict[Storage, dict[Node, None]] = defaultdict(dict)
-        self._writers: dict[Storage, dict[Node, None]] = defaultdict(dict)
+        self._readers: dict[Storage, list[Node]] = defaultdict(list)
+        """In the order of their ranks, as are the writers."""
+        self._writers: dict[Storage, list[Node]] = defaultdict(list)
         for rank, node in enumerate(graph.nodes):
             self._insert(node, rank)
 
@@ -37,11 +39,11 @@ class _Draft:
         (node,) = writers
         return node if any(out.storage is view.storage and out.whole for out in node.outputs) else None
 
-    def readers(self, view: View) -> list[Node]:
-        return sorted(self._readers[view.storage], key=self.rank.__getitem__)
+    def readers(self, view: View) -> Sequence[Node]:
+        return self._readers[view.storage]
 
-    def writers(self, view: View) -> list[Node]:
-        return sorted(self._writers[view.storage], key=self.rank.__getitem__)
+    def writers(self, view: View) -> Sequence[Node]:
+        return self._writers[view.storage]
 
     def precedes(self, first: Node, second: Node) -> bool:
         return self.rank[first] < self.rank[second]
@@ -54,23 +56,36 @@ class _Draft:
         self.rank = {node: rank for rank, node in enumerate(nodes)}
         return nodes
 
+    def _lists_of(self, node: Node) -> list[list[Node]]:
+        read = [self._readers[storage] for storage in {view.storage for view in node.inputs}]
+        return read + [self._writers[storage] for storage in {view.storage for view in node.outputs}]
+
     def _insert(self, node: Node, rank: float) -> None:
         self.rank[node] = rank
-        for views, index in ((node.inputs, self._readers), (node.outputs, self._writers)):
-            for view in views:
-                index[view.storage][node] = None
+        for nodes in self._lists_of(node):
+            bisect.insort(nodes, node, key=self.rank.__getitem__)
 
     def _remove(self, node: Node) -> None:
+        for nodes in self._lists_of(node):
+            del nodes[nodes.index(node, bisect.bisect_left(nodes, self.rank[node], key=self.rank.__getitem__))]
         del self.rank[node]
-        for view in node.views:
-            self._readers[view.storage].pop(node, None)
-            self._writers[view.storage].pop(node, None)
 
-    def _conflicts(self, node: Node) -> Iterator[Node]:
-        for view in node.views:
-            yield from self._writers[view.storage]
-        for view in node.outputs:
-            yield from self._readers[view.storage]
+    def _window(self, old: Sequence[Node]) -> tuple[float, float]:
+        """The ranks of the last other node that must run before any of these, and of the first that must run after."""
+        after, before = -1.0, float("inf")
+        for node in old:
+            conflicting = [self._writers[view.storage] for view in node.views]
+            for others in conflicting + [self._readers[view.storage] for view in node.outputs]:
+                earlier = later = bisect.bisect_left(others, self.rank[node], key=self.rank.__getitem__)
+                while earlier and others[earlier - 1] in old:
+                    earlier -= 1
+                while later < len(others) and others[later] in old:
+                    later += 1
+                if earlier:
+                    after = max(after, self.rank[others[earlier - 1]])
+                if later < len(others):
+                    before = min(before, self.rank[others[later]])
+        return after, before
 
     def _dropped_but_used(self, old: Sequence[Node], new: Sequence[Node]) -> bool:
         dropped = {v.storage for node in old for v in node.outputs} - {v.storage for node in new for v in node.outputs}
@@ -88,20 +103,14 @@ class _Draft:
             return Refusal("its parts are on different devices")
         if self._dropped_but_used(old, proposal.new):
             return Refusal("a value that it would drop has another reader")
-        after, before = -1.0, float("inf")
-        for node in old:
-            for other in self._conflicts(node):
-                if other not in old and self.rank[other] < self.rank[node]:
-                    after = max(after, self.rank[other])
-                elif other not in old:
-                    before = min(before, self.rank[other])
+        after, before = self._window(old)
         if after >= before:
             return Refusal("other work must run between its parts")
         parts = [part for node in old for part in node.body or (node,)]
         rules = tuple(sorted({name, *(earlier for node in old for earlier in node.rules)}))
         new = []
         for node in proposal.new:
-            body = _needed_for(node, parts) if proposal.new[1:] else tuple(parts)
+            body = _needed_for(node, parts) if len(proposal.new) > 1 else tuple(parts)
             node = replace(node, invariant=any(part.invariant for part in old), body=body, rules=rules)
             placed = Refusal("its output overlaps another operand") if _aliases(node) else support.on(device, node)
             if isinstance(placed, Refusal):

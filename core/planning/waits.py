@@ -63,10 +63,12 @@ class _Timeline:
     def need(self, actor: Device | None, places: Sequence[int]) -> None:
         """Make the actor wait for these steps, unless it knows that they are done."""
         unknown = [place for place in places if not self._knows(actor, place)]
-        ends = sorted({self._last_copy_from(place) for place in unknown})
+        # A queue is in order, so only the last step of each matters.
+        latest = {self._queued[place][0]: place for place in sorted(unknown)}
+        ends = sorted(map(self._last_copy_from, latest.values()))
         for end in list(ends):
             others = [self._queued[other][1] for other in ends if other != end]
-            if all(any(clock.get(self._queued[place][0], -1) >= place for clock in others) for place in unknown):
+            if all(any(clock.get(device, -1) >= place for clock in others) for device, place in latest.items()):
                 ends.remove(end)
         for end in ends:
             device, clock = self._queued[end]
