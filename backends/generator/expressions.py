@@ -152,12 +152,15 @@ def render(
     """Statements that compute an expression, and the name of its value. `byte` gives the text that reads a byte."""
     names: dict[Expr, str] = {}
     lines: list[str] = []
+
+    def unseen(text: str, dtype: DType) -> str:
+        """Hidden from constant folding. A weight format, which reads bytes, has no use for that."""
+        return f"UNSEEN_{dtype}({text})" if dtype.floating and byte is None else text
+
     for step in expr.steps:
         operands = [names[operand] for operand in step.args]
         if step.op == "const":
-            text = literal(step.number, step.dtype)
-            # A weight format's constants never meet a NaN or an infinity that matters.
-            names[step] = f"UNSEEN_{step.dtype}({text})" if step.dtype.floating and byte is None else text
+            names[step] = unseen(literal(step.number, step.dtype), step.dtype)
             continue
         if step.op == "arg":
             text = arguments[step.value]
@@ -166,6 +169,8 @@ def render(
             text = byte(operands[0])
         elif step.op == "cast":
             text = _ROUNDED.get(step.value, "{}").format(converted(operands[0], step.args[0].dtype, step.value))
+            # A compiler may know that an integer is 0.
+            text = text if step.args[0].dtype.floating else unseen(text, step.dtype)
         else:
             text = _FORMS[step.args[-1].dtype][step.op].format(*operands)
         names[step] = f"{prefix}{len(lines)}"

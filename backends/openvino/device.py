@@ -20,16 +20,18 @@ from crosstie.backends import (
     Node,
     Partition,
     Refusal,
+    expr,
     host_memory_bytes,
 )
 from crosstie.backends.openvino import scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.backends.ops import CachedAttention, Linear, Map
+from crosstie.backends.ops import CachedAttention, L2Norm, Linear, Map, RmsNorm, Softmax
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
+_LONGEST_ROW = 2**16
 _EXIT_SECONDS, _POLL_SECONDS = 30, 3
 
 
@@ -43,7 +45,10 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             "openvino", index, DeviceInfo(description, host_memory_bytes(), f"OpenVINO {ov.get_version()}")
         )
         # The compiler for NPUs takes only static shapes.
-        self.capabilities = Capabilities(strided_copy=True, replay=True, live_context=not target.startswith("NPU"))
+        live_context = not target.startswith("NPU")
+        # It accepts 64-bit types, but computes them in 32 bits. Its erf has few good digits near zero.
+        functions = expr.BASIC_FUNCTIONS | {"tan", "atan"}
+        self.capabilities = Capabilities(strided_copy=True, replay=True, live_context=live_context, functions=functions)
 
     def _keep_threads_out(self) -> None:
         """A daemon thread that returns from OpenVINO while Python is shutting down aborts the process."""
@@ -75,6 +80,8 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             return Refusal(f"OpenVINO has no {node.op.name} op")
         if any(view.dtype.quantised and not view.whole_constant for view in node.inputs):
             return Refusal("OpenVINO keeps weights compressed only when they are whole constants")
+        if isinstance(node.op, RmsNorm | L2Norm | Softmax | Linear) and node.inputs[0].shape[-1] > _LONGEST_ROW:
+            return Refusal("OpenVINO's own kernel would lose digits in the sum of so long a row")
         if node.rules and not all(view.size for view in node.inputs):
             return Refusal("it does not fuse work on empty operands")
         formulas = (

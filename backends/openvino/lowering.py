@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstie.backends import Node, Op, View, ops
 from crosstie.backends.dtypes import i32
-from crosstie.backends.openvino import scalars
+from crosstie.backends.openvino import scalars, sums
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, spread
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
@@ -52,7 +52,7 @@ def _reduce(node: Node, spec: ops.Reduce, memory: Memory) -> None:
     if spec.kind == "sum" and exact:
         value = op.gather(op.cum_sum(x, integers(1)), integers(source.shape[-1] - 1), integers(1))
     elif spec.kind == "sum":
-        value = op.reduce_sum(x, _last_axis())
+        value = sums.total(x)
     else:
         reduce, side = (op.reduce_max, -1) if spec.kind == "max" else (op.reduce_min, 1)
         value = _integer_extreme(x, reduce, side * 2**16) if exact else _extreme(x, reduce, side * INFINITY)
@@ -70,7 +70,7 @@ def _matmul(node: Node, spec: ops.Matmul, memory: Memory) -> None:
         return spread(value, (*shape_of(value)[:-2], *view.shape[-2:])), is_flipped
 
     (a, a_flipped), (b, b_flipped) = map(operand, node.inputs)
-    memory.store(node.outputs[0], op.matmul(a, b, a_flipped, b_flipped))
+    memory.store(node.outputs[0], sums.product(a, b, a_flipped, b_flipped))
 
 
 def _clamped(ids: View, length: int, memory: Memory) -> Value:
@@ -92,8 +92,8 @@ def _scatter(node: Node, spec: ops.Scatter, memory: Memory) -> None:
 
 def _cumsum(node: Node, spec: ops.CumSum, memory: Memory) -> None:
     (source,), (target,) = node.inputs, node.outputs
-    sums = op.cum_sum(reshape(memory.load(source), (-1, source.shape[-1])), integers(1))
-    memory.put(target, reshape(sums, target.shape))
+    x = reshape(memory.load(source), (-1, source.shape[-1]))
+    memory.put(target, reshape(sums.running(x) if target.dtype.floating else op.cum_sum(x, integers(1)), target.shape))
 
 
 def _ranking(x: Value, k: int) -> Value:

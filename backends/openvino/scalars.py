@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, from_stored, i32, u8
-from crosstie.backends.expr import Expr, apply
+from crosstie.backends.expr import Expr, apply, evaluate
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov
 
 INFINITY = float("inf")
@@ -164,6 +164,8 @@ _ON_FLOATS: _Functions = {
     "sqrt": op.sqrt,
     "sin": op.sin,
     "cos": op.cos,
+    "tan": op.tan,
+    "atan": op.atan,
     "tanh": _keeping_nan(op.tanh),
     "floor": op.floor,
     "add": op.add,
@@ -247,6 +249,6 @@ def translate(
             if step.dtype is f32 and step.op == "neg":
                 operands.append(hidden(-1.0))
             elif step.dtype is f32 and step.op in _REGROUPED:
-                operands = [hidden(each.number) if each.op == "const" else done[each] for each in step.args]
+                operands = [done[each] if each.reads else hidden(float(evaluate(each))) for each in step.args]
             done[step] = _FUNCTIONS[step.args[-1].dtype][step.op](*operands)
     return done[expr]

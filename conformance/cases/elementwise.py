@@ -9,7 +9,7 @@ from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core.arrays.elementwise import elementwise
 from crosstie.core.graph import expr
-from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.graph.dtypes import BASIC_TYPES, DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.tracing.emit import emit_map
 from crosstie.core.tracing.tensor import Tensor
 
@@ -18,7 +18,7 @@ _BINARY = ["add", "sub", "mul", "div", "pow", "max", "min", "lt", "le", "eq", "n
 _INTEGER = ["neg", "abs", "not", "add", "sub", "mul", "floordiv", "mod", "max", "min", "and", "or", "xor", "shl", "shr"]
 _INTEGER += ["lt", "le", "eq", "ne"]
 _LOGICAL = ["not", "and", "or", "xor", "eq", "ne"]
-_TYPES = list(ELEMENT_TYPES)
+_TYPES = list(BASIC_TYPES)
 
 
 @case(

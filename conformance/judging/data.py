@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from crosstie.conformance.errors import UsageError
 from crosstie.core.graph import Bytes, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.graph.dtypes import DType, boolean, to_stored, u8
+from crosstie.core.graph.dtypes import BASIC_TYPES, DType, boolean, f64, to_stored, u8
 from crosstie.core.graph.expr import evaluate
 from crosstie.core.graph.formats import FORMATS
 from crosstie.core.tracing.tensor import Tensor
@@ -33,6 +33,16 @@ def poisoned(nbytes: int) -> Bytes:
     return np.full(nbytes, POISON, np.uint8)
 
 
+def _integers_of_every_length(rng: np.random.Generator, shape: Shape, dtype: DType, edges: bool) -> Array:
+    """With `edges`, those beside the powers of two at which a byte, a word or the type itself ends."""
+    if edges:
+        powers = rng.choice(np.array([0, 5, 7, 8, 15, 16, 31, 32, 63]), shape)
+        drawn = (rng.choice([-1, 1], shape) << powers) + rng.integers(-1, 2, shape)
+    else:
+        drawn = rng.integers(-(2**63), 2**63, shape) >> rng.integers(64 - dtype.bits, 64, shape)
+    return to_stored(drawn, dtype)
+
+
 def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: str = "normal") -> Array:
     _check_size(shape)
     if kind not in ("normal", "positive", "wide", "edges", "ties", "sparse"):
@@ -41,6 +51,8 @@ def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: st
         return np.asarray(rng.random(shape) < 0.5)
     if dtype is u8:
         return rng.integers(0, 256, shape)
+    if dtype.integer and dtype not in BASIC_TYPES and kind in ("wide", "edges"):
+        return _integers_of_every_length(rng, shape, dtype, kind == "edges")
     if kind == "edges":
         return rng.choice(np.array(_EDGES if dtype.floating else _INTEGER_EDGES), shape)
     if kind == "ties":
@@ -48,7 +60,7 @@ def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: st
     if not dtype.floating:
         limit = 2**31 if kind == "wide" else 100
         return rng.integers(1 if kind == "positive" else -limit, limit, shape)
-    normal = np.asarray(rng.standard_normal(shape, np.float32))
+    normal = np.asarray(rng.standard_normal(shape) if dtype is f64 else rng.standard_normal(shape, np.float32))
     if kind == "wide":
         return np.asarray(normal * 10 ** rng.uniform(-3, 2, shape))
     if kind == "sparse":

@@ -144,6 +144,11 @@ class Oracle:
         return difference(found, wanted, self.slack(view))
 
 
+def _shown(number: np.generic) -> str:
+    """Every digit of an integer, and of a float that f32 does not hold."""
+    return f"{number:.8g}" if number.dtype.kind == "f" and number.astype(np.float32) == number else str(number)
+
+
 def difference(found: Array, wanted: Array, slack: Slack = 0.0) -> str:
     """Words for where two arrays differ by more than the slack. Empty when they do not."""
     if found.shape != wanted.shape:
@@ -152,6 +157,9 @@ def difference(found: Array, wanted: Array, slack: Slack = 0.0) -> str:
         return ""
     with np.errstate(all="ignore"):
         errors = abs(found.astype(np.float64) - wanted)
+        if found.dtype.kind in "iu":
+            # float64 cannot tell large integers apart.
+            errors = np.maximum(errors, found != wanted)
         right = (found == wanted) | (errors <= slack) | np.isinf(slack) | (np.isnan(found) & np.isnan(wanted))
     if right.all():
         return ""
@@ -161,7 +169,7 @@ def difference(found: Array, wanted: Array, slack: Slack = 0.0) -> str:
     poison = " (still poison)" if found.dtype == np.uint8 and found[first] == POISON else ""
     return (
         f"{len(places)} of {found.size} differ, from {list(first)} to {list(last)}: "
-        f"the first is {found[first]:.8g}{poison}, not {wanted[first]:.8g}"
+        f"the first is {_shown(found[first])}{poison}, not {_shown(wanted[first])}"
         + (f" ± {allowed:.2g}" if allowed else "")
         + (f"; the worst is off by {errors[~right].max():.2g}" if len(places) > 1 else "")
     )

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.backends.reference.oracles import ORACLES
+from crosstie.backends.reference.oracles import ORACLES, scalar
 from crosstie.conformance.judging.data import Array
 from crosstie.core import ops
 from crosstie.core.graph import Node, Op
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, from_stored, to_stored
-from crosstie.core.graph.expr import FUNCTIONS, Expr
+from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, from_stored, to_stored
+from crosstie.core.graph.expr import Expr
 
 ULP = 2.0**-23
 ROUNDING = {f32: ULP / 2, f16: 2.0**-11, bf16: 2.0**-8}
 SMALLEST_NORMAL = 2.0**-126
 """GPUs may flush what is below it to zero."""
 
-_LARGEST = float(np.finfo(np.float32).max)
+_FINER = {f64: 2.0**-28}
+"""What f32's errors are multiplied by. f64 has 29 more bits, but its oracle is no better than it is."""
 
 Slack = Array | float
 
@@ -34,7 +35,10 @@ _FUNCTION_ERRORS: dict[str, Callable[..., Slack]] = {
     **dict.fromkeys(("div", "sqrt"), lambda y, *_: 4 * ULP * abs(y)),
     **dict.fromkeys(("log", "log1p", "tanh"), lambda y, x: ULP * (8 + 4 * abs(y))),
     **dict.fromkeys(("sin", "cos"), lambda y, x: ULP * (16 + 2 * abs(x))),
-    "f32_from_bits": lambda y, bits: 0.0,
+    **dict.fromkeys(("erf", "atan"), lambda y, x: 16 * ULP * abs(y)),
+    **dict.fromkeys(("f32_from_bits", "f64_from_bits", "fmod"), lambda y, *_: 0.0),
+    "tan": lambda y, x: ULP * (16 * abs(y) + 2 * abs(x) * (1 + y * y)),
+    "expm1": lambda y, x: ULP * abs(y) * (8 + 2 * np.clip(x, 0, 800)),
     "exp": lambda y, x: ULP * abs(y) * (4 + 2 * np.minimum(abs(x), 200)),
     "pow": lambda y, x, p: ULP * abs(y) * (8 + 4 * abs(p) + 8 * abs(np.log(abs(y) + SMALLEST_NORMAL))),
 }
@@ -76,8 +80,14 @@ def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: lis
         lost = np.isinf(slacks[place]) if step.args[0].dtype.floating else np.asarray(slacks[place]) > 0
         slack = np.where(lost, np.inf, slack)
     if step.dtype.floating and step.op in _FUNCTION_ERRORS:
-        own = np.nan_to_num(_FUNCTION_ERRORS[step.op](value, *args), nan=0.0, posinf=0.0) + SMALLEST_NORMAL
+        own = np.nan_to_num(_FUNCTION_ERRORS[step.op](value, *args), nan=0.0, posinf=0.0)
+        own = own * _FINER.get(step.dtype, 1) + float(np.finfo(step.dtype.stored_as).smallest_normal)
         slack = slack + np.where(np.isfinite(value), own, 0.0)
+    if step.op == "fmod" and unsure:
+        # The corners show one jump, but not several.
+        slack = np.where(slacks[0] + abs(args[0] / args[1]) * slacks[1] > abs(args[1]) / 4, abs(args[1]), slack)
+    if step.op == "float_bits":
+        slack = np.where(np.isnan(args[0]), np.inf, slack)
     if step.op == "cast" and step.args[0].dtype.floating and not step.dtype.floating and step.dtype is not boolean:
         limits = np.iinfo(step.value.stored_as)
         slack = np.where((args[0] > limits.min - 1.0) & (args[0] < limits.max + 1.0), slack, np.inf)
@@ -98,10 +108,10 @@ def elementwise(op: ops.Map, exact: Array, operands: Sequence[Array], slacks: Se
             continue
 
         def apply(*args: Array, step: Expr = step) -> Array:
-            value = _rounded(args[0], step.value) if step.op == "cast" else FUNCTIONS[step.op](*args)
+            value = scalar(step, *args)
             if step.dtype.floating:
-                value = np.where(np.abs(value) > _LARGEST, np.copysign(np.inf, value), value)
-            return np.asarray(value).astype(np.float64 if step.dtype.floating else step.dtype.stored_as, copy=False)
+                return np.where(abs(value) > np.finfo(step.dtype.stored_as).max, np.copysign(np.inf, value), value)
+            return value
 
         args = [values[each] for each in step.args]
         values[step] = apply(*args)
@@ -173,9 +183,14 @@ def _gated_delta(node: Node, y: Array, q: Array, *rest: Array) -> Slack:
 def _adding(total: Callable[[Array], Array]) -> Callable[..., Slack]:
     def slack(node: Node, y: Array, x: Array) -> Slack:
         exact = x.dtype.kind != "f" or getattr(node.op, "kind", "sum") != "sum"
-        return 0.0 if exact else _summing(x.shape[-1]) * total(abs(x))
+        return 0.0 if exact else _FINER.get(node.outputs[0].dtype, 1) * _summing(x.shape[-1]) * total(abs(x))
 
     return slack
+
+
+def _matmul(node: Node, y: Array, a: Array, b: Array) -> Slack:
+    dtype = node.outputs[0].dtype
+    return 0.0 if dtype.integer else _FINER.get(dtype, 1) * _summing(a.shape[-1]) * _length(a) * _length(b, -2)
 
 
 def decoding(y: Array, dtype: DType) -> Slack:
@@ -186,7 +201,7 @@ def decoding(y: Array, dtype: DType) -> Slack:
 BOUNDS: dict[type[Op], Callable[..., Slack]] = {
     ops.Reduce: _adding(lambda x: x.sum(-1)),
     ops.CumSum: _adding(lambda x: x.cumsum(-1)),
-    ops.Matmul: lambda node, y, a, b: _summing(a.shape[-1]) * _length(a) * _length(b, -2),
+    ops.Matmul: _matmul,
     ops.RmsNorm: lambda node, y, x, *_: _summing(x.shape[-1]) * abs(y),
     ops.L2Norm: lambda node, y, x: _summing(x.shape[-1]) * abs(y),
     ops.Softmax: _softmax,

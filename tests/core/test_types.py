@@ -13,6 +13,7 @@ from crosstie.core.graph.dtypes import dtype_of, f32, f64, i32, narrowed, promot
 from crosstie.core.graph.primitives import CumSum, Reduce
 from crosstie.core.registry import find_device
 from crosstie.core.tracing.emit import emit
+from tests.support.devices import require_device
 from tests.support.primitives import Basic, applied, integers, mapped, product, program, run
 
 WIDE = ["uint32", "int64", "uint64"]
@@ -36,15 +37,15 @@ BINARY = [
     "eq",
     "ne",
 ]
-DRIVERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "opencl", "vulkan", "openvino")]
+DRIVERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "cuda", "opencl", "vulkan", "openvino")]
 
 
 @pytest.fixture(params=["reference", "basic", *DRIVERS])
 def device(request):
-    try:
-        return Basic() if request.param == "basic" else find_device(request.param)
-    except ct.DeviceUnavailable as error:
-        pytest.skip(str(error))
+    if request.param == "basic":
+        return Basic()
+    require_device(request.param)
+    return find_device(request.param)
 
 
 @pytest.fixture
@@ -246,7 +247,7 @@ def test_constants_are_not_folded_past_a_nan(device):
     zero = expr.cast(expr.const(0, i32), f32)
     formulas = [a * 0, 0 / a, a - a, a / a, a * zero, a * expr.cast(a < 1, f32), a * math.inf, a + 0, a / 0, 0 - a]
     for found, formula in zip(run(lambda x: [mapped(each, x) for each in formulas], device, x), formulas, strict=True):
-        assert_close(found, expr.evaluate(formula, x), 0)
+        assert repr(found) == repr(expr.evaluate(formula, x)), formula
 
 
 def test_long_sums_are_not_serial(device):
@@ -271,3 +272,17 @@ def test_declarations_are_checked_and_say_what_is_emulated():
     assert not Capabilities().with_types(dtypes.ELEMENT_TYPES).emulated_dtypes
     with pytest.raises(ct.DeviceError, match="cannot hold 'i64'"):
         replace(Capabilities(), dtypes={"i64"})
+
+
+@pytest.mark.slow
+@pytest.mark.needs_device("openvino")
+@pytest.mark.parametrize("flipped", [False, True])
+def test_openvino_cuts_ragged_long_rows_into_blocks(rng, flipped):
+    a, b = rng.integers(-3, 4, (2, 3, 20_011)).astype("f4"), rng.integers(-3, 4, (2, 20_011, 5)).astype("f4")
+    stored = [np.ascontiguousarray(x.mT if flipped else x) for x in (a, b)]
+
+    def sums(*stored):
+        a, b = (x.mT if flipped else x for x in stored)
+        return [a @ b, ct.sum(a, axis=-1), ct.cumulative_sum(a, axis=-1)]
+
+    assert_all_equal(run(sums, "openvino", *stored), [a @ b, a.sum(-1), a.cumsum(-1)])

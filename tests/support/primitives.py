@@ -24,9 +24,11 @@ class Basic(ReferenceDevice):
         return super().kernels(node)
 
 
-def program(function, device, *arrays, strict=True):
+def program(function, device, *arrays, strict=True, **options):
     """The jitted function, and its arguments in their own types."""
-    return ct.jit(function, device=device, strict=strict), [ct.asarray(x, x.dtype, device=device) for x in arrays]
+    return ct.jit(function, device=device, strict=strict, **options), [
+        ct.asarray(x, x.dtype, device=device) for x in arrays
+    ]
 
 
 def run(function, device, *arrays, strict=True):

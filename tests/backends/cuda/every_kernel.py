@@ -8,12 +8,22 @@ from pathlib import Path
 import numpy as np
 
 import crosstie as ct
+from crosstie.backends import emit
+from crosstie.backends.ops import Reduce
 from crosstie.plugins.architectures.tiny import WEIGHT_TYPES, write_tiny
 from crosstie.plugins.files import open_model
 from crosstie.plugins.generation import Sampling, load
 from tests.backends.cuda.emulator import Driver
+from tests.support.primitives import applied, product, program
 
 CHIPS = {"hopper": ((9, 0), 132, 228 << 10), "ada": ((8, 9), 24, 100 << 10), "turing": ((7, 5), 40, 64 << 10)}
+
+
+def _in_its_own_type(x):
+    names = ["erf", "tan", "floor", "float_bits"] if x.dtype.floating else ["abs", "not"]
+    wide = x.astype(x.dtype.compute)
+    single = [applied(name, x.astype(ct.f32)) for name in ("erf", "expm1", "atan", "tan")]
+    return [applied(name, x) for name in names], single, product(wide, wide), emit(Reduce("min"), [x], (4,), wide.dtype)
 
 
 def main(chip, folder):
@@ -29,6 +39,9 @@ def main(chip, folder):
             )
             step = ct.jit(lambda ids, table=table: ct.linear(ct.embed(table, ids), table), "cuda", check=False)
             step.compile(np.zeros(2, np.int32))
+    for dtype in ("int16", "uint32", "int64", "float64"):
+        step, arguments = program(_in_its_own_type, "cuda", np.zeros((4, 4), dtype), check=False)
+        step.compile(*arguments)
     print(json.dumps(sorted({name for name, _ in driver.launches})))
 
 

@@ -37,3 +37,13 @@ def test_the_gpu_tests_pass_under_the_emulator():
     files = [str(HERE / name) for name in ("test_device.py", "test_kernels.py")]
     summary = python("-m", "tests.backends.cuda.emulator", "-q", "-k", "not torch", *files).splitlines()[-1]
     assert " passed" in summary and "skipped" not in summary
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
+)
+def test_the_optional_types_compute_under_the_emulator():
+    chosen = "cuda and (uint64 or f64 or optional or fmod)"
+    tests = str(HERE.parents[1] / "core/test_types.py")
+    summary = python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", "-k", chosen, tests).splitlines()[-1]
+    assert " passed" in summary and "skipped" not in summary

@@ -34,12 +34,14 @@ inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
 
 #define UNARY(name)                                               \
     inline float name(float x) { return __builtin_##name##f(x); } \
+    inline double name(double x) { return __builtin_##name(x); } \
     inline float name##f(float x) { return name(x); }
 #define BINARY(name)                                                          \
     inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+    inline double name(double x, double y) { return __builtin_##name(x, y); } \
     inline float name##f(float x, float y) { return name(x, y); }
 namespace math {
-UNARY(exp)
+UNARY(exp) UNARY(erf) UNARY(expm1) UNARY(atan) UNARY(tan) BINARY(fmod)
 UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sqrt) UNARY(floor) UNARY(fabs) UNARY(rint) BINARY(pow)
     BINARY(fmax) BINARY(fmin) inline float fma(float a, float b, float c) {
     return __builtin_fmaf(a, b, c);
@@ -60,6 +62,8 @@ inline auto max(A a, B b) -> decltype(a + b) {
 }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
 template <class T>
 inline T __ldcg(const T* address) {
