@@ -44,7 +44,7 @@ DOCUMENTED = {
 """The other names that the release's docs and examples use."""
 HANDED_OUT = {"Engine", "Jitted", "Pending", "Plan", "Request", "Storage"}
 """Only crosstie makes these, so their constructors and undocumented fields are its own."""
-COMMANDS = ["bench", "chat", "conform", "devices", "matrix", "new-backend", "plan", "run", "serve"]
+COMMANDS = ["bench", "conform", "devices", "matrix", "new-backend", "plan", "run", "serve"]
 
 
 def parameters(function):
@@ -95,7 +95,9 @@ def describe():
 def flags(command):
     environment = os.environ | {"COLUMNS": "200", "NO_COLOR": "1", "TERM": "dumb"}
     text = subprocess.check_output([sys.executable, "-m", "crosstie", command, "--help"], text=True, env=environment)
-    return sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text)))
+    # An option starts its line, and two spaces part it from its description.
+    options = re.findall(r"^  (-.*?)(?:  |$)", text, re.M)
+    return sorted({flag for option in options for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", option)})
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from crosstie.core.contract import certificates
-from crosstie.plugins.architectures.tiny import write_tiny
+from crosstie.plugins.architectures import tiny
+from crosstie.plugins.generation import load
 
 FROZEN = Path(__file__).parent / "frozen"
 CERTIFICATES = sorted(FROZEN.glob("certificates/*.json.gz"))
@@ -71,10 +73,25 @@ def test_an_example_runs(script, monkeypatch):
 def test_the_outside_architecture_generates(tmp_path):
     package = FROZEN / "examples/outside_architecture"
     environment = as_if_installed(package, package, tmp_path)
-    model = write_tiny(tmp_path / "tiny.gguf", "llama", "F32")
-    # The names are of one length, so the file stays whole.
-    model.write_bytes(model.read_bytes())
-    assert environment
+    sizes = tiny.Sizes(layers=3)  # too few to reach a layer that differs from Llama's
+    parts = tiny.tiny_settings("llama", sizes, 0), tiny.random_tensors("llama", sizes, 0, np.random.default_rng(0))
+    llama, outside = (tiny.write_gguf(tmp_path / name, name, *parts, "F32") for name in ("llama", "smollm3"))
+    command = (
+        "run",
+        outside,
+        "--ids",
+        "1,2,3",
+        "-n",
+        8,
+        "--temp",
+        0,
+        "--ignore-eos",
+        "--device",
+        "reference",
+        "--json",
+    )
+    ids = json.loads(python("-m", "crosstie", *command, environment=environment))["ids"]
+    assert ids == load(llama, "reference").generate([1, 2, 3], 8, ignore_eos=True).ids
 
 
 @pytest.mark.parametrize("path", CERTIFICATES, ids=lambda path: path.name[:30])

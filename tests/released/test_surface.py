@@ -47,6 +47,9 @@ def fault(path, old):
         kind = pkgutil.resolve_name(owner) if ":" in owner and not fault(owner, None) else None
         fields = dataclasses.fields(kind) if inspect.isclass(kind) and dataclasses.is_dataclass(kind) else ()
         return "" if name in {field.name for field in fields} else str(error)
+    if old and path.endswith("__") and not path.endswith(("__call__", "__array__", "__dlpack__")):
+        # Python passes an operator's operands by place.
+        old = [[name, "POSITIONAL_ONLY" if kind in POSITIONAL else kind, default] for name, kind, default in old]
     return "" if old is None else broken_call(old, parameters(value) or [])
 
 
