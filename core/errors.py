@@ -5,8 +5,16 @@ class Error(Exception):
     """The base of all of them."""
 
 
-class TraceError(Error):
-    """A traced function asked for something that has no meaning, such as adding shapes that do not match."""
+class TraceError(Error, ValueError):
+    """An array function was asked for something that has no meaning, such as adding shapes that do not match."""
+
+
+class BadIndex(TraceError, IndexError):
+    """An index or an axis is out of range."""
+
+
+class WrongType(TraceError, TypeError):
+    """A function does not take arrays of this type."""
 
 
 class PlanError(Error):

@@ -112,12 +112,20 @@ def registry() -> Registry:
 
 
 def offered(hook: str) -> list[Any]:
-    """All that the plugins offer through a hook without arguments, which may be one that a plugin made up."""
+    """All that the plugins offer through a hook without arguments, which may be one that a plugin made up.
+
+    >>> "devices" in [command.name for command in ct.offered("crosstie_commands")]
+    True
+    """
     return registry().collect(hook)
 
 
 def devices() -> list[Listing]:
-    """Every device present, and every backend or plugin that has none."""
+    """Every device present, and every backend or plugin that has none.
+
+    >>> [each.available for each in ct.devices() if each.backend == "cpu"]
+    [True]
+    """
     listings = []
     for backend in registry().backends():
         opened = registry().open(backend)
@@ -139,7 +147,11 @@ def stand_ins() -> Iterator[Device]:
 
 
 def find_device(name: str | Device | None = None) -> Device:
-    """The device called `backend` or `backend:index`. By default, the best one present."""
+    """The device called `backend` or `backend:index`. By default, the best one present.
+
+    >>> ct.find_device("cpu")
+    cpu:0
+    """
     if isinstance(name, Device):
         return name
     backends = registry().backends()
@@ -169,7 +181,11 @@ def find_device(name: str | Device | None = None) -> Device:
 
 
 def find_devices(names: str | Device | Sequence[str | Device] | None = None) -> tuple[Device, ...]:
-    """Devices from a list, or from names separated by commas."""
+    """Devices from a list, or from names separated by commas.
+
+    >>> ct.find_devices("cpu,reference")
+    (cpu:0, reference:0)
+    """
     parts = names.split(",") if isinstance(names, str) else names if isinstance(names, Sequence) else [names]
     found = tuple(find_device(part) for part in parts)
     if not found or len(set(found)) < len(found):

@@ -6,12 +6,10 @@ import numpy as np
 
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
-from crosstie.core.graph import Op
-from crosstie.core.tensor import emit
 
 
 @dataclass(frozen=True)
-class SoftCap(Op):
+class SoftCap(ct.Op):
     """(f32 x) -> limit * tanh(x / limit)."""
 
     name = "soft_cap"
@@ -22,7 +20,7 @@ class SoftCap(Op):
 
 
 def soft_cap(x, limit):
-    return emit(SoftCap(limit), [x.astype(ct.f32)], x.shape, ct.f32)
+    return ct.emit(SoftCap(limit), [x.astype(ct.f32)], x.shape, ct.f32)
 
 
 class CappingDevice(ReferenceDevice):

@@ -1,106 +1,135 @@
-"""Attaches the operators and methods to `Tensor`."""
+"""The operators and methods of arrays, each a spelling of one of the library's functions."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
-from crosstie.core.arrays import indexing
-from crosstie.core.arrays.elementwise import elementwise
-from crosstie.core.arrays.products import matmul
-from crosstie.core.arrays.writes import write
-from crosstie.core.errors import TraceError, require
-from crosstie.core.graph import View, expr, views
-from crosstie.core.graph.dtypes import dtype_of
-from crosstie.core.graph.primitives import Copy
+import numpy as np
+
+from crosstie.core.arrays.conversion import copy_of
+from crosstie.core.arrays.indexing import get_item, set_item
+from crosstie.core.arrays.shapes import diagonal, permute_dims, squeeze, swapaxes
+from crosstie.core.errors import WrongType, require
+from crosstie.core.graph.dtypes import boolean
 from crosstie.core.tracing.eager import eager
-from crosstie.core.tracing.emit import emit_map
 from crosstie.core.tracing.tensor import Operand, Tensor
-from crosstie.core.tracing.trace import current_trace
+
+Function = Callable[..., Any]
+
+_UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
+_BINARY = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide",
+    "mod": "remainder", "pow": "pow", "matmul": "matmul", "and": "bitwise_and", "or": "bitwise_or",
+    "xor": "bitwise_xor", "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift",
+}  # fmt: skip
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
+_RENAMED_UFUNCS = {
+    "absolute": "abs", "power": "pow", "invert": "bitwise_invert", "rint": "round", "arctan2": "atan2",
+    "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}  # fmt: skip
 
 
-def _forward(op: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: elementwise(op, self, other)
+def _operator(function: Function, reflected: bool = False) -> Function:
+    def operator(self: Tensor, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return function(other, self) if reflected else function(self, other)
 
-
-def _backward(op: str) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: elementwise(op, other, self)
-
-
-def _in_place(op: str) -> Callable[[Tensor, Any], Tensor]:
-    def update(self: Tensor, other: Any) -> Tensor:
-        result = elementwise(op, self, other)
-        require(self.dtype.floating or not result.dtype.floating, f"{op} in place would cut floats to {self.dtype}")
-        self[...] = result
-        return self
-
-    return update
-
-
-def _reshape(self: Tensor, *lengths: int | Sequence[int]) -> Tensor:
-    parts = [part if isinstance(part, Sequence) else (part,) for part in lengths]
-    asked = [views.length_of(n) for part in parts for n in part]
-    known = math.prod(n for n in asked if n != -1)
-    shape = tuple(self.size // known if n == -1 and known else n for n in asked)
-    if math.prod(shape) != self.size or min(shape, default=0) < 0 or asked.count(-1) > 1:
-        raise TraceError(f"cannot reshape {self.shape} to {tuple(asked)}")
-    if self.dtype.quantised and (not shape or shape[-1] % self.dtype.block):
-        raise TraceError(f"rows of {self.dtype} hold whole blocks of {self.dtype.block}, which {shape} does not")
-    view = self.view if shape == self.shape else self.view.reshaped(shape)
-    return Tensor(view) if view else self.copy().reshape(shape)
-
-
-def _astype(self: Tensor, dtype: object) -> Tensor:
-    """The tensor in another element type: itself, if it has that type."""
-    dtype = dtype_of(dtype)
-    if dtype is self.dtype:
-        return self
-    require(not dtype.quantised, f"cannot convert to {dtype}: weights are quantised when they are loaded")
-    return emit_map(expr.cast(expr.arg(0, self.dtype), dtype.compute), [self], dtype, self.shape)
-
-
-def _copy(self: Tensor) -> Tensor:
-    target = View.temporary(self.shape, self.dtype)
-    current_trace().add(Copy(), [self.view.raw], [target.raw])
-    return Tensor(target)
-
-
-def _getitem(self: Tensor, key: Any) -> Tensor:
-    parts = indexing.with_arrays(key)
-    return indexing.read(self, parts) if parts else Tensor(views.indexed(self.view, key))
+    return operator
 
 
 @eager
-def _setitem(self: Tensor, key: Any, value: Operand) -> None:
-    if parts := indexing.with_arrays(key):
-        indexing.write(self, parts, value)
-    else:
-        write(self[key], value)
+def _update(function: Function, target: Tensor, other: Operand) -> None:
+    result = function(target, other)
+    if result.dtype.floating and not target.dtype.floating:
+        raise WrongType(f"{function.__name__} in place would cut floats to {target.dtype}")
+    if target.dtype is boolean and result.dtype is not boolean:
+        raise WrongType(f"{function.__name__} in place would cut {result.dtype} to bool")
+    require(result.shape == target.shape, f"a result of shape {result.shape} cannot go in place of {target.shape}")
+    target[...] = result
 
 
-_ARITHMETIC = {name: name for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "and", "or", "xor")}
-_ARITHMETIC |= {"truediv": "div", "lshift": "shl", "rshift": "shr"}
-_METHODS: dict[str, Any] = {
-    "reshape": _reshape,
-    "astype": _astype,
-    "copy": _copy,
-    "__getitem__": _getitem,
-    "__setitem__": _setitem,
-    "__matmul__": matmul,
-    "__rmatmul__": lambda self, other: matmul(other, self),
-    "__neg__": lambda self: elementwise("neg", self),
-    "__pos__": _copy,
-    "__abs__": lambda self: elementwise("abs", self),
-    "__invert__": lambda self: elementwise("not", self),
-    "__lt__": _forward("lt"),
-    "__gt__": _backward("lt"),
-    "__le__": _forward("le"),
-    "__ge__": _backward("le"),
-    "__eq__": _forward("eq"),
-    "__ne__": _forward("ne"),
-}
-for _name, _op in _ARITHMETIC.items():
-    _METHODS |= {f"__{_name}__": _forward(_op), f"__r{_name}__": _backward(_op), f"__i{_name}__": _in_place(_op)}
-for _name, _method in _METHODS.items():
-    setattr(Tensor, _name, _method)
+def _in_place(function: Function) -> Function:
+    def operator(self: Tensor, other: Operand) -> Tensor:
+        _update(function, self, other)
+        return self
+
+    return operator
+
+
+def _with_numpys_keywords(function: Function) -> Function:
+    """`np.sum(x)` calls `x.sum(axis=None, out=None)`, and so on."""
+
+    def method(self: Tensor, *args: Any, out: None = None, dtype: object = None, **options: Any) -> Any:
+        require(out is None, f"{function.__name__} takes no `out`; write out[...] = x.{function.__name__}()")
+        if "ddof" in options:
+            options["correction"] = options.pop("ddof")
+        if dtype is None:
+            return function(self, *args, **options)
+        return function(self.astype(dtype), *args, **options).astype(dtype)
+
+    method.__doc__ = function.__doc__
+    return method
+
+
+def _flat_by_default(function: Function) -> Function:
+    def scan(x: Tensor, axis: int | None = None) -> Any:
+        return function(x.reshape(x.size) if axis is None else x, axis=axis)
+
+    return _with_numpys_keywords(scan)
+
+
+def _as_one_sequence(values: Sequence[Any]) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, Sequence) else (value,))]
+
+
+def _transpose(self: Tensor, *axes: Any) -> Tensor:
+    return self.T if not axes or axes[0] is None else permute_dims(self, _as_one_sequence(axes))
+
+
+def methods_from(library: ModuleType) -> dict[str, Function]:
+    """The library has the functions of the array API standard."""
+
+    def ufunc(self: Tensor, called: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        function = getattr(library, _RENAMED_UFUNCS.get(called.__name__, called.__name__), None)
+        if function is None or method != "__call__" or options:
+            raise WrongType(f"numpy's {called.__name__} cannot be used so on a crosstie array; give it np.asarray(x)")
+        return function(*inputs)
+
+    def reshape(self: Tensor, *lengths: Any, order: str = "C", copy: bool | None = None) -> Any:
+        require(order == "C", f"reshape takes the elements in C order only, not {order!r}")
+        return library.reshape(self, _as_one_sequence(lengths), copy=copy)
+
+    methods: dict[str, Function] = {
+        "__getitem__": get_item,
+        "__setitem__": set_item,
+        "__array_ufunc__": ufunc,
+        "astype": lambda self, dtype, copy=False: library.astype(self, dtype, copy=copy),
+        "copy": copy_of,
+        "reshape": reshape,
+        "ravel": lambda self: self.reshape(self.size),
+        "flatten": lambda self: self.copy().reshape(self.size),
+        "transpose": _transpose,
+        "swapaxes": swapaxes,
+        "squeeze": squeeze,
+        "diagonal": diagonal,
+        "cumsum": _flat_by_default(library.cumulative_sum),
+        "cumprod": _flat_by_default(library.cumulative_prod),
+    }
+    methods |= {name: getattr(library, name) for name in ("argsort", "nonzero", "repeat", "round")}
+    methods |= {name: _with_numpys_keywords(getattr(library, name)) for name in (*_REDUCTIONS, "clip")}
+    methods |= {f"__{name}__": getattr(library, function) for name, function in _UNARY.items()}
+    methods |= {f"__{name}__": _operator(getattr(library, function)) for name, function in _COMPARISONS.items()}
+    for name, function in ((name, getattr(library, function)) for name, function in _BINARY.items()):
+        methods[f"__{name}__"], methods[f"__r{name}__"] = _operator(function), _operator(function, reflected=True)
+        methods[f"__i{name}__"] = _in_place(function)
+    return methods

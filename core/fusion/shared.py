@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.core.arrays import functions as fn
-from crosstie.core.arrays.writes import scatter
+from crosstie.core import arrays as fn
+from crosstie.core.arrays import scatter
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.rules import Example, Proposal, Replace, Surroundings, rule
 from crosstie.core.graph import Node, Shape, View

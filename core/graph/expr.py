@@ -175,6 +175,12 @@ class Expr:
     def __truediv__(self, other: Expr | float) -> Expr:
         return apply("div", self, other)
 
+    def __radd__(self, other: float) -> Expr:
+        return apply("add", other, self)
+
+    def __rmul__(self, other: float) -> Expr:
+        return apply("mul", other, self)
+
     def __rsub__(self, other: float) -> Expr:
         return apply("sub", other, self)
 

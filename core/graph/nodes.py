@@ -11,11 +11,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.core.errors import TraceError
 from crosstie.core.graph.dtypes import DType, u8
 
 if TYPE_CHECKING:
@@ -106,6 +107,9 @@ class View(NamedTuple):
     def __repr__(self) -> str:
         where = "" if self.whole else f" at {self.offset} by {list(self.strides)}"
         return f"{self.storage}:{self.dtype}{list(self.shape)}{where}"
+
+    def __call__(self, *args: object) -> NoReturn:
+        raise TraceError("x.view is not PyTorch's or numpy's method; write x.reshape(...) or x.astype(...)")
 
     @property
     def size(self) -> int:

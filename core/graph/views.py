@@ -1,24 +1,27 @@
 """Views of views: indexing, broadcasting and moving axes. Nothing here moves data."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from crosstie.core.errors import TraceError
+from crosstie.core.errors import BadIndex, TraceError, require
 from crosstie.core.graph import Shape, View
+
+Axes = int | Sequence[int] | None
 
 
 def axis_of(axis: int, rank: int) -> int:
     if not isinstance(axis, int | np.integer):
         raise TraceError(f"an axis is an integer, not {axis!r}")
     if not -rank <= axis < rank:
-        raise TraceError(f"axis {axis} is out of range for {rank} axes")
+        raise BadIndex(f"axis {axis} is out of range for {rank} axes")
     return int(axis) % rank
 
 
-def axes_of(axes: int | Sequence[int] | None, rank: int) -> list[int]:
+def axes_of(axes: Axes, rank: int) -> list[int]:
     """None means all of them."""
     asked = range(rank) if axes is None else axes if isinstance(axes, Sequence) else (axes,)
     found = [axis_of(axis, rank) for axis in asked]
@@ -32,6 +35,43 @@ def length_of(length: Any) -> int:
         return operator.index(length)
     except TypeError:
         raise TraceError(f"a shape holds integers, not {length!r}") from None
+
+
+def shape_of(shape: int | Sequence[int]) -> Shape:
+    lengths = tuple(map(length_of, shape if isinstance(shape, Sequence) else (shape,)))
+    require(min(lengths, default=0) >= 0, f"shape {lengths} has a negative length")
+    return lengths
+
+
+def for_each_axis(numbers: int | Sequence[int], count: int, name: str, least: int = 1) -> Shape:
+    """One number serves every axis."""
+    each = tuple(map(length_of, numbers if isinstance(numbers, Sequence) else [numbers] * count))
+    if len(each) != count or min(each, default=least) < least:
+        raise TraceError(f"{name} is one integer or {count}, each at least {least}, not {numbers}")
+    return each
+
+
+def fitted_shape(view: View, lengths: int | Sequence[int]) -> Shape:
+    """A shape for the view's elements, with -1 worked out."""
+    asked = tuple(map(length_of, lengths if isinstance(lengths, Sequence) else (lengths,)))
+    known = math.prod(n for n in asked if n != -1)
+    shape = tuple(view.size // known if n == -1 and known else n for n in asked)
+    if math.prod(shape) != view.size or min(shape, default=0) < 0 or asked.count(-1) > 1:
+        raise TraceError(f"cannot reshape {view.shape} to {asked}")
+    if view.dtype.quantised and (not shape or shape[-1] % view.dtype.block):
+        raise TraceError(f"rows of {view.dtype} hold whole blocks of {view.dtype.block}, which {shape} does not")
+    return shape
+
+
+def repeats_cells(view: View) -> bool:
+    """Whether two of its elements may be one cell of memory."""
+    raw = view.raw
+    reach = raw.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, raw.strides), raw.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return view.size > 0
+        reach += stride * (length - 1)
+    return False
 
 
 def common_shape(*shapes: Shape) -> Shape:
@@ -69,7 +109,7 @@ def indexed(view: View, key: Any) -> View:
     named = sum(part is not None and part is not Ellipsis for part in parts)
     dots = [place for place, part in enumerate(parts) if part is Ellipsis]
     if named > len(view.shape) or len(dots) > 1:
-        raise TraceError(f"too many indices for shape {view.shape}")
+        raise BadIndex(f"too many indices for shape {view.shape}")
     place = dots[0] if dots else len(parts)
     parts[place : place + 1] = [slice(None)] * (len(view.shape) - named)
     if view.dtype.quantised and parts[-1] != slice(None):
@@ -85,9 +125,9 @@ def indexed(view: View, key: Any) -> View:
         try:
             chosen = range(length)[part if isinstance(part, slice) else operator.index(part)]
         except IndexError:
-            raise TraceError(f"index {part} is out of range for an axis of length {length}") from None
+            raise BadIndex(f"index {part} is out of range for an axis of length {length}") from None
         except (TypeError, ValueError):
-            raise TraceError(f"cannot index with {part!r}; use integers, slices of them, or arrays") from None
+            raise BadIndex(f"cannot index with {part!r}; use integers, slices of them, or arrays") from None
         if isinstance(chosen, range):
             # A step that is never taken may be too large for a kernel's integers.
             axes.append((len(chosen), stride * chosen.step if len(chosen) > 1 else stride))

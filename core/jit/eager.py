@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from crosstie.core.arrays import asarray
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import TraceError
 from crosstie.core.graph import Graph, Node, expr, views
@@ -16,7 +19,7 @@ from crosstie.core.jit.variants import Tracing
 from crosstie.core.planning.plan import Plan, make_plan
 from crosstie.core.registry import find_device
 from crosstie.core.runtime import arrays, dlpack
-from crosstie.core.tracing.constants import constant
+from crosstie.core.tracing.constants import constant, keeps_host_types
 from crosstie.core.tracing.tensor import Tensor
 
 MAX_VARIANTS = 256
@@ -26,7 +29,8 @@ _COMMON_INTEGERS = range(-1, 3)
 
 
 class Eager:
-    asarray = staticmethod(arrays.asarray)
+    upload = staticmethod(arrays.upload)
+    filled = staticmethod(arrays.filled)
     read = staticmethod(arrays.read)
     export = staticmethod(dlpack.export)
     device_code = staticmethod(dlpack.device_code)
@@ -34,8 +38,18 @@ class Eager:
     @staticmethod
     def compute(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = signatures.flatten(args, kwargs)
-        variant, program, arguments = _dispatcher(function, device_of(leaves)).bind(leaves, structure)
+        device = device_of(leaves)
+        if np.ndarray in map(type, leaves):
+            leaves = _without_narrowing(leaves, device)
+        variant, program, arguments = _dispatcher(function, device).bind(leaves, structure)
         return variant.arrays(leaves, program.call(arguments))
+
+
+def _without_narrowing(leaves: Sequence[Any], device: Device) -> Sequence[Any]:
+    """As inputs of a program, numpy's arrays would narrow. Where they must not, they go to the device first."""
+    if not keeps_host_types(leaf.dtype if isinstance(leaf, Tensor) else leaf for leaf in leaves):
+        return leaves
+    return [asarray(leaf, leaf.dtype, device) if type(leaf) is np.ndarray else leaf for leaf in leaves]
 
 
 def device_of(leaves: Sequence[Any]) -> Device:

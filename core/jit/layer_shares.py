@@ -59,6 +59,9 @@ def share_layers(
 
     `split` gives the devices' shares of the layers. Without it the fastest device is filled first, up to its free
     memory or its budget.
+
+    >>> ct.share_layers([1000] * 3, ct.find_devices("cpu,reference"), split=[2, 1])
+    (cpu:0, cpu:0, reference:0)
     """
     rooms = {device: _room(device, budgets or {}) for device in devices}
     if split is None:

@@ -25,7 +25,6 @@ def loop(count: int, body: Callable[[Tensor, Carry], Carry], carry: Carry) -> Ca
     `i` is an i32 array with no axes. `carry` is arrays in any nesting, or None, and keeps its shapes and types. The
     body may also read and write the arrays around it.
 
-    >>> import crosstie as ct
     >>> int(ct.loop(5, lambda i, total: total + i, 0))
     10
     """

@@ -43,6 +43,10 @@ def jit(  # type: ignore[misc]
     rules_off: the names of rewrite rules to leave out.
     stream_weights: where it is faster, run the host's large products on an accelerator, sending the weights each call.
     certified: False ignores certificates, makes no check and folds no constants, as a test of the device itself must.
+
+    >>> distance = ct.jit(lambda a, b: ct.sqrt(ct.sum((a - b) ** 2)))
+    >>> print(distance(np.array([3.0, 4.0]), 0.0))
+    5.0
     """
     disable, rules_off = tuple(disable), tuple(rules_off)
     settings = settings_for(
@@ -72,7 +76,14 @@ def jit(  # type: ignore[misc]
 
 @contextmanager
 def on(device: str | Device) -> Iterator[None]:
-    """Inside a trace, run what this block records on one device."""
+    """Inside a trace, run what this block records on one device.
+
+    >>> def step(x):
+    ...     with ct.on("reference"):
+    ...         return x + 1
+    >>> ct.jit(step, "cpu,reference").plan(np.ones(2)).summary()["devices"]
+    ['reference:0']
+    """
     trace = current_trace()
     before, trace.device = trace.device, find_device(device)
     try:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crosstie.core.arrays import functions as fn
+from crosstie.core import arrays as fn
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
-from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.dtypes import f32, f64
 from crosstie.core.ops.norms import softmax
-from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.constants import as_tensor, as_tensors
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -34,7 +35,9 @@ class Attention(Op):
         batch, heads, tokens, size = q.shape
         key_heads, length = k.shape[1:3]
         grouped = (batch, key_heads, heads // key_heads * tokens)
-        scores = (q.astype(f32).reshape(*grouped, size) @ k.mT).reshape(batch, heads, tokens, length) * self.scale
+        scores = (q.astype(q.dtype.compute).reshape(*grouped, size) @ k.mT).reshape(
+            batch, heads, tokens, length
+        ) * self.scale
         if inputs[3:]:
             scores = scores + inputs[3]
         if self.causal:
@@ -56,18 +59,29 @@ def scale_for(scale: float | None, q: Tensor) -> float:
     return 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
 
 
+@eager
 def attention(
     q: Operand, k: Operand, v: Operand, mask: Operand | None = None, causal: bool = False, scale: float | None = None
 ) -> Tensor:
-    """Scaled dot-product attention on (batch, heads, tokens, size), with an additive mask. See `Attention`."""
-    q, k, v = as_tensor(q), as_tensor(k), as_tensor(v)
+    """Scaled dot-product attention on (batch, heads, tokens, size), as f32 or f64. See `Attention`.
+
+    A float mask is added to the scores. A boolean mask is true where a query may see a key.
+
+    >>> q, v = ct.zeros((1, 1, 2, 1)), ct.asarray([[[[10.0], [20.0]]]])
+    >>> print(ct.attention(q, q, v, causal=True).ravel())
+    [10. 15.]
+    """
+    q, k, v = as_tensors(q, k, v)
+    dtype = f64 if f64 in (q.dtype, k.dtype, v.dtype) else f32
     check_heads("attention", q, k, v, 1)
     require(q.shape[0] == k.shape[0], f"attention: batches of {q.shape[0]} and {k.shape[0]} do not agree")
     shape, inputs = (*q.shape[:3], v.shape[3]), [q, k, v]
     if mask is not None:
-        mask = as_tensor(mask)
-        require(mask.dtype.floating, f"attention: the mask is added to the scores, so it cannot be {mask.dtype}")
-        inputs.append(fn.broadcast_to(mask.astype(f32), (*q.shape[:3], k.shape[2])))
+        (mask,) = as_tensors(mask, beside=dtype)
+        require(not mask.dtype.integer, f"attention: a mask is of floats or booleans, not {mask.dtype}")
+        added = mask if mask.dtype.floating else fn.where(mask, 0.0, HIDDEN)
+        inputs.append(fn.broadcast_to(added.astype(dtype), (*q.shape[:3], k.shape[2])))
     if k.shape[2] == 0:
-        return fn.full(shape, 0.0)
-    return emit(Attention(scale_for(scale, q), bool(causal)), inputs, shape, f32)
+        return fn.full(shape, 0.0, dtype)
+    op = Attention(scale_for(scale, q), bool(causal))
+    return op.decompose(*inputs) if dtype is f64 else emit(op, inputs, shape, f32)

@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstie.core.arrays import functions as fn
-from crosstie.core.arrays.writes import as_indices
+from crosstie.core import arrays as fn
+from crosstie.core.arrays.conversion import in_f32
+from crosstie.core.arrays.gathers import as_indices
 from crosstie.core.errors import require
 from crosstie.core.graph import Node, Op, View
-from crosstie.core.graph.dtypes import WEIGHT_TYPES, f32, i32
+from crosstie.core.graph.dtypes import WEIGHT_TYPES, f32, f64, i32
 from crosstie.core.graph.expr import Expr, arg, evaluate
 from crosstie.core.graph.formats import ELEMENT, FORMATS
-from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.constants import as_tensor, as_tensors
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit, emit_map
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -130,18 +132,31 @@ def _weights(weights: Operand, rank: int, op: str) -> Tensor:
     return weights
 
 
+@eager
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
-    """x[..., k] @ weight[n, k].T + bias, for a weight of any weight type."""
-    x, weight = as_tensor(x).astype(f32), _weights(weight, 2, "linear")
+    """x[..., k] @ weight[n, k].T + bias, for a weight of any weight type.
+
+    >>> print(ct.linear([10, 1], [[1.0, 2.0], [3.0, 4.0]], bias=[0, 100]))
+    [ 12. 134.]
+    """
+    x, weight = as_tensors(x, weight)
+    if f64 in (x.dtype, weight.dtype) and weight.ndim == 2:
+        return x @ _floats(weight).T + (0 if bias is None else bias)
+    x, weight = x.astype(f32), _weights(weight, 2, "linear")
     require(x.shape[-1:] == weight.shape[1:], f"linear: rows of {x.shape} do not fit weights of {weight.shape}")
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     product = emit(Linear(), [rows, weight], (rows.shape[0], weight.shape[0]), f32)
     return (product if bias is None else product + bias).reshape(*x.shape[:-1], weight.shape[0])
 
 
+@eager
 def expert_linear(x: Operand, weights: Operand, ids: Operand) -> Tensor:
-    """Multiply x[rows, chosen or 1, k] by the experts in weights[experts, n, k] that ids[rows, chosen] names."""
-    x, weights, ids = as_tensor(x).astype(f32), _weights(weights, 3, "expert_linear"), as_indices(ids)
+    """Multiply x[rows, chosen or 1, k] by the experts in weights[experts, n, k] that ids[rows, chosen] names.
+
+    >>> print(ct.expert_linear([[[2]]], [[[10.0]], [[30.0]]], ids=[[1]]))
+    [[[60.]]]
+    """
+    x, weights, ids = in_f32(x, "expert_linear"), _weights(weights, 3, "expert_linear"), as_indices(ids)
     require(ids.ndim == 2 and x.ndim == 3, f"expert_linear: x needs 3 axes and ids 2, not {x.shape} and {ids.shape}")
     require(x.shape[2] == weights.shape[2], f"expert_linear: rows of {x.shape} do not fit weights of {weights.shape}")
     require(weights.shape[0] > 0, "expert_linear: there are no experts")
@@ -149,14 +164,25 @@ def expert_linear(x: Operand, weights: Operand, ids: Operand) -> Tensor:
     return emit(ExpertLinear(), [rows, weights, ids], (*ids.shape, weights.shape[1]), f32)
 
 
+@eager
 def embed(table: Operand, ids: Operand) -> Tensor:
-    """Rows of a weight table, as f32. An id outside the table is clamped to it."""
+    """Rows of a weight table, as f32. An id outside the table is clamped to it.
+
+    >>> print(ct.embed([[1.0, 2.0], [3.0, 4.0]], [1]))
+    [[3. 4.]]
+    """
     table, ids = _weights(table, 2, "embed"), as_indices(ids)
     require(table.shape[0] > 0, "embed: the table is empty")
     return emit(Embed(), [table, ids.reshape(-1)], (ids.size, table.shape[1]), f32).reshape(*ids.shape, table.shape[1])
 
 
+@eager
 def dequantize(weights: Operand) -> Tensor:
-    """Weights of any type, as f32."""
+    """Weights of any type, as f32.
+
+    >>> block = np.uint8([*np.float16([0.5]).view(np.uint8), *range(32)])
+    >>> print(ct.dequantize(ct.constant(block, "Q8_0"))[:3])
+    [0.  0.5 1. ]
+    """
     weights = as_tensor(weights)
     return emit(Dequantize(), [weights], weights.shape, f32) if weights.dtype.quantised else weights.astype(f32)

@@ -1,12 +1,19 @@
-"""Ops that rescale each row: the last axis of an f32 tensor."""
+"""Ops that rescale each row: the last axis of an f32 array. In f64 their decompositions run instead."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from crosstie.core.arrays import functions as fn
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstie.core import arrays as fn
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
-from crosstie.core.graph.dtypes import f32
+from crosstie.core.graph.dtypes import f32, f64
+from crosstie.core.ops.convolution import per_channel
 from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -50,28 +57,139 @@ class Softmax(Op):
         return weights / fn.where(total == 0.0, 1.0, total)
 
 
-def _rows(x: Operand, op: str) -> Tensor:
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """(x[..., n], weight[n], bias[n]) -> (x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
+
+    name = "layer_norm"
+    eps: float
+
+    def oracle(self, *inputs: NDArray[Any]) -> NDArray[Any]:
+        x, weight, bias = inputs
+        return np.asarray(
+            (x - x.mean(-1, keepdims=True)) * (x.var(-1, keepdims=True) + self.eps) ** -0.5 * weight + bias
+        )
+
+    def decompose(self, *inputs: Tensor) -> Tensor:
+        x, weight, bias = inputs
+        centred = x - fn.mean(x, -1, keepdims=True)
+        return centred / fn.sqrt(fn.mean(centred * centred, -1, keepdims=True) + self.eps) * weight + bias
+
+
+def _rows(x: Operand, name: str) -> Tensor:
     x = as_tensor(x)
-    require(x.ndim > 0, f"{op} needs at least one axis")
-    return x.astype(f32)
+    require(x.ndim > 0, f"{name} needs at least one axis")
+    return x.astype(f64 if x.dtype is f64 else f32)
 
 
+def _one_row(values: Operand, x: Tensor, name: str) -> Tensor:
+    row = fn.astype(values, x.dtype, copy=False)
+    require(row.shape == x.shape[-1:], f"{name} of shape {row.shape} does not fit rows of {x.shape}")
+    return row
+
+
+def _rescaled(op: RmsNorm | L2Norm | Softmax | LayerNorm, x: Tensor, *rows: Tensor) -> Tensor:
+    if not x.size:
+        return x.copy()
+    return op.decompose(x, *rows) if x.dtype is f64 else emit(op, [x, *rows], x.shape, f32)
+
+
+@eager
 def rms_norm(x: Operand, weight: Operand | None = None, *, eps: float = 1e-6) -> Tensor:
-    """Divide the last axis by its root mean square, and multiply by `weight`."""
+    """Divide the last axis by its root mean square, and multiply by `weight`. Like every norm, it gives f32 or f64.
+
+    >>> print(ct.rms_norm([3, 4]))
+    [0.849 1.131]
+    """
     x = _rows(x, "rms_norm")
-    weights = [] if weight is None else [as_tensor(weight).astype(f32)]
-    for each in weights:
-        require(each.shape == x.shape[-1:], f"rms_norm: a weight of shape {each.shape} does not fit rows of {x.shape}")
-    return emit(RmsNorm(float(eps)), [x, *weights], x.shape, f32)
+    weights = [] if weight is None else [_one_row(weight, x, "rms_norm: a weight")]
+    return _rescaled(RmsNorm(float(eps)), x, *weights)
 
 
+@eager
 def l2_norm(x: Operand, *, eps: float = 1e-6) -> Tensor:
-    """Divide the last axis by sqrt(sum(x²) + eps)."""
-    x = _rows(x, "l2_norm")
-    return emit(L2Norm(float(eps)), [x], x.shape, f32)
+    """Divide the last axis by sqrt(sum(x²) + eps).
+
+    >>> print(ct.l2_norm([3, 4]))
+    [0.6 0.8]
+    """
+    return _rescaled(L2Norm(float(eps)), _rows(x, "l2_norm"))
 
 
+@eager
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    """Softmax along an axis. Where every entry is minus infinity, the result is 0."""
-    rows = fn.moveaxis(_rows(x, "softmax"), axis, -1)
-    return fn.moveaxis(emit(Softmax(), [rows], rows.shape, f32), -1, axis)
+    """exp(x) / sum(exp(x)) along an axis. Where every entry is minus infinity, the result is 0.
+
+    >>> print(ct.softmax([0, ct.log(3).item()]))
+    [0.25 0.75]
+    """
+    return fn.moveaxis(_rescaled(Softmax(), fn.moveaxis(_rows(x, "softmax"), axis, -1)), -1, axis)
+
+
+@eager
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, which stays exact where that is tiny.
+
+    >>> print(ct.log_softmax([0, 1000]))
+    [-1000.     0.]
+    """
+    x = _rows(x, "log_softmax")
+    shifted = x - fn.max(x, axis, keepdims=True) if x.size else x
+    return shifted - fn.log(fn.sum(fn.exp(shifted), axis, keepdims=True))
+
+
+@eager
+def layer_norm(x: Operand, weight: Operand | None = None, bias: Operand | None = None, *, eps: float = 1e-5) -> Tensor:
+    """Give the last axis a mean of 0 and a variance of 1, then multiply by `weight` and add `bias`.
+
+    >>> print(ct.layer_norm([1, 3], bias=[10, 20]))
+    [ 9. 21.]
+    """
+    x = _rows(x, "layer_norm")
+    weight = _one_row(np.ones(x.shape[-1]) if weight is None else weight, x, "layer_norm: a weight")
+    bias = _one_row(np.zeros(x.shape[-1]) if bias is None else bias, x, "layer_norm: a bias")
+    return _rescaled(LayerNorm(float(eps)), x, weight, bias)
+
+
+def _affine(x: Tensor, weight: Operand | None, bias: Operand | None, name: str) -> Tensor:
+    x = x if weight is None else x * per_channel(weight, x, f"{name}: a weight")
+    return x if bias is None else x + per_channel(bias, x, f"{name}: a bias")
+
+
+@eager
+def group_norm(
+    x: Operand, groups: int, weight: Operand | None = None, bias: Operand | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    """Normalise each group of channels of x[batch, channels, ...] as `layer_norm` does a row.
+
+    `weight` and `bias` have an entry for each channel.
+
+    >>> print(ct.group_norm([[1, 3, 10, 30]], 2))
+    [[-1.  1. -1.  1.]]
+    """
+    x = as_tensor(x)
+    require(x.ndim > 1 and groups > 0 and x.shape[1] % groups == 0, f"group_norm: {x.shape} has no {groups} groups")
+    rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    return _affine(layer_norm(rows, eps=eps).reshape(x.shape), weight, bias, "group_norm")
+
+
+@eager
+def batch_norm(
+    x: Operand,
+    mean: Operand,
+    variance: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    eps: float = 1e-5,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, with one of each for every channel of x[batch, channels, ...].
+
+    >>> print(ct.batch_norm([[5, 5]], mean=[1, 3], variance=[4, 1]))
+    [[2. 2.]]
+    """
+    x = _rows(x, "batch_norm")
+    require(x.ndim > 1, f"batch_norm needs [batch, channels, ...], not shape {x.shape}")
+    spread = fn.sqrt(per_channel(variance, x, "batch_norm: a variance").astype(x.dtype) + float(eps))
+    scale = (1 if weight is None else per_channel(weight, x, "batch_norm: a weight")) / spread
+    return _affine((x - per_channel(mean, x, "batch_norm: a mean")) * scale, None, bias, "batch_norm")

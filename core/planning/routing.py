@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crosstie.core.arrays.writes import gather, scatter, write
+from crosstie.core.arrays import gather, scatter
+from crosstie.core.arrays.writes import write
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError, TraceError

@@ -1,6 +1,7 @@
 """Shares arrays with other libraries through DLPack, without a copy where the device's memory has an address."""
 
 import ctypes
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import DeviceUnavailable, TraceError, require
 from crosstie.core.graph import Storage, View, dense_strides
-from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, to_stored
 from crosstie.core.registry import devices, find_device, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
 from crosstie.core.runtime.queues import calling
@@ -17,8 +18,14 @@ from crosstie.core.tracing.tensor import Tensor
 
 _HOST = 1
 _NO_SYNCHRONISATION = -1
-_CODES = {i32: 0, u8: 1, f32: 2, f16: 2, bf16: 4, boolean: 6}
-_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+_HOST_MEMORY = (_HOST, 3, 11)
+"""The host's memory: plain, or pinned by CUDA or ROCm."""
+_KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_CODES = {dtype: 4 if dtype is bf16 else _KIND_CODES[dtype.kind] for dtype in ELEMENT_TYPES}
+_COMPLEX = 5
+_VERSION = (1, 0)
+_READ_ONLY = 1
+_FLAGS_OFFSET = 24
 _VERSIONED_HEADER_BYTES = 32
 
 
@@ -47,6 +54,14 @@ def _described_by(capsule: object) -> _DLTensor:
     name = _capsule_name(capsule)
     header = _VERSIONED_HEADER_BYTES if name == b"dltensor_versioned" else 0
     return _DLTensor.from_address(_capsule_pointer(capsule, name) + header)
+
+
+def _read_only(capsule: object) -> bool:
+    name = _capsule_name(capsule)
+    versioned = name == b"dltensor_versioned"
+    return versioned and bool(
+        ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + _FLAGS_OFFSET).value & _READ_ONLY
+    )
 
 
 class _Memory:
@@ -83,10 +98,19 @@ def export(
     """An array whose memory has no address goes as a copy on the host."""
     view, place = tensor.view, _address(tensor)
     wanted = tuple(dl_device or device_code(tensor))
-    if place is None or wanted != place[:2] or copy:
+    if place is None or wanted != place[:2]:
         if wanted != (_HOST, 0) or (copy is False and tensor.size):
             raise BufferError(f"an array on {tensor.device} goes to DLPack device {wanted} only as a copy on the host")
-        return read(tensor).__dlpack__(max_version=max_version)
+        capsule = to_stored(read(tensor), view.dtype).__dlpack__(max_version=max_version)
+        _described_by(capsule).code = _CODES[view.dtype]
+        return capsule
+    # PyTorch aborts the process on a negative stride.
+    backward = any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True))
+    if backward and copy is False:
+        raise BufferError("a reversed view goes to another library only as a copy")
+    if copy or backward:
+        return export(tensor.copy(), stream=stream, max_version=max_version)
+    view = view._replace(strides=tuple(map(abs, view.strides)))
     assert tensor.device is not None
     if stream != _NO_SYNCHRONISATION:
         with calling(tensor.device):
@@ -103,29 +127,58 @@ def _dtype(described: _DLTensor) -> DType:
     for dtype, code in _CODES.items():
         if (described.code, described.bits, described.lanes) == (code, 8 * dtype.itemsize, 1):
             return dtype
-    name = f"{_KINDS.get(described.code, 'type')}{described.bits}"
+    name = f"{'complex' if described.code == _COMPLEX else f'DLPack type {described.code} of '}{described.bits}"
     raise TraceError(f"an array of {name} cannot be shared; convert it to one of {', '.join(map(str, _CODES))}")
 
 
-def _home(code: tuple[int, int], device: str | Device | None) -> Device:
-    candidates = stand_ins() if code[0] == _HOST else (listing.device for listing in devices())
-    for each in candidates if device is None else [find_device(device)]:
-        if each and (each.synchronous if code[0] == _HOST else each.dlpack_device == code):
+def _sharer(code: tuple[int, int], wanted: Device | None) -> Device:
+    """A device that can use this memory: the wanted one, if it can."""
+    on_host = code[0] in _HOST_MEMORY
+    others = stand_ins() if on_host else (listing.device for listing in devices())
+    for each in itertools.chain([wanted], others):
+        if each and (each.synchronous if on_host else each.dlpack_device == code):
             return each
-    who = f"{device} cannot" if device else "no device present can"
-    raise DeviceUnavailable(f"{who} use the memory of DLPack device {code}; ct.asarray copies an array from the host")
+    raise DeviceUnavailable(f"no device present can use the memory of DLPack device {code}; copy it to the host first")
 
 
-def from_dlpack(array: Any, *, device: str | Device | None = None) -> Tensor:
-    """An array that shares the memory of another library's, on the device that the memory belongs to."""
-    require(hasattr(array, "__dlpack__"), f"a {type(array).__name__} does not speak DLPack; use ct.asarray")
-    code = int(array.__dlpack_device__()[0]), int(array.__dlpack_device__()[1])
-    home = _home(code, device)
+def _capsule(array: Any, stream: int | None) -> object:
+    """The producer makes our stream wait for its work. The capsule frees the memory when it is dropped."""
     try:
-        # The producer makes our stream wait for its work. The capsule frees the memory when it is dropped.
-        capsule = array.__dlpack__() if code[0] == _HOST else array.__dlpack__(stream=home.stream)
+        try:
+            return array.__dlpack__(stream=stream, max_version=_VERSION)
+        except TypeError:
+            return array.__dlpack__(stream=stream)  # A producer from before DLPack had versions.
     except BufferError as error:
         raise TraceError(f"this array cannot be shared, but ct.asarray would copy it: {error}") from None
+
+
+def from_dlpack(array: Any, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor:
+    """An array that shares the memory of another library's, on the device that the memory belongs to.
+
+    It is a copy if the memory is read-only or `device` cannot use it, which `copy=False` makes an error.
+
+    >>> memory = np.zeros(2, np.float32)
+    >>> ct.from_dlpack(memory)[0] = 7
+    >>> memory.tolist()
+    [7.0, 0.0]
+    """
+    require(hasattr(array, "__dlpack__"), f"a {type(array).__name__} does not speak DLPack; use ct.asarray")
+    wanted = None if device is None else find_device(device)
+    shared, read_only = (array, False) if isinstance(array, Tensor) else _shared(array, wanted)
+    moves = wanted is not None and wanted is not shared.device
+    if copy is False and (read_only or moves):
+        cause = f"{wanted} cannot use this array's memory" if moves else "this array is read-only"
+        raise BufferError(f"{cause}, so it can only be copied")
+    if wanted and moves:
+        return shared.to_device(wanted)
+    return shared.copy() if copy or read_only else shared
+
+
+def _shared(array: Any, wanted: Device | None) -> tuple[Tensor, bool]:
+    """The array, and whether it must not be written."""
+    code = int(array.__dlpack_device__()[0]), int(array.__dlpack_device__()[1])
+    home, on_host = _sharer(code, wanted), code[0] in _HOST_MEMORY
+    capsule = _capsule(array, None if on_host else home.stream)
     described = _described_by(capsule)
     dtype, shape = _dtype(described), tuple(described.shape[: described.ndim])
     steps = described.strides[: described.ndim] if described.strides else None
@@ -135,11 +188,11 @@ def from_dlpack(array: Any, *, device: str | Device | None = None) -> Tensor:
     start, end = View(Storage(0), dtype, shape, strides, first).span
     if start == end:
         start, end, buffer = first, first, home.allocate(1)
-    elif code[0] == _HOST:
+    elif on_host:
         buffer = Buffer(end - start, np.asarray(_Memory(start, end - start, capsule)))
     else:
         start -= start % home.capabilities.alignment
         buffer = home.adopt(start, end - start, capsule)
     storage = Allocation(home, Region(buffer, 0, end - start))
     storage.borrowed = True
-    return Tensor(View(storage, dtype, shape, strides, first - start))
+    return Tensor(View(storage, dtype, shape, strides, first - start)), _read_only(capsule)

@@ -89,6 +89,10 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write a lane per device, with the time and bytes of each kernel and copy that runs inside the block.
 
     Each step is waited for, so nothing overlaps and the block runs more slowly.
+
+    >>> with ct.timeline("trace.json"):
+    ...     print(ct.ones(2) + 1)
+    [2. 2.]
     """
     with open(path, "w", encoding="utf-8") as file:
         _recorders.append(recording := Recorder())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Constant, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.graph.dtypes import DType, dtype_of, f32, narrowed, to_stored
+from crosstie.core.graph.dtypes import BASIC_TYPES, DType, dtype_of, f32, f64, narrowed, to_stored
 from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -34,7 +34,11 @@ def host_array(data: object, dtype: DType | None = None) -> tuple[NDArray[Any], 
 
 
 def lazy_constant(load: Callable[[], NDArray[Any]], shape: Sequence[int], dtype: object, name: str = "") -> Tensor:
-    """A constant that is read only when a device prepares it. `load` gives raw data: blocks, for a quantised type."""
+    """A constant that is read only when a device prepares it. `load` gives raw data: blocks, for a quantised type.
+
+    >>> print(ct.lazy_constant(lambda: np.ones(2, np.float32), [2], ct.f32) * 3)
+    [3. 3.]
+    """
     dtype, shape = dtype_of(dtype), tuple(int(length) for length in shape)
     if dtype.quantised and (not shape or shape[-1] % dtype.block):
         raise TraceError(f"rows of {dtype} hold whole blocks of {dtype.block}, which shape {shape} does not")
@@ -46,7 +50,12 @@ _small_constants: WeakValueDictionary[tuple[DType, Shape, bytes], Storage] = Wea
 
 
 def constant(data: ArrayLike, dtype: object = None, name: str = "") -> Tensor:
-    """Fixed data, such as weights, held once per device. For a quantised type, `data` is rows of blocks as uint8."""
+    """Fixed data, such as weights, held once per device. For a quantised type, `data` is rows of blocks as uint8.
+
+    >>> weights = ct.constant([[1.0, 2.0]], ct.f16)
+    >>> print(ct.linear([10, 1], weights))
+    [12.]
+    """
     dtype = None if dtype is None else dtype_of(dtype)
     if dtype is not None and dtype.quantised:
         raw = np.array(data)
@@ -68,3 +77,20 @@ def as_tensor(value: Operand) -> Tensor:
     if isinstance(value, Scalar):
         return value.tensor(f32)
     return value if isinstance(value, Tensor) else constant(value)
+
+
+def keeps_host_types(dtypes: Iterable[object]) -> bool:
+    """Beside a type that only its name can bring, such as f64, host data does not narrow."""
+    return any(isinstance(dtype, DType) and dtype not in BASIC_TYPES and not dtype.quantised for dtype in dtypes)
+
+
+def as_tensors(*values: Operand, beside: DType | None = None) -> list[Tensor]:
+    """The operands of one function."""
+    hosted = [value for value in values if not isinstance(value, Tensor)]
+    if not hosted or not keeps_host_types([beside, *(value.dtype for value in values if isinstance(value, Tensor))]):
+        return [as_tensor(value) for value in values]
+    return [value if isinstance(value, Tensor) else _in_its_own_type(value) for value in values]
+
+
+def _in_its_own_type(value: ArrayLike | Scalar) -> Tensor:
+    return value.tensor(f64) if isinstance(value, Scalar) else constant(value, np.asarray(value).dtype)

@@ -14,7 +14,14 @@ from crosstie.core.tracing.trace import current_trace
 
 
 def emit_several(op: Op, inputs: Sequence[Tensor], outputs: Sequence[tuple[Shape, DType]]) -> tuple[Tensor, ...]:
-    """Record an op with outputs of these shapes and types."""
+    """Record an op with outputs of these shapes and types, inside `ct.jit`.
+
+    >>> class Both(ct.Op):
+    ...     name = "both"
+    ...     def decompose(self, x): return x + 1, x - 1
+    >>> print(*ct.jit(lambda x: ct.emit_several(Both(), [x], [(x.shape, x.dtype)] * 2))(np.arange(2)))
+    [1 2] [-1  0]
+    """
     for index, tensor in enumerate(inputs):
         if tensor.dtype.quantised and index not in op.weight_inputs:
             raise TraceError(f"{op.name} cannot read {tensor.dtype}; use ct.linear, ct.embed or ct.dequantize")
@@ -24,7 +31,14 @@ def emit_several(op: Op, inputs: Sequence[Tensor], outputs: Sequence[tuple[Shape
 
 
 def emit(op: Op, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor:
-    """Record an op with one output."""
+    """Record an op with one output, inside `ct.jit`. This is how the function for a custom op ends.
+
+    >>> class Double(ct.Op):
+    ...     name = "double"
+    ...     def decompose(self, x): return x + x
+    >>> print(ct.jit(lambda x: ct.emit(Double(), [x], x.shape, x.dtype))(np.arange(3)))
+    [0 2 4]
+    """
     return emit_several(op, inputs, [(shape, dtype)])[0]
 
 

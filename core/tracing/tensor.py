@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from crosstie.core.contract.device import Device
-from crosstie.core.errors import require
-from crosstie.core.graph import Shape, View, views
-from crosstie.core.graph.dtypes import DType
+from crosstie.core.errors import WrongType, require
+from crosstie.core.graph import Constant, Role, Shape, Storage, View, views
+from crosstie.core.graph.dtypes import DType, to_stored
+from crosstie.core.registry import find_device
 from crosstie.core.tracing.trace import tracing
 
+_REVISIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_Method: TypeAlias = "Callable[..., Tensor]"
 _Unary: TypeAlias = "Callable[[Tensor], Tensor]"
 _Binary: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
@@ -22,7 +27,6 @@ class Tensor:
     """An array on a device, a constant, or a value in a trace. Indexing gives views, as in numpy."""
 
     __slots__ = ("view",)
-    __array_ufunc__ = None  # makes numpy hand `array + tensor` to the tensor
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -53,24 +57,30 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return Tensor(views.permuted(self.view, range(self.ndim)[::-1]))
+        return type(self)(views.permuted(self.view, range(self.ndim)[::-1]))
 
     @property
     def mT(self) -> Tensor:
-        return Tensor(views.permuted(self.view, (*range(self.ndim - 2), -1, -2)))
+        return type(self)(views.permuted(self.view, (*range(self.ndim - 2), -1, -2)))
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape}, {self.device or self.view.storage.role.value})"
 
     def __str__(self) -> str:
-        on_a_device = self.view.storage.resident and not tracing()
-        return str(np.asarray(self)) if on_a_device else repr(self)
+        storage = self.view.storage
+        readable = (storage.resident or storage.constant) and not (tracing() or self.dtype.quantised)
+        return str(np.asarray(self)) if readable else repr(self)
 
     def __format__(self, spec: str) -> str:
         return format(np.asarray(self), spec) if spec else str(self)
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self if self.view.storage.constant else runtime().asarray(self, copy=True)
+        return self if self.view.storage.constant else self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its values are pickled, and the name of its device."""
+        stored = to_stored(np.asarray(self), self.dtype)
+        return _unpickled, (type(self), stored, self.dtype, self.device and self.device.name)
 
     def __len__(self) -> int:
         require(self.ndim > 0, "a tensor with no axes has no length")
@@ -84,10 +94,18 @@ class Tensor:
         return bool(np.asarray(self))
 
     def __float__(self) -> float:
-        return float(np.asarray(self))
+        return float(self.item())
 
     def __int__(self) -> int:
-        return int(np.asarray(self))
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or not self.dtype.integer:
+            raise WrongType(f"only an integer array with no axes stands for an integer, not {self.dtype} {self.shape}")
+        return int(self)
 
     def item(self) -> Any:
         return np.asarray(self).item()
@@ -95,8 +113,18 @@ class Tensor:
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
 
-    def to_device(self, device: str | Device) -> Tensor:
-        return runtime().asarray(self, device=device)
+    def to_device(self, device: str | Device, *, stream: None = None) -> Tensor:
+        """Itself if it is there, and else a copy. Inside a trace, the planner moves values."""
+        require(stream is None, "a copy between devices cannot be put on a stream")
+        if tracing() or find_device(device) is self.device:
+            return self
+        return type(self)(
+            runtime().upload(to_stored(np.asarray(self), self.dtype), self.dtype, find_device(device)).view
+        )
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        require(api_version in (None, *_REVISIONS), f"the array API has revisions {_REVISIONS}, not {api_version!r}")
+        return importlib.import_module("crosstie.array_api")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -112,9 +140,34 @@ class Tensor:
     # Whatever computes is a function of the array library, which `arrays.methods` attaches.
     __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
     __setitem__: ClassVar[Callable[[Tensor, Any, Any], None]]
-    reshape: ClassVar[Callable[..., Tensor]]
-    astype: ClassVar[Callable[[Tensor, object], Tensor]]
+    __array_ufunc__: ClassVar[_Method]
     copy: ClassVar[_Unary]
+    nonzero: ClassVar[Callable[[Tensor], tuple[Tensor, ...]]]
+    astype: ClassVar[_Method]
+    reshape: ClassVar[_Method]
+    ravel: ClassVar[_Method]
+    flatten: ClassVar[_Method]
+    transpose: ClassVar[_Method]
+    swapaxes: ClassVar[_Method]
+    squeeze: ClassVar[_Method]
+    diagonal: ClassVar[_Method]
+    repeat: ClassVar[_Method]
+    clip: ClassVar[_Method]
+    round: ClassVar[_Method]
+    argsort: ClassVar[_Method]
+    sum: ClassVar[_Method]
+    prod: ClassVar[_Method]
+    mean: ClassVar[_Method]
+    var: ClassVar[_Method]
+    std: ClassVar[_Method]
+    max: ClassVar[_Method]
+    min: ClassVar[_Method]
+    any: ClassVar[_Method]
+    all: ClassVar[_Method]
+    argmax: ClassVar[_Method]
+    argmin: ClassVar[_Method]
+    cumsum: ClassVar[_Method]
+    cumprod: ClassVar[_Method]
     __neg__: ClassVar[_Unary]
     __pos__: ClassVar[_Unary]
     __abs__: ClassVar[_Unary]
@@ -157,6 +210,7 @@ class Tensor:
     __irshift__: ClassVar[_Binary]
     __matmul__: ClassVar[_Binary]
     __rmatmul__: ClassVar[_Binary]
+    __imatmul__: ClassVar[_Binary]
     __lt__: ClassVar[_Binary]
     __le__: ClassVar[_Binary]
     __gt__: ClassVar[_Binary]
@@ -169,10 +223,18 @@ class Tensor:
 Operand: TypeAlias = Tensor | ArrayLike
 
 
+def _unpickled(kind: type[Tensor], stored: NDArray[Any], dtype: DType, device: str | None) -> Tensor:
+    if device:
+        return kind(runtime().upload(stored, dtype, find_device(device)).view)
+    storage = Storage(stored.nbytes, Role.CONSTANT, constant=Constant(stored.shape, dtype, lambda: stored))
+    return kind(View.dense(storage, stored.shape, dtype))
+
+
 class Runtime(Protocol):
     """What an array needs from the layers above this one, which hold its memory and run programs."""
 
-    def asarray(self, data: Tensor, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor: ...
+    def upload(self, stored: NDArray[Any], dtype: DType, home: Device) -> Tensor: ...
+    def filled(self, shape: Shape, one: NDArray[Any], dtype: DType, home: Device) -> Tensor: ...
     def read(self, tensor: Tensor) -> NDArray[Any]: ...
     def compute(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def export(self, tensor: Tensor) -> Any: ...

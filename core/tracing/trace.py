@@ -41,5 +41,5 @@ def tracing() -> bool:
 def current_trace() -> Trace:
     trace = _trace.get()
     if trace is None:
-        raise TraceError("compute inside a function given to ct.jit, or read the array first with np.asarray(x)")
+        raise TraceError("this works only inside a function given to ct.jit")
     return trace

@@ -107,7 +107,7 @@ class Sampler(NamedTuple):
     def choose(self, logits: Tensor, positions: Tensor, dials: Dials) -> Tensor:
         """The token that follows each of positions[sequences, tokens]."""
         if not self.candidates and not self.unlimited:
-            return ct.argmax(logits, axis=-1)
+            return _best(logits)[..., 0]
         keys = _mix(_mix(positions[..., None]) + dials.key)
         ways = [self._among_best] * bool(self.candidates) + [self._among_all] * self.unlimited
         choices = [way(logits, keys, dials) for way in ways]
@@ -119,7 +119,7 @@ class Sampler(NamedTuple):
         totals = ct.cumulative_sum(ct.exp(scaled), axis=-1)
         in_nucleus = totals - ct.exp(scaled) <= totals[..., -1:] * dials.top_p
         scores = ct.where(in_nucleus, _scores(scaled, keys, ids, dials), EXCLUDED)
-        return _pick(ids, ct.argmax(scores, axis=-1, keepdims=True))
+        return _pick(ids, _best(scores))
 
     def _among_all(self, logits: Tensor, keys: Tensor, dials: Dials) -> Tensor:
         """Top-p without sorting: a draw that the likelier tokens crowd out goes, with all that is less likely."""
@@ -127,15 +127,20 @@ class Sampler(NamedTuple):
         scores, weights = _scores(scaled, keys, ct.arange(logits.shape[-1]), dials), ct.exp(scaled)
         budget = ct.sum(weights, axis=-1, keepdims=True) * dials.top_p
         for _ in range(self.rounds):
-            drawn = _pick(scaled, ct.argmax(scores, axis=-1, keepdims=True))
+            drawn = _pick(scaled, _best(scores))
             likelier = ct.sum(ct.where(scaled > drawn, weights, 0.0), axis=-1, keepdims=True)
             scores = ct.where((likelier <= budget) | (scaled > drawn), scores, EXCLUDED)
-        return ct.argmax(scores, axis=-1, keepdims=True)
+        return _best(scores)
 
 
 def _scores(scaled: Tensor, keys: Tensor, ids: Tensor, dials: Dials) -> Tensor:
     noisy = scaled + ct.where(dials.top_k == 1, 0.0, _gumbel(keys, ids))
     return ct.where(scaled >= dials.log_min_p, noisy, EXCLUDED)
+
+
+def _best(scores: Tensor) -> Tensor:
+    """In one pass, where `ct.argmax` takes two because a NaN must win."""
+    return ct.top_k(scores, 1)[1]
 
 
 def _pick(rows: Tensor, columns: Tensor) -> Tensor:

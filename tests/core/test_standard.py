@@ -153,7 +153,7 @@ def test_jit_decorates_functions_and_methods():
         (lambda x, n: n.__iadd__(0.5), "cut floats"),
         (lambda x, n: n.__setitem__(0, 2**40), "does not fit"),
         (lambda x, n: n.__setitem__(0, ct.nan), "does not fit"),
-        (lambda x, n: n < 3_000_000_000, "does not fit"),
+        (lambda x, n: ct.maximum(n, 3_000_000_000), "does not fit"),
         (lambda x, n: n**-1, "negative power"),
         (lambda x, n: ct.sum(x, axis=1.0), "an axis is an integer"),
         (lambda x, n: ct.zeros((2, 2.5)), "a shape holds integers"),

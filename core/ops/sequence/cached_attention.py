@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from crosstie.core.arrays import functions as fn
-from crosstie.core.arrays.writes import as_indices
+from crosstie.core import arrays as fn
+from crosstie.core.arrays.conversion import in_f32
+from crosstie.core.arrays.gathers import as_indices
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops.attention import HIDDEN, attention, check_heads, scale_for
 from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -37,6 +39,7 @@ class CachedAttention(Op):
         return fn.permute_dims(attention(q, k, v, fn.where(seen, 0.0, HIDDEN), scale=self.scale), (0, 2, 1, 3))
 
 
+@eager
 def cached_attention(
     q: Operand,
     keys: Operand,
@@ -47,8 +50,13 @@ def cached_attention(
     scale: float | None = None,
     window: int = 0,
 ) -> Tensor:
-    """Attention of several sequences, each over its own slot of a cache. See `CachedAttention`."""
-    q, keys, values = as_tensor(q).astype(f32), as_tensor(keys), as_tensor(values)
+    """Attention of several sequences, each over its own slot of a cache. See `CachedAttention`.
+
+    >>> keys, values = ct.zeros((1, 3, 1, 1)), ct.asarray([10.0, 20.0, 99.0]).reshape(1, 3, 1, 1)
+    >>> print(ct.cached_attention(ct.zeros((1, 1, 1, 1)), keys, values, slots=[0], positions=[[1]]).ravel())
+    [15.]
+    """
+    q, keys, values = in_f32(q, "cached_attention"), as_tensor(keys), as_tensor(values)
     slots, positions = as_indices(slots), as_indices(positions)
     check_heads("cached_attention", q, keys, values, 2)
     require(keys.shape == values.shape and keys.size > 0, "cached_attention: the caches must be alike, and not empty")
@@ -56,6 +64,7 @@ def cached_attention(
         slots.shape == q.shape[:1] and positions.shape == q.shape[:2],
         f"cached_attention: slots {slots.shape} and positions {positions.shape} do not fit queries {q.shape}",
     )
+    require(keys.dtype.compute is values.dtype.compute is f32, "cached_attention: the caches cannot be f64")
     require(window >= 0, f"cached_attention: the window cannot be {window}")
     window = min(window, 2**31 - 1)
     return emit(CachedAttention(scale_for(scale, q), window), [q, keys, values, slots, positions], q.shape, f32)

@@ -15,12 +15,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crosstie.core.arrays import functions as fn
-from crosstie.core.arrays.writes import as_indices
+from crosstie.core import arrays as fn
+from crosstie.core.arrays.conversion import in_f32
+from crosstie.core.arrays.gathers import as_indices
 from crosstie.core.errors import require
 from crosstie.core.graph import Op, Shape
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit_several
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -115,11 +117,18 @@ def _emit(op: Recurrent, operands: list[Tensor], y: Shape, state: Shape, *rest: 
     return results[0], results[1]
 
 
+@eager
 def causal_conv(
     x: Operand, taps: Operand, cache: Operand, slots: Operand, rewind: Operand, counts: Operand, *, snapshots: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """A depthwise causal convolution, and its last `snapshots` windows. See `CausalConv`."""
-    x, taps = as_tensor(x).astype(f32), as_tensor(taps).astype(f32)
+    """A depthwise causal convolution, and its last `snapshots` windows. See `CausalConv`.
+
+    >>> x, cache = ct.asarray([[[1.0], [2.0]]]), ct.zeros((1, 1, 1, 1))
+    >>> y, window = ct.causal_conv(x, [[10, 1]], cache, slots=[0], rewind=[-1], counts=[2])
+    >>> print(y.ravel(), window.ravel())
+    [ 1. 12.] [2.]
+    """
+    x, taps = in_f32(x, "causal_conv"), in_f32(taps, "causal_conv")
     require(
         x.ndim == 3 and taps.ndim == 2 and taps.shape[0] == x.shape[2] and taps.shape[1] > 1,
         f"causal_conv: needs x (sequences, tokens, channels) and taps (channels, 2+), not {x.shape} and {taps.shape}",
@@ -128,6 +137,7 @@ def causal_conv(
     return _emit(CausalConv(snapshots), [x, taps], x.shape, window, cache, slots, rewind, counts)
 
 
+@eager
 def gated_delta(
     q: Operand,
     k: Operand,
@@ -142,8 +152,14 @@ def gated_delta(
     snapshots: int = 1,
     grouped: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The gated delta rule, and its last `snapshots` states. See `GatedDelta`."""
-    q, k, v, gate, beta = operands = [as_tensor(x).astype(f32) for x in (q, k, v, gate, beta)]
+    """The gated delta rule, and its last `snapshots` states. See `GatedDelta`.
+
+    >>> one, cache = ct.ones((1, 1, 1, 1)), ct.zeros((1, 1, 1, 1, 1))
+    >>> y, state = ct.gated_delta(one, one, one * 8, one * 0, [[[0.5]]], cache, slots=[0], rewind=[-1], counts=[1])
+    >>> print(y.ravel(), state.ravel())
+    [4.] [4.]
+    """
+    q, k, v, gate, beta = operands = [in_f32(x, "gated_delta") for x in (q, k, v, gate, beta)]
     require(
         q.ndim == v.ndim == 4
         and q.shape == k.shape

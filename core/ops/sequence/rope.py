@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from crosstie.core.arrays import functions as fn
-from crosstie.core.arrays.writes import as_indices
+from crosstie.core import arrays as fn
+from crosstie.core.arrays.conversion import in_f32
+from crosstie.core.arrays.gathers import as_indices
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import f32
-from crosstie.core.tracing.constants import as_tensor
+from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -37,9 +38,15 @@ class Rope(Op):
         return turned if 2 * pairs == x.shape[2] else fn.concat([turned, x[..., 2 * pairs :]], axis=-1)
 
 
+@eager
 def rope(x: Operand, table: Operand, positions: Operand, *, interleaved: bool = False) -> Tensor:
-    """Rotate x[..., heads, size] by the rows of table[positions, pairs, (cos, sin)] that positions[...] names."""
-    x, table, positions = as_tensor(x).astype(f32), as_tensor(table).astype(f32), as_indices(positions)
+    """Rotate x[..., heads, size] by the rows of table[positions, pairs, (cos, sin)] that positions[...] names.
+
+    >>> no_turn, quarter_turn = [[1.0, 0.0]], [[0.0, 1.0]]
+    >>> print(ct.rope([[3, 4]], [no_turn, quarter_turn], 1))
+    [[-4.  3.]]
+    """
+    x, table, positions = in_f32(x, "rope"), in_f32(table, "rope"), as_indices(positions)
     require(x.ndim >= 2 and x.shape[:-2] == positions.shape, f"rope: positions {positions.shape} do not fit {x.shape}")
     require(
         table.ndim == 3 and table.shape[0] > 0 and table.shape[2] == 2 and 2 * table.shape[1] <= x.shape[-1],
