@@ -13,6 +13,7 @@ from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Op, Shape, views
 from crosstie.core.graph.dtypes import DType, f32, f64, promote
 from crosstie.core.graph.primitives import Matmul
+from crosstie.core.graph.rounding_errors import sum_tolerance
 from crosstie.core.tracing.constants import as_tensors
 from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
@@ -39,6 +40,10 @@ class Contract(Op):
         for place in np.ndindex(a.shape[: self.batch]):
             result[place] = np.tensordot(a[place], b[place], (range(-self.depth, 0), range(-self.depth, 0)))
         return result
+
+    def tolerance(self, result: NDArray[Any], *inputs: NDArray[Any]) -> NDArray[Any] | float:
+        a, b = inputs
+        return sum_tolerance(result, self.oracle(a * a, b * b), math.prod(a.shape[a.ndim - self.depth :]))
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         a, b = inputs

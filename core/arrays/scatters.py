@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.core.arrays.arithmetic import add, maximum, minimum, multiply
@@ -18,6 +19,7 @@ from crosstie.core.errors import require
 from crosstie.core.graph import Op, expr
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.graph.primitives import Scatter
+from crosstie.core.graph.rounding_errors import sum_tolerance
 from crosstie.core.tracing.constants import as_tensor
 from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
@@ -53,6 +55,12 @@ class Accumulate(Op):
         result, inside = base.copy(), (ids >= 0) & (ids < len(base))
         expr.FUNCTIONS[self.kind].at(result, ids[inside], values[inside])  # type: ignore[attr-defined]
         return result
+
+    def tolerance(self, result: NDArray[Any], *inputs: NDArray[Any]) -> NDArray[Any] | float:
+        base, ids, values = inputs
+        if self.kind == "add":
+            return sum_tolerance(result, self.oracle(base * base, ids, values * values), len(ids))
+        return sum_tolerance(result, np.zeros(()), len(ids)) if self.kind == "mul" else 0.0
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         """Sorting brings equal ids together, and a scan leaves each run's total in its last row."""

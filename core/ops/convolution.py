@@ -13,6 +13,7 @@ from crosstie.core.arrays.joins import Widths, pairs_of
 from crosstie.core.arrays.products import contract, factors
 from crosstie.core.errors import require
 from crosstie.core.graph import Op, Shape, views
+from crosstie.core.graph.rounding_errors import sum_tolerance
 from crosstie.core.tracing.constants import as_tensors
 from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
@@ -50,6 +51,10 @@ class Conv(Op):
             matrices = weight[(..., *tap)].reshape(*result.shape[1:3], weight.shape[1])
             result += matrices @ seen.reshape(batch, self.groups, weight.shape[1], result.shape[3])
         return result.reshape(batch, outputs, *places)
+
+    def tolerance(self, result: NDArray[Any], *inputs: NDArray[Any]) -> NDArray[Any] | float:
+        x, weight = inputs
+        return sum_tolerance(result, self.oracle(x * x, weight * weight), weight[0].size)
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         x, weight = inputs

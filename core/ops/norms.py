@@ -11,6 +11,7 @@ from crosstie.core import arrays as fn
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import f32, f64
+from crosstie.core.graph.rounding_errors import summing_error
 from crosstie.core.ops.convolution import per_channel
 from crosstie.core.tracing.constants import as_tensor
 from crosstie.core.tracing.eager import eager
@@ -69,6 +70,12 @@ class LayerNorm(Op):
         return np.asarray(
             (x - x.mean(-1, keepdims=True)) * (x.var(-1, keepdims=True) + self.eps) ** -0.5 * weight + bias
         )
+
+    def tolerance(self, result: NDArray[Any], *inputs: NDArray[Any]) -> NDArray[Any] | float:
+        """The mean is off by the rounding of x itself, which may be far larger than x's spread."""
+        x, weight, bias = inputs
+        size = np.sqrt(np.square(x).mean(-1, keepdims=True) / (x.var(-1, keepdims=True) + self.eps))
+        return np.asarray(2 * summing_error(x.shape[-1]) * (size * abs(weight) + abs(result - bias) + abs(bias)))
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         x, weight, bias = inputs
