@@ -7,7 +7,7 @@ from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.catalogue import case, grid, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
-from crosstie.core.arrays.elementwise import elementwise
+from crosstie.core.arrays.mapping import function_of, record
 from crosstie.core.graph import expr
 from crosstie.core.graph.dtypes import BASIC_TYPES, DType, bf16, boolean, f16, f32, i32, u8
 from crosstie.core.tracing.emit import emit_map
@@ -43,7 +43,9 @@ def function(bench: Bench, function: str = "add", dtype: DType = f32, values: st
         operands[1:] = [bench.random((3, n), dtype) for _ in operands[1:]]
     if function in ("sin", "cos") and values == "edges":
         operands[0] = bench.array(np.resize([0, -0.0, np.pi, -np.pi / 2, 1e-20, 100, -4000.5, np.nan], (3, n)), dtype)
-    return elementwise(function, *[bench.random((3, n), boolean)] * (function == "where"), *operands)
+    operands = [bench.random((3, n), boolean), *operands] if function == "where" else operands
+    result = boolean if function in expr.COMPARISONS else dtype
+    return record(function_of(function), operands, [each.dtype for each in operands], result)
 
 
 @case(
