@@ -1,7 +1,6 @@
 """Finds plugins and their devices. A plugin that fails is listed with its reason, and harms nothing else."""
 
 import functools
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -14,6 +13,7 @@ from crosstie.core import hooks
 from crosstie.core.contract.device import CONTRACT_VERSION, Backend, Device
 from crosstie.core.contract.host_memory import may_have_gpu
 from crosstie.core.errors import DeviceUnavailable, Error
+from crosstie.core.forks import Guarded
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def _reason(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
-class Registry:
+class Registry(Guarded):
     def __init__(self) -> None:
+        super().__init__()
         self.manager = pluggy.PluginManager("crosstie")
         self.manager.add_hookspecs(hooks)
         self.failures: dict[str, str] = {}
         self._opened: dict[Backend, Sequence[Device] | str] = {}
         self._offered: dict[pluggy.HookImpl, list[Any]] = {}
-        self._lock = threading.RLock()
 
     def discover(self) -> None:
         for entry in sorted(entry_points(group="crosstie"), key=lambda entry: entry.name):
@@ -81,7 +81,7 @@ class Registry:
 
     def backends(self) -> list[Backend]:
         # Each plugin is asked once: it may make a new Backend on every call, which would be opened anew.
-        with self._lock:
+        with self.lock:
             offering = self.manager.hook.crosstie_backends.get_hookimpls()
             self._offered = {each: self._offered.get(each) or self._ask(each) for each in offering}
             found = [each for offered in self._offered.values() for each in offered if isinstance(each, Backend)]
@@ -89,7 +89,7 @@ class Registry:
 
     def open(self, backend: Backend) -> Sequence[Device] | str:
         """The backend's devices, or why it has none."""
-        with self._lock:
+        with self.lock:
             if backend not in self._opened:
                 self._opened[backend] = self._try_to_open(backend)
             return self._opened[backend]

@@ -9,6 +9,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ FLAGS = (
 )
 _LIBRARIES, _INDEX = "cpu-1", "cpu-index-1"
 _BODIES_PER_PROCESS = 8
+MAX_LOADED = 512
+"""Symbols that stay loaded though no executable uses them. Each library costs the process several mappings."""
 
 
 class Symbol(NamedTuple):
@@ -43,6 +46,12 @@ class Symbol(NamedTuple):
     name: str
     prelude: str
     body: str = ""
+
+
+class Address(int):
+    """Where a symbol is. Its library stays loaded for as long as this lives."""
+
+    library: ctypes.CDLL
 
 
 def tuned(file: str, name: str) -> Symbol:
@@ -77,19 +86,21 @@ class Compiler:
         self._processes = processes
         sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]")))).hexdigest()
         self._identity = repr((platform.machine(), self.version, self._command[1:], self._flags, sources))
-        self._libraries: dict[str, ctypes.CDLL] = {}
-        self._addresses: dict[Symbol, int] = {}
+        self._libraries = weakref.WeakValueDictionary[str, ctypes.CDLL]()
+        self._loaded = cache.Recent[Symbol, Address](MAX_LOADED)
 
-    def addresses(self, symbols: Iterable[Symbol]) -> dict[Symbol, int]:
+    def addresses(self, symbols: Iterable[Symbol]) -> dict[Symbol, Address]:
         """Load them, and compile those that the cache lacks."""
-        wanted = dict.fromkeys(symbols)
+        found: dict[Symbol, Address] = {}
         missing: dict[str, list[Symbol]] = defaultdict(list)
-        for symbol in wanted:
-            if symbol not in self._addresses and not self._load(symbol):
+        for symbol in dict.fromkeys(symbols):
+            if address := self._loaded.get(symbol) or self._load(symbol):
+                found[symbol] = address
+            else:
                 missing[symbol.prelude].append(symbol)
         if missing:
-            self._build([unit for group in missing.values() for unit in self._units(group)])
-        return {symbol: self._addresses[symbol] for symbol in wanted}
+            found |= self._build([unit for group in missing.values() for unit in self._units(group)])
+        return found
 
     def build(self, source: str) -> bytes:
         """One translation unit as a shared library."""
@@ -111,23 +122,25 @@ class Compiler:
         count = max(min(self._processes, sum(bool(each.body) for each in group) // _BODIES_PER_PROCESS), 1)
         return [group[first::count] for first in range(count)]
 
-    def _load(self, symbol: Symbol) -> bool:
+    def _load(self, symbol: Symbol) -> Address | None:
         """An index entry names the library that holds a body, whatever else was compiled with it."""
         key = (cache.lookup(_INDEX, self._key(symbol.prelude, symbol.body)) or b"").decode()
-        if key not in self._libraries:
+        if (library := self._libraries.get(key)) is None:
             binary = cache.lookup(_LIBRARIES, key)
             if binary is None:
-                return False
-            self._libraries[key] = _open(binary)
-        self._remember(symbol, self._libraries[key])
-        return True
+                return None
+            library = self._libraries[key] = _open(binary)
+        return self._remember(symbol, library)
 
-    def _remember(self, symbol: Symbol, library: ctypes.CDLL) -> None:
-        self._addresses[symbol] = ctypes.addressof(ctypes.c_char.in_dll(library, symbol.name))
+    def _remember(self, symbol: Symbol, library: ctypes.CDLL) -> Address:
+        address = Address(ctypes.addressof(ctypes.c_char.in_dll(library, symbol.name)))
+        address.library = library
+        return self._loaded.put(symbol, address)
 
-    def _build(self, units: Sequence[Sequence[Symbol]]) -> None:
+    def _build(self, units: Sequence[Sequence[Symbol]]) -> dict[Symbol, Address]:
         from concurrent.futures import ThreadPoolExecutor
 
+        found = {}
         sources = ["\n".join([unit[0].prelude, *dict.fromkeys(each.body for each in unit), ""]) for unit in units]
         try:
             with progress("Compiling cpu kernels", len(units)) as advance, ThreadPoolExecutor(self._processes) as pool:
@@ -137,10 +150,11 @@ class Compiler:
                     library = self._libraries[key] = _open(binary)
                     for symbol in unit:
                         cache.store(_INDEX, self._key(symbol.prelude, symbol.body), key.encode())
-                        self._remember(symbol, library)
+                        found[symbol] = self._remember(symbol, library)
                     advance(1)
         except OSError as error:
             raise DeviceError(f"cannot compile cpu kernels in {tempfile.gettempdir()}: {error}") from None
+        return found
 
 
 def _open(binary: bytes) -> ctypes.CDLL:
@@ -149,6 +163,8 @@ def _open(binary: bytes) -> ctypes.CDLL:
         with tempfile.NamedTemporaryFile(prefix="crosstie-", suffix=".so") as file:
             file.write(binary)
             file.flush()
-            return ctypes.CDLL(file.name)
+            library = ctypes.CDLL(file.name)
     except OSError as error:
         raise DeviceError(f"cannot load cpu kernels ({error}); set TMPDIR to a folder that allows programs") from None
+    weakref.finalize(library, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
+    return library

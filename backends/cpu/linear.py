@@ -57,7 +57,7 @@ class _Room(NamedTuple):
         return 4 * ((2 + 2 * lanes) * round_up(columns, RUN) + self.slots * _SLOT) + self.group_bytes(columns)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _epilogue(result: Expr, prelude: str) -> Symbol:
     """It takes the arguments that the result reads, in rising order."""
     statements, value = render(result, {index: f"arguments[{i * _SLOT} + e]" for i, index in enumerate(result.reads)})

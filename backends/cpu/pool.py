@@ -18,6 +18,8 @@ _START, _RUN = tuned("pool.c", "pool_start"), tuned("pool.c", "pool_run")
 _I64, _POINTER = ctypes.c_int64, ctypes.c_void_p
 _Start = ctypes.CFUNCTYPE(_POINTER, _I64)
 _Run = ctypes.CFUNCTYPE(_I64, _POINTER, _POINTER, _I64, _I64, _POINTER, _I64, ctypes.c_double, _POINTER)
+_in_use_by_threads: list[object] = []
+"""The threads never end, so their code is never unloaded."""
 
 
 class Pool:
@@ -53,6 +55,7 @@ class Pool:
 
     def _start(self) -> None:
         addresses = self.compiler.addresses([_START, _RUN])
+        _in_use_by_threads.append(addresses)
         self._run = _Run(addresses[_RUN])
         self._native = _Start(addresses[_START])(self.threads)
         if self._native is None:

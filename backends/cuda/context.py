@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 import threading
 import weakref
 from collections import deque
@@ -13,10 +14,20 @@ import pycuda.driver as pycuda
 from cuda.bindings import driver
 
 from crosstie import DeviceError, DeviceLost, OutOfMemory
+from crosstie.backends import cache
 from crosstie.backends.cuda import compiler
 from crosstie.backends.cuda.builder import Chip
 
 _FUNCTION = driver.CUfunction_attribute
+MAX_KEPT = 1024
+"""Kernels that stay loaded though no graph uses them."""
+
+
+class Function:
+    """A loaded kernel. Its module is unloaded once this has been dropped."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
 
 
 class DriverError(Exception):
@@ -63,7 +74,7 @@ class Context:
         self._primary: Any = None
         self._lost = ""
         self._retired: deque[Callable[[], object]] = deque()
-        self._functions: dict[str, Any] = {}
+        self._functions = cache.Recent[str, Function](MAX_KEPT)
 
     @property
     def primary(self) -> Any:
@@ -128,10 +139,11 @@ class Context:
             for user in held:
                 user.capturing.release()
 
-    def functions(self, kernels: Iterable[tuple[str, str]]) -> list[Any]:
+    def functions(self, kernels: Iterable[tuple[str, str]]) -> list[Function]:
         """The loaded kernel for each source and name. Call it inside the context."""
         kernels = list(kernels)
-        names = {source: name for source, name in kernels if source not in self._functions}
+        found = {source: loaded for source, _ in kernels if (loaded := self._functions.get(source))}
+        names = {source: name for source, name in kernels if source not in found}
         for source, cubin in compiler.cubins(names, self.chip.architecture).items():
             module = checked(driver.cuModuleLoadData(cubin))
             function = checked(driver.cuModuleGetFunction(module, names[source].encode()))
@@ -142,5 +154,6 @@ class Context:
                 (_FUNCTION.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
             ):
                 checked(driver.cuFuncSetAttribute(function, attribute, value))
-            self._functions[source] = function
-        return [self._functions[source] for source, _ in kernels]
+            found[source] = self._functions.put(source, Function(function))
+            self.release_with(found[source], functools.partial(driver.cuModuleUnload, module))
+        return [found[source] for source, _ in kernels]

@@ -63,6 +63,7 @@ class CudaEvent(Event):
 
 
 class CudaDevice(Device):
+    survives_fork = False
     capabilities = Capabilities(
         strided_copy=True,
         async_host_copy=True,
@@ -212,7 +213,7 @@ class CudaDevice(Device):
                     pycuda.memcpy_htod_async(staging, part, self._queue)
                     parameters = (*map(ctypes.c_uint64, (staging, target)), *map(ctypes.c_int, (len(part), columns)))
                     grid = (tiles.count(len(part)) * tiles.units(columns), 1, 1)
-                    enqueue(KernelCall("repack", source, grid, 32, 0, parameters), function, self._queue)
+                    enqueue(KernelCall("repack", source, grid, 32, 0, parameters), function.handle, self._queue)
             self._queue.synchronize()
         return buffer
 

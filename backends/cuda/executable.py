@@ -47,13 +47,14 @@ class Graph(Executable):
         self._context, self._stream, self._calls, self._memory = context, stream, calls, memory
         self._handle = driver.CUstream(stream.handle)
         with context:
+            kernels = (call for node in calls for call in node if isinstance(call, KernelCall))
+            self._functions = context.functions((call.source, call.name) for call in kernels)
             self._graph = self._capture(())
         context.release_with(self, functools.partial(driver.cuGraphExecDestroy, self._graph))
 
     def _capture(self, marks: Sequence[Any]) -> Any:
         """Record the calls. With `marks`, an event precedes each node and follows the last, and nothing overlaps."""
-        kernels = (call for calls in self._calls for call in calls if isinstance(call, KernelCall))
-        functions = iter(self._context.functions((call.source, call.name) for call in kernels))
+        functions = (function.handle for function in self._functions)
         # On a stream of its own, because other threads may be waiting on the device's.
         stream = pycuda.Stream(NON_BLOCKING)
         handle = driver.CUstream(stream.handle)

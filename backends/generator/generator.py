@@ -17,6 +17,7 @@ from crosstie.backends import (
     Refusal,
     Rule,
     Storage,
+    cache,
     formulas_in,
 )
 from crosstie.backends.dtypes import f64
@@ -48,6 +49,7 @@ from crosstie.backends.generator.expressions import LIBRARY_FUNCTIONS
 GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES
+MAX_BUILT = 512
 _MOST_SCRATCH_PER_ELEMENT = 512
 """In bytes, for each element of a node's first input or of an output. Split attention takes the most."""
 
@@ -82,7 +84,7 @@ class Generator:
         tuned = [each for each in TUNED if target.dialect.grouped and (planes or not each.planes)]
         self._variants = (*variants, *tuned, *GENERIC)
         self.rules = TUNED_RULES if target.dialect.grouped else ()
-        self._built: dict[tuple[Any, ...], list[tuple[Launch, list[int | None]]]] = {}
+        self._built = cache.Recent[tuple[Any, ...], list[tuple[Launch, list[int | None]]]](MAX_BUILT)
         self._scratch: Callable[[], Buffer | None] = lambda: None
 
     @cached_property
@@ -141,21 +143,22 @@ class Generator:
             (part.op, *((places.setdefault(v.storage, len(places)), v.storage.layout, *v[1:]) for v in part.views))
             for part in (node, *node.body)
         )
-        if key not in self._built:
+        if (launches := self._built.get(key)) is None:
             built = self._variant(node).build(node, self.target)
             scratch_bytes = _scratch_bytes(built)
             # Kept without its storages, whose memory it would otherwise hold.
-            self._built[key] = [
+            launches = [
                 (
                     _moved(launch._replace(scratch_bytes=scratch_bytes), [SCRATCH] * len(launch.arguments)),
                     [None if view.storage is SCRATCH else places[view.storage] for _, view, _ in launch.arguments],
                 )
                 for launch in built
             ]
+            self._built.put(key, launches)
         storages = list(places)
         return [
             _moved(launch, [SCRATCH if place is None else storages[place] for place in where])
-            for launch, where in self._built[key]
+            for launch, where in launches
         ]
 
     def locate(self, launch: Launch, partition: Partition) -> list[Bound]:

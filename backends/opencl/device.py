@@ -79,6 +79,8 @@ def _options(device: cl.Device, target: Target) -> list[str]:
 class OpenCLDevice(Device):
     """Its context is made on first use, so that listing devices stays quick."""
 
+    survives_fork = False
+
     def __init__(self, index: int, handle: cl.Device, target: Target | None = None) -> None:
         target = target or _target(handle)
         info = DeviceInfo(

@@ -47,9 +47,9 @@ def _driver_copies(node: Node, partition: Partition) -> list[Callable[[cl.Comman
 
 class Commands(Executable):
     def __init__(self, queue: Queue, generator: Generator, programs: Programs, partition: Partition) -> None:
-        self._queue, self._generator, self._programs, self._partition = queue, generator, programs, partition
+        self._queue, self._generator, self._partition = queue, generator, partition
         work = [self._lower(node) for node in partition.nodes]
-        programs.load(step.kernel for steps in work for step in steps if isinstance(step, Launch))
+        self._programs = programs.load(step.kernel for steps in work for step in steps if isinstance(step, Launch))
         self._of_nodes = [[self._bind(step) if isinstance(step, Launch) else step for step in steps] for steps in work]
         self._issues = [command.issue for commands in self._of_nodes for command in commands]
 
@@ -64,7 +64,7 @@ class Commands(Executable):
 
     def _bind(self, launch: Launch) -> BoundKernel:
         bounds = self._generator.locate(launch, self._partition)
-        return BoundKernel(self._queue, self._programs.holding(launch.kernel), launch, bounds)
+        return BoundKernel(self._queue, self._programs[launch.kernel], launch, bounds)
 
     def launch(self) -> None:
         with self._queue.guard():

@@ -1,6 +1,7 @@
 """One in-order command queue, with its memory, its events and what becomes of its errors."""
 
 import contextlib
+import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class Queue:
         self._buffers = weakref.WeakSet[Memory]()
         self._transfers = deque[cl.Event]()
         # At exit the driver's threads must not be left working on memory that is about to go.
-        weakref.finalize(self, _drain, self.handle)
+        weakref.finalize(self, _drain, self.handle, os.getpid())
 
     def check(self) -> None:
         if self._lost:
@@ -159,6 +160,8 @@ class Queue:
             self._transfers.clear()
 
 
-def _drain(queue: cl.CommandQueue) -> None:
-    with contextlib.suppress(cl.Error):
-        queue.finish()
+def _drain(queue: cl.CommandQueue, process: int) -> None:
+    # A forked child would wait for threads that it does not have.
+    if process == os.getpid():
+        with contextlib.suppress(cl.Error):
+            queue.finish()

@@ -36,6 +36,8 @@ _EXIT_SECONDS, _POLL_SECONDS = 30, 3
 
 
 class OpenVinoDevice(HostMemory, GraphDevice):
+    survives_fork = False
+
     def __init__(self, core: Any, target: str, index: int) -> None:
         self._core, self.target, self._lost = core, target, ""
         self._inside, self._exiting = threading.RLock(), False

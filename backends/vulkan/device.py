@@ -20,6 +20,7 @@ from crosstie.backends import (
     Partition,
     Refusal,
     Region,
+    cache,
 )
 from crosstie.backends.generator import BACKWARD_REACH, Generator, Glsl, Kernel, Launch, Target, Variant, pitched
 from crosstie.backends.generator import FOLDER as GENERATOR_FOLDER
@@ -29,7 +30,7 @@ from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
 from crosstie.backends.vulkan.glslang import Glslang
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
-from crosstie.backends.vulkan.pipelines import Pipelines, Program
+from crosstie.backends.vulkan.pipelines import MAX_KEPT, Pipelines, Program
 from crosstie.backends.vulkan.queue import Point, Queue
 from crosstie.backends.vulkan.transfers import Transfers
 
@@ -49,6 +50,8 @@ def _matrix_variants(side: int) -> list[Variant]:
 
 class VulkanDevice(Device):
     """The driver's device is opened on first use, so that listing devices costs little."""
+
+    survives_fork = False
 
     def __init__(self, index: int, adapter: Adapter, compiler: Glslang) -> None:
         self.adapter, self.compiler = adapter, compiler
@@ -97,7 +100,7 @@ class VulkanDevice(Device):
         own = _matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
         self.rules = self._generator.rules
-        self._sources: dict[Kernel, str] = {}
+        self._sources = cache.Recent[Kernel, str](MAX_KEPT)
 
     @cached_property
     def _queue(self) -> Queue:
@@ -145,11 +148,12 @@ class VulkanDevice(Device):
         pushed, constants = self._dialect.pack(addresses, launch.groups, launch.parameters)
         touched = tuple(Region(bound.buffer, bound.low, bound.high - bound.low) for bound in bounds)
         written = tuple(bound.written for bound in bounds)
-        if launch.kernel not in self._sources:
+        if (source := self._sources.get(launch.kernel)) is None:
             source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
             source = loops.guarded(source) if self.adapter.limits_loops else source
-            self._sources[launch.kernel] = validation.watched(source, written) if self.adapter.validated else source
-        program = Program(self._sources[launch.kernel], constants, launch.kernel.threads)
+            source = validation.watched(source, written) if self.adapter.validated else source
+            self._sources.put(launch.kernel, source)
+        program = Program(source, constants, launch.kernel.threads)
         return Dispatch(program, pushed, launch.grid, touched, written)
 
     def allocate(self, nbytes: int) -> Buffer:

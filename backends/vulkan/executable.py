@@ -58,7 +58,7 @@ class Recording(Executable):
     def __init__(self, queue: Queue, pipelines: Pipelines, memory: Pool, steps: Sequence[Sequence[Step]]) -> None:
         self._queue, self._pipelines, self._steps = queue, pipelines, steps
         every = [step for node in steps for step in node]
-        pipelines.build(step.program for step in every if isinstance(step, Dispatch))
+        self._built = pipelines.build(step.program for step in every if isinstance(step, Dispatch))
         self._stages = COMPUTE | TRANSFER * any(isinstance(step, RegionCopy) for step in every)
         self._idle_bytes = ALIGNMENT * Glsl.max_arguments
         self._idle = memory.allocate(self._idle_bytes * max(len(every), 1)) if queue.adapter.validated else None
@@ -107,7 +107,7 @@ class Recording(Executable):
 
     def _dispatch(self, commands: Handle, step: Dispatch, serial: int) -> None:
         layout, pushed = self._pipelines.layout, step.push_constants
-        lib.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, self._pipelines[step.program])
+        lib.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, self._built[step.program].handle)
         lib.vkCmdPushConstants(commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(pushed), pushed)
         if self._idle:
             ranges = [(Place.of(region), region.nbytes) for region in step.touched]

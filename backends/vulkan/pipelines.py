@@ -1,6 +1,7 @@
 """Builds compute pipelines, several at a time, and keeps the driver's binaries between runs."""
 
 import os
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from crosstie.backends.vulkan.glslang import Glslang
 from crosstie.backends.vulkan.queue import Queue
 
 _MAX_WORKERS = 8
+MAX_KEPT = 512
+"""Pipelines that are kept though no executable uses them."""
 _STAGE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
 
@@ -25,26 +28,35 @@ class Program(NamedTuple):
     threads: int
 
 
+class Pipeline:
+    """It is destroyed once it has been dropped and the queue has done with it."""
+
+    def __init__(self, queue: Queue, handle: Handle) -> None:
+        self.handle = handle
+        weakref.finalize(self, queue.release, lambda: queue.destroy("Pipeline", handle)).atexit = False
+
+
 class Pipelines:
     def __init__(self, queue: Queue, compiler: Glslang) -> None:
         self._queue, self._compiler = queue, compiler
-        self._built: dict[Program, Handle] = {}
+        self._built = cache.Recent[Program, Pipeline](MAX_KEPT)
         self._guard = loops.LoopGuard(queue) if queue.adapter.limits_loops else None
         arguments = vk.VkPushConstantRange(_STAGE, 0, queue.adapter.push_bytes)
         sets = [validation.set_layout(queue)] if queue.adapter.validated else None
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=sets, pPushConstantRanges=[arguments])
         self.layout = queue.create("PipelineLayout", info)
 
-    def __getitem__(self, program: Program) -> Handle:
-        return self._built[program]
-
-    def build(self, programs: Iterable[Program]) -> None:
-        missing = [program for program in dict.fromkeys(programs) if program not in self._built]
+    def build(self, programs: Iterable[Program]) -> dict[Program, Pipeline]:
+        wanted = {program: self._built.get(program) for program in programs}
+        found = {program: pipeline for program, pipeline in wanted.items() if pipeline}
+        missing = [program for program in wanted if program not in found]
         sources = list(dict.fromkeys(program.source for program in missing))
         with ThreadPoolExecutor(min(_MAX_WORKERS, os.cpu_count() or 1)) as workers:
             binaries = dict(zip(sources, workers.map(self._compiler.compile, sources), strict=True))
             pipelines = workers.map(lambda program: self._build(program, binaries[program.source]), missing)
-            self._built.update(zip(missing, pipelines, strict=True))
+            for program, handle in zip(missing, pipelines, strict=True):
+                found[program] = self._built.put(program, Pipeline(self._queue, handle))
+        return found
 
     def _build(self, program: Program, binary: bytes) -> Handle:
         # A cache of its own for each pipeline means that processes never overwrite each other's work.

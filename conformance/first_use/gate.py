@@ -1,7 +1,6 @@
 """The check on a device's first use. This module is light: once the answer is remembered, nothing more is imported."""
 
 import hashlib
-import threading
 from collections.abc import Iterable, Sequence
 
 from crosstie.backends.reference.device import ReferenceDevice
@@ -12,9 +11,10 @@ from crosstie.core.contract import certificates
 from crosstie.core.contract.capabilities import tags_of
 from crosstie.core.contract.certificates import Result
 from crosstie.core.contract.device import Device
+from crosstie.core.forks import Guarded
 from crosstie.core.graph import Node
 
-_checking = threading.RLock()
+_checking = Guarded()
 
 
 def case_for(node: Node, tags: frozenset[str]) -> str:
@@ -63,7 +63,7 @@ def untested(device: Device, nodes: Sequence[Node]) -> tuple[list[str], dict[str
 def check(device: Device, nodes: Sequence[Node]) -> None:
     if type(device) is ReferenceDevice:
         return
-    with _checking:
+    with _checking.lock:
         contract, missing = untested(device, nodes)
         if contract or missing:
             from crosstie.conformance.first_use.checking import check_nodes

@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from crosstie.core.cache import cache_folder, write_atomically
 from crosstie.core.contract.capabilities import Disabled
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable, Error
+from crosstie.core.forks import Guarded
 
 VERSION = 1
 OUTCOMES = ("pass", "wrong", "crash", "timeout", "flaky", "unsupported", "not run")
@@ -196,7 +196,7 @@ def path_of(device: Device) -> Path:
     return cache_folder() / "certificates" / folder / f"{_digest(info.driver, info.compiler)}.json"
 
 
-_lock = threading.RLock()
+_files = Guarded()
 _parsed: dict[Path, tuple[tuple[int, ...], Certificate | None]] = {}
 _unsaved: dict[Path, Certificate] = {}
 """Results that could not be stored still hold for this process."""
@@ -224,7 +224,7 @@ def _read_once(path: Path) -> Certificate | None:
 def load(device: Device) -> Certificate | None:
     """The device's certificate or, failing that, its latest under another driver or compiler. It may be stale."""
     path = path_of(device)
-    with _lock:
+    with _files.lock:
         if found := _unsaved.get(path) or _read_once(path):
             return found
         others = filter(None, map(_read_once, path.parent.glob("*.json")))
@@ -234,7 +234,7 @@ def load(device: Device) -> Certificate | None:
 @contextlib.contextmanager
 def _exclusive(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with _lock, open(folder / ".lock", "a") as lock:
+    with _files.lock, open(folder / ".lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -6,6 +6,7 @@ A node's outputs overlap neither its inputs nor each other, except as `Op.state_
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -72,6 +73,7 @@ class Storage:
         return self.name or f"{self.role.value[0]}{self.serial}"
 
 
+@functools.lru_cache(1024)
 def dense_strides(shape: Shape, dtype: DType) -> Shape:
     strides, step = [], dtype.itemsize
     for axis, length in enumerate(reversed(shape)):

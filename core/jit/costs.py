@@ -19,6 +19,7 @@ _SIDE = 4096
 _WEIGHT_BYTES = _SIDE * _SIDE // Q8_0.block * Q8_0.itemsize
 _PROMPT_ROWS = 128
 _REPEATS = 3
+_MAX_DEVICES = 64
 _MIN_OPERATIONS_PER_BYTE = 16
 """Below about 8 rows the host's memory is the limit, and no link is faster than that."""
 
@@ -56,19 +57,19 @@ def _remembered(device: Device, what: str, measure: Callable[[], float]) -> floa
     return float(cache.cached("costs", key, lambda: repr(measure()).encode()))
 
 
-@functools.cache
+@functools.lru_cache(_MAX_DEVICES)
 def weight_rate(device: Device) -> float:
     """The bytes of weights that the device multiplies by one row in a second."""
     return _remembered(device, "weights", lambda: _WEIGHT_BYTES / _product_seconds(device, 1))
 
 
-@functools.cache
+@functools.lru_cache(_MAX_DEVICES)
 def product_rate(device: Device) -> float:
     """The operations in a second of a product with many rows."""
     return _remembered(device, "products", lambda: 2 * _PROMPT_ROWS * _SIDE**2 / _product_seconds(device, _PROMPT_ROWS))
 
 
-@functools.cache
+@functools.lru_cache(_MAX_DEVICES)
 def upload_rate(device: Device) -> float:
     return _remembered(device, "uploads", lambda: _WEIGHT_BYTES / _upload_seconds(device))
 

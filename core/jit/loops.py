@@ -1,5 +1,6 @@
 """`ct.loop`."""
 
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -32,9 +33,7 @@ def loop(count: int, body: Callable[[Tensor, Carry], Carry], carry: Carry) -> Ca
         compiled = jit(lambda start: loop(count, body, start), device_of(trees.flatten(carry)[0]))
         result: Carry = compiled(carry)
         return result
-    require(
-        hasattr(count, "__index__") and not isinstance(count, Tensor), f"a loop's count is an integer, not {count!r}"
-    )
+    require(isinstance(count, numbers.Integral), f"a loop's count is a Python integer, not {count!r}")
     turns = operator.index(count)
     require(0 <= turns < 2**31, f"a loop's count is from 0 to 2**31 - 1, not {turns}")
     leaves, structure = trees.flatten(carry)
@@ -46,7 +45,7 @@ def loop(count: int, body: Callable[[Tensor, Carry], Carry], carry: Carry) -> Ca
         _carry_on(carried, [as_tensor(each) for each in values])
         counter += 1
     views = (view for node in trace.nodes for view in node.views if view.storage.role is not Role.CONSTANT)
-    storages = dict.fromkeys(view.storage for view in views)
+    storages = dict.fromkeys(view.storage for view in views if view.storage.nbytes or view.storage.home)
     shared = [each for each in storages if each.role is not Role.TEMPORARY or each.serial < first_inner]
     written = {view.storage for node in trace.nodes for view in node.outputs}
     if turns:

@@ -86,6 +86,6 @@ def _around(view: View, storage: Allocation) -> Region:
     """Only the bytes that a view reaches, so that one program serves `x[i]` for many `i`."""
     start, end = view.span
     start -= start % storage.home.capabilities.alignment
-    if not view.size or end > storage.nbytes:
+    if not view.size:
         return storage.region
     return Region(storage.region.buffer, storage.region.offset + start, end - start)

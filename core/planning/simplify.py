@@ -63,7 +63,7 @@ def merge_common(graph: Graph) -> Graph:
 
 
 def _foldable(node: Node) -> bool:
-    if any(view.storage.role is not Role.CONSTANT or view.dtype.quantised for view in node.inputs):
+    if any(not view.storage.constant or view.storage.constant.dtype.quantised for view in node.inputs):
         return False
     # The host does maps and copies itself. Anything else is run by a device, into temporaries of its own.
     return isinstance(node.op, Map | Copy) or all(map(node.overwrites, node.outputs))

@@ -70,6 +70,9 @@ class Decoder:
             self._steps[step] = self._executables.get((self, step), self._function(step))
         return self._steps[step]
 
+    def forget(self) -> None:
+        self._steps.clear()
+
     def plan(self, step: Step) -> ct.Plan:
         return self._executables.jit(self._function(step)).plan()
 

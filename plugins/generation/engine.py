@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 import crosstie as ct
 from crosstie.plugins.architectures.model import weight_bytes
 from crosstie.plugins.files import ModelFile
-from crosstie.plugins.generation.decoder import Step
+from crosstie.plugins.generation.decoder import Decoder, Step
 from crosstie.plugins.generation.drafting import Drafter
 from crosstie.plugins.generation.errors import GenerationError, whole_number
 from crosstie.plugins.generation.pacing import Pacer
@@ -27,11 +28,28 @@ Draft = int | Literal["auto"]
 GREEDY = Sampling()
 
 
+class _Loaded(NamedTuple):
+    """All of an engine that holds memory on devices."""
+
+    file: ModelFile
+    session: Session
+    drafter: Drafter | None
+    scheduler: Scheduler
+
+    def untie(self) -> None:
+        """Compiled steps and the drafter refer back to what holds them, and would wait for the collector."""
+        self.session.executables.forget()
+        self.scheduler.decoder.forget()
+        self.session.follower = None
+
+
 class Engine:
-    """Made by `load`. One thread drives it; only `validate` and the counts may be used from others."""
+    """Made by `load`. One thread drives it; only `validate` and the counts may be used from others.
+
+    Its memory is freed when it is dropped or closed, or at the end of a `with` block.
+    """
 
     def __init__(self, file: ModelFile, session: Session, drafter: Drafter | None, draft: Draft) -> None:
-        self.file, self.session, self.drafter = file, session, drafter
         model, limits = session.model, session.limits
         self.context, self.parallel, self.vocabulary = limits.context, limits.slots, model.vocabulary
         self.heads = len(model.heads)
@@ -43,17 +61,55 @@ class Engine:
         self.state_bytes += drafter.state_bytes(limits) if drafter else 0
         self.shortfall = ""
         """Why the model does not fit, if it was loaded with `must_fit=False` and does not."""
-        self._scheduler = Scheduler(session, drafter, 0, None)
-        self.decoder = self._scheduler.decoder
+        loaded = _Loaded(file, session, drafter, Scheduler(session, drafter, 0, None))
+        self._held: _Loaded | None = loaded
+        self._untie = weakref.finalize(self, loaded.untie)
+        self._untie.atexit = False
+        self.stats: Stats = loaded.scheduler.stats
         self.draft = draft
+
+    def close(self) -> None:
+        """Cancel every request, and free the weights, the state and the compiled steps."""
+        if self._held:
+            self._held.scheduler.abandon()
+        self._held = None
+        self._untie()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def _loaded(self) -> _Loaded:
+        if self._held is None:
+            raise GenerationError("this engine is closed; load the model again")
+        return self._held
+
+    @property
+    def file(self) -> ModelFile:
+        return self._loaded.file
+
+    @property
+    def session(self) -> Session:
+        return self._loaded.session
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self._loaded.drafter
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._scheduler.decoder
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        return self._loaded.scheduler
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.file.tokenizer
-
-    @property
-    def stats(self) -> Stats:
-        return self._scheduler.stats
 
     @property
     def draft(self) -> Draft:
@@ -114,15 +170,17 @@ class Engine:
 
         With `prompts_first`, nothing decodes while a prompt is being read.
         """
+        scheduler = self._scheduler
         try:
-            return self._scheduler.step(prompts_first)
+            return scheduler.step(prompts_first)
         except BaseException:
-            self._scheduler.abandon()
+            scheduler.abandon()
             raise
 
     def cancel(self, request: Request) -> None:
         """Free its slot. A finished request is left as it is."""
-        self._scheduler.cancel(request)
+        if self._held:
+            self._scheduler.cancel(request)
 
     def stream(self, ids: Sequence[int], *args: Any, **options: Any) -> Iterator[Update]:
         """A reply, piece by piece. It takes the arguments of `submit`, and closing it cancels the request."""

@@ -30,5 +30,8 @@ class Executables:
             self.seconds += time.perf_counter() - start
         return self._compiled[key]
 
+    def forget(self) -> None:
+        self._compiled.clear()
+
     def submit(self, key: Hashable, function: Callable[..., Any], *args: Any, prompt: bool = False) -> ct.Pending:
         return self.get(key, function, *args, prompt=prompt).submit(*args)

@@ -63,7 +63,7 @@ def load(
     The rest are as for `ct.jit`.
     """
     if _sessions:
-        # A dropped engine's compiled steps refer to each other, and would hold its memory against this one.
+        # A plugin's drafter may have tied a dropped engine in a cycle, which would hold its memory against this one.
         gc.collect()
     devices, file = ct.find_devices(device), _open(source, quant)
     model = build_model(file)

@@ -129,6 +129,8 @@ class _RemoteExecutable(Executable):
 
 
 class RemoteDevice(Device):
+    survives_fork = False
+
     def __init__(self, index: int, line: _Line, introduction: Any, node: ClusterNode) -> None:
         description = f"{introduction.name} on {node.label.partition('/')[0]}: {introduction.info.description}"
         super().__init__("ray", index, replace(introduction.info, description=description))

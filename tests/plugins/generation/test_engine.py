@@ -182,14 +182,31 @@ def test_bench_runs_what_it_reports(tmp_path):
         bench(engine)
 
 
-def test_loading_first_frees_an_engine_that_was_dropped():
+@pytest.mark.parametrize("how", ["drop", "close"])
+@pytest.mark.parametrize("drafts", [{}, {"draft": 2}, {"draft_model": DATA / "tiny-qwen35.gguf"}])
+def test_an_engine_frees_its_memory_without_the_collector(how, drafts):
+    device = SimulatedDevice(Simulation())
     gc.disable()
     try:
-        engine = load(DATA / "tiny-qwen35.gguf", "cpu", draft=2)
-        engine.generate([1, 2, 3], 4)
+        engine = load(DATA / "tiny-qwen35.gguf", device, chunk=4, **drafts)
+        engine.generate([1, 2, 3], 3)
+        assert device.free_memory() < device.info.memory_bytes - engine.state_bytes
         session = weakref.ref(engine.session)
-        del engine
-        load(DATA / "tiny-qwen35.gguf", "cpu")
-        assert session() is None
+        if how == "drop":
+            del engine
+        else:
+            engine.close()
+        device.synchronize()
+        assert session() is None and device.free_memory() == device.info.memory_bytes
     finally:
         gc.enable()
+
+
+def test_a_with_block_cancels_what_is_running_and_closes_the_engine():
+    with load(DATA / "tiny-qwen35.gguf", "reference") as engine:
+        stream = engine.stream([1, 2, 3], 5, ignore_eos=True)
+        next(stream)
+    assert [update.finish for update in stream] == ["cancelled"] and engine.stats.tokens == 1
+    engine.close()
+    with pytest.raises(GenerationError, match="closed"):
+        engine.generate([1], 1)

@@ -210,6 +210,7 @@ class Driver:
         functions = {
             "cuModuleLoadData": lambda image: _runtime() and _load(image) if self.runs else image,
             "cuModuleGetFunction": lambda module, name: SimpleNamespace(module=module, name=name.decode()),
+            "cuModuleUnload": lambda module: None,
             "cuFuncGetAttribute": lambda *_: 0,
             "cuLaunchKernelEx": launch,
             "cuStreamBeginCapture": lambda stream, mode: self._captures.setdefault(int(stream), []),
