@@ -80,7 +80,7 @@ def store(kind: str, key: str, data: bytes) -> None:
     path, limit = _entry(kind, key), _limit_bytes()
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(data).digest() + data)
-        # Listing the folder is slow, and processes share no count. So an entry's name is its lot, and its size its odds.
+        # Listing the folder is slow and processes share no count, so it is done by lot, more often for large entries.
         if int(path.name, 16) / 16**_NAME_LENGTH * limit <= max(len(data), _BLOCK_BYTES) * _TRIMS_PER_FILL:
             _trim(limit)
 

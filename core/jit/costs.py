@@ -12,7 +12,7 @@ from crosstie.core.graph.dtypes import Q8_0
 from crosstie.core.jit.jitted import Jitted
 from crosstie.core.jit.settings import settings_for
 from crosstie.core.ops.linear import linear
-from crosstie.core.runtime.queues import calling
+from crosstie.core.runtime.queues import call_device
 from crosstie.core.tracing.constants import constant
 
 _SIDE = 4096
@@ -42,14 +42,13 @@ def _product_seconds(device: Device, rows: int) -> float:
 
 
 def _upload_seconds(device: Device) -> float:
-    with calling(device):
-        source, target = device.pinned(_WEIGHT_BYTES), Region(device.allocate(_WEIGHT_BYTES), 0, _WEIGHT_BYTES)
+    source, target = device.pinned(_WEIGHT_BYTES), Region(device.allocate(_WEIGHT_BYTES), 0, _WEIGHT_BYTES)
 
-        def upload() -> None:
-            device.upload(source, target)
-            device.synchronize()
+    def upload() -> None:
+        device.upload(source, target)
+        device.synchronize()
 
-        return _best_seconds(upload)
+    return _best_seconds(upload)
 
 
 def _remembered(device: Device, what: str, measure: Callable[[], float]) -> float:
@@ -71,7 +70,7 @@ def product_rate(device: Device) -> float:
 
 @functools.lru_cache(_MAX_DEVICES)
 def upload_rate(device: Device) -> float:
-    return _remembered(device, "uploads", lambda: _WEIGHT_BYTES / _upload_seconds(device))
+    return _remembered(device, "uploads", lambda: _WEIGHT_BYTES / call_device(device, _upload_seconds, device))
 
 
 def streaming_pays(host: Device, target: Device, nbytes: int, operations: float) -> bool:

@@ -8,7 +8,7 @@ from crosstie.core.errors import OutOfMemory, PlanError
 from crosstie.core.jit import costs
 from crosstie.core.planning.report import size
 from crosstie.core.runtime.pools import pool_of
-from crosstie.core.runtime.queues import holding, queue_of
+from crosstie.core.runtime.queues import call_device
 
 WORKING_SHARE = 0.1
 MAX_WORKING_BYTES = 2**30
@@ -16,7 +16,7 @@ MAX_WORKING_BYTES = 2**30
 
 
 def _room(device: Device, budgets: Mapping[Device, int]) -> int:
-    holding([queue_of(device)], pool_of(device).empty)
+    call_device(device, pool_of(device).empty)
     free = min(device.free_memory(), budgets.get(device, device.info.memory_bytes))
     return free - min(int(free * WORKING_SHARE), MAX_WORKING_BYTES)
 

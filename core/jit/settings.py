@@ -19,7 +19,7 @@ from crosstie.core.planning.plan import Settings, make_plan
 from crosstie.core.planning.simplify import FOLD_CONSTANTS, MERGE_COMMON
 from crosstie.core.registry import registry, stand_ins
 from crosstie.core.runtime.executor import Arguments, Program
-from crosstie.core.runtime.queues import holding, queue_of
+from crosstie.core.runtime.queues import call_device
 from crosstie.core.runtime.residency import is_prepared
 
 
@@ -51,7 +51,7 @@ def settings_for(
         return (by_hand if device in devices else ()) + (disabled_on(device) if certified else ())
 
     def check_first_use(device: Device, nodes: Sequence[Node]) -> None:
-        holding([queue_of(device)], lambda: None)  # Refuses a device that did not survive a fork.
+        call_device(device, lambda: None)  # Refuses a device that did not survive a fork.
         registry().manager.hook.crosstie_check(device=device, nodes=nodes)
 
     settings = Settings(

@@ -10,7 +10,7 @@ from crosstie.core.errors import require
 from crosstie.core.graph import Bytes, Shape, View, dense_nbytes
 from crosstie.core.graph.dtypes import DType, from_stored
 from crosstie.core.runtime.pools import allocate_buffer
-from crosstie.core.runtime.queues import calling, holding, queue_of
+from crosstie.core.runtime.queues import call_device, queue_of
 from crosstie.core.runtime.residency import Allocation
 from crosstie.core.runtime.residency import region_of as region_of
 from crosstie.core.tracing.tensor import Tensor
@@ -20,7 +20,7 @@ _FILL_BYTES = 2**24
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
     nbytes = dense_nbytes(shape, dtype)
-    buffer = holding([queue_of(device)], allocate_buffer, device, nbytes)
+    buffer = call_device(device, allocate_buffer, device, nbytes)
     return Tensor(View.dense(Allocation(device, Region(buffer, 0, nbytes)), shape, dtype))
 
 
@@ -31,8 +31,7 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
 def upload(stored: NDArray[Any], dtype: DType, home: Device) -> Tensor:
     tensor = allocate(stored.shape, dtype, home)
     if stored.size:
-        with calling(home):
-            home.upload(flat_bytes(stored), region_of(tensor.view.storage))
+        call_device(home, home.upload, flat_bytes(stored), region_of(tensor.view.storage))
     return tensor
 
 
@@ -42,14 +41,18 @@ def filled(shape: Shape, one: NDArray[Any], dtype: DType, home: Device) -> Tenso
     if buffer.zeroed and not flat_bytes(one).any():
         return tensor
     piece = flat_bytes(np.full(min(nbytes, _FILL_BYTES) // dtype.itemsize, one))
-    with calling(home):
-        for start in range(0, nbytes, _FILL_BYTES):
-            length = min(_FILL_BYTES, nbytes - start)
-            if start:
-                home.copy(Region(buffer, 0, length), Region(buffer, start, length))
-            else:
-                home.upload(piece, Region(buffer, 0, length))
+    for start in range(0, nbytes, _FILL_BYTES):
+        length = min(_FILL_BYTES, nbytes - start)
+        if start:
+            call_device(home, home.copy, Region(buffer, 0, length), Region(buffer, start, length))
+        else:
+            call_device(home, home.upload, piece, Region(buffer, 0, length))
     return tensor
+
+
+def _download(device: Device, source: Region, target: Bytes) -> None:
+    device.download(source, target)
+    queue_of(device).drained()
 
 
 def read(tensor: Tensor) -> NDArray[Any]:
@@ -64,8 +67,6 @@ def read(tensor: Tensor) -> NDArray[Any]:
     memory = np.empty(end - start, np.uint8)
     if memory.size:
         source = Region(region_of(storage).buffer, start, memory.size)
-        with calling(storage.home) as queue:
-            storage.home.download(source, memory)
-            queue.drained()
+        call_device(storage.home, _download, storage.home, source, memory)
     values = view._replace(offset=view.offset - start).numpy(memory)
     return from_stored(values if view.contiguous else values.copy(), view.dtype)

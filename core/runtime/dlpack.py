@@ -12,7 +12,7 @@ from crosstie.core.graph import Storage, View, dense_strides
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, to_stored
 from crosstie.core.registry import devices, find_device, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
-from crosstie.core.runtime.queues import calling
+from crosstie.core.runtime.queues import call_device
 from crosstie.core.runtime.residency import Allocation
 from crosstie.core.tracing.tensor import Tensor
 
@@ -113,8 +113,7 @@ def export(
     view = view._replace(strides=tuple(map(abs, view.strides)))
     assert tensor.device is not None
     if stream != _NO_SYNCHRONISATION:
-        with calling(tensor.device):
-            tensor.device.synchronize()
+        call_device(tensor.device, tensor.device.synchronize)
     # numpy builds the capsule and its deleter, and never touches the bytes.
     memory = np.asarray(_Memory(place[2], view.storage.nbytes, view.storage))
     capsule = view.numpy(memory).__dlpack__(max_version=max_version)

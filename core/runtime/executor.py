@@ -18,7 +18,7 @@ from crosstie.core.planning.plan import Plan
 from crosstie.core.planning.steps import Split, StreamIn
 from crosstie.core.runtime.frames import Frame, Outcome
 from crosstie.core.runtime.pools import making_room, pool_of
-from crosstie.core.runtime.queues import Writes, holding, queue_of, spoil
+from crosstie.core.runtime.queues import Writes, call_device, holding, queue_of, spoil
 from crosstie.core.runtime.residency import Allocation, host_copies_of, prepared, region_of
 
 MAX_FRAMES = 4
@@ -79,7 +79,7 @@ class Program:
     def _take(self, device: Device, sizes: Sequence[int]) -> list[Buffer]:
         first = len(self._taken)
         for nbytes in sizes:
-            self._taken.append(holding([queue_of(device)], self._pools[device].arena, nbytes, self._taken))
+            self._taken.append(call_device(device, self._pools[device].arena, nbytes, self._taken))
         return self._taken[first:]
 
     def _make_slots(self, storages: Sequence[Storage]) -> None:
@@ -125,7 +125,7 @@ class Program:
         executables: dict[Split, Executable] = {}
         for step in self.plan.to_host.issue:
             if isinstance(step, StreamIn):
-                streamed[step.storage] = holding([queue_of(step.device)], self.window, step)[1]
+                streamed[step.storage] = call_device(step.device, self.window, step)[1]
             elif isinstance(step, Split):
                 executables[step] = self._executable(step, streamed)
         return executables
@@ -142,7 +142,7 @@ class Program:
         partition = Partition(split.nodes, located, split.live_in, split.live_out)
         if split.afresh:
             return _Afresh(device, partition)
-        return holding([queue_of(device)], lambda: making_room(device, lambda: device.compile(partition)))
+        return call_device(device, lambda: making_room(device, lambda: device.compile(partition)))
 
     def _movable_executable(self) -> Executable | None:
         """The plan's only executable, if it rebinds. Copies between devices are tied to their regions."""

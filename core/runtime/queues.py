@@ -3,8 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -106,16 +105,9 @@ def holding(queues: Sequence[Queue], work: Callable[..., T], *args: Any) -> T:
             raise
 
 
-@contextmanager
-def calling(device: Device) -> Iterator[Queue]:
-    """Be the one thread that calls the device."""
-    queue = queue_of(device)
-    with queue.lock:
-        try:
-            yield queue
-        except DeviceError as error:
-            queue.fail(error)
-            raise
+def call_device(device: Device, work: Callable[..., T], *args: Any) -> T:
+    """The same for one device. It is no context manager, since Ctrl-C could stop one between its lock and its block."""
+    return holding([queue_of(device)], work, *args)
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Bytes, Constant, Role, Storage
 from crosstie.core.graph.folding import Folded
 from crosstie.core.graph.nodes import next_serial
-from crosstie.core.runtime.queues import holding, queue_of
+from crosstie.core.runtime.queues import call_device
 
 
 class Allocation(Storage):
@@ -71,7 +71,7 @@ def prepared(device: Device, storage: Storage) -> Region:
             # Computing it may call devices, so it is done before this one's lock is taken.
             data = constant.load()
             constant = Constant(constant.shape, constant.dtype, lambda: data)
-        holding([queue_of(device)], _prepare_once, buffers, constant, *place)
+        call_device(device, _prepare_once, buffers, constant, *place)
     return Region(buffers[place], 0, buffers[place].nbytes)
 
 

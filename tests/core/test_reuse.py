@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
+from crosstie.backends import Buffer, Node, Storage
 from crosstie.backends.cpu import compiler
 from crosstie.backends.cpu.processor import INSTRUCTIONS
 from crosstie.core import cache
@@ -147,9 +148,9 @@ def test_many_shapes_leave_the_memory_of_host_and_device_flat(monkeypatch):
         for length in lengths:
             run(np.ones(length, np.float32))
         gc.collect()
-        held.append(len(gc.get_objects()))
+        held.append(sum(type(each) in (Node, Storage, Buffer) for each in gc.get_objects()))
         assert device.used() <= (pools.MAX_SHELVES + 8) * 4 * length
-    assert held[1] - held[0] < 300
+    assert held[1] - held[0] < 10
 
 
 def test_the_variant_that_is_dropped_is_the_one_used_longest_ago(monkeypatch):
