@@ -13,7 +13,8 @@ import platformdirs
 
 from crosstie.core.errors import Error
 
-DEFAULT_MEGABYTES = 2000
+DEFAULT_MEGABYTES = 1000
+"""For each kind of entry."""
 _DIGEST_BYTES, _NAME_LENGTH = 32, 40
 _BLOCK_BYTES = 4096
 """The least that a file takes on a disk."""
@@ -75,14 +76,17 @@ def lookup(kind: str, key: str) -> bytes | None:
     return _read(path)
 
 
-def store(kind: str, key: str, data: bytes) -> None:
-    """Keep something that can be built again, so a cache that cannot be written only costs time."""
-    path, limit = _entry(kind, key), _limit_bytes()
+def store(kind: str, key: str, data: bytes, *, shares: int = 1) -> None:
+    """Keep something that can be built again, so a cache that cannot be written only costs time.
+
+    A kind whose entries are huge may ask for several `shares` of the room that a kind has.
+    """
+    path, limit = _entry(kind, key), shares * _limit_bytes()
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(data).digest() + data)
         # Listing the folder is slow and processes share no count, so it is done by lot, more often for large entries.
         if int(path.name, 16) / 16**_NAME_LENGTH * limit <= max(len(data), _BLOCK_BYTES) * _TRIMS_PER_FILL:
-            _trim(limit)
+            _trim(path.parent, limit)
 
 
 def _limit_bytes() -> int:
@@ -92,10 +96,10 @@ def _limit_bytes() -> int:
     return int(megabytes) * 10**6
 
 
-def _trim(limit: int) -> None:
-    """Evict the entries that were used longest ago. Certificates, and files that `store` did not write, are none."""
+def _trim(folder: Path, limit: int) -> None:
+    """Evict the entries that were used longest ago. A file that `store` did not write is left alone."""
     entries = []
-    for path in cache_folder().glob("*/" + "[0-9a-f]" * _NAME_LENGTH):
+    for path in folder.glob("[0-9a-f]" * _NAME_LENGTH):
         with contextlib.suppress(OSError):
             status = path.stat()
             entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path))
@@ -106,10 +110,10 @@ def _trim(limit: int) -> None:
             excess -= size
 
 
-def cached(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
+def cached(kind: str, key: str, build: Callable[[], bytes], *, shares: int = 1) -> bytes:
     """`key` must hold all that the result depends on: source, flags, compiler and target."""
     data = lookup(kind, key)
     if data is None:
         data = build()
-        store(kind, key, data)
+        store(kind, key, data, shares=shares)
     return data

@@ -20,6 +20,7 @@ KEPT_EXACT = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.we
 # Four bits in the matrix that makes the logits cost more accuracy than anywhere else.
 _VOCABULARY_MATRICES = ("token_embd.weight", "output.weight", "embed_tokens.weight", "shared_head_head.weight")
 _CHUNK_VALUES = 2**18
+_CACHE_SHARES = 100
 _CACHE_VERSION = 1
 
 
@@ -46,7 +47,7 @@ def quantised(weights: Mapping[str, Constant], dtype: ct.DType, files: Sequence[
 
 def _on_load(weight: Constant, dtype: ct.DType, key: str) -> Constant:
     def load() -> NDArray[np.uint8]:
-        blocks = cached("weights", key, lambda: _quantise(weight, dtype))
+        blocks = cached("weights", key, lambda: _quantise(weight, dtype), shares=_CACHE_SHARES)
         return np.frombuffer(blocks, np.uint8).reshape(*weight.shape[:-1], -1)
 
     return Constant(weight.shape, dtype, load)

@@ -65,7 +65,7 @@ class Engine:
         self._held: _Loaded | None = loaded
         self._untie = weakref.finalize(self, loaded.untie)
         self._untie.atexit = False
-        self.stats: Stats = loaded.scheduler.stats
+        self._stats = loaded.scheduler.stats
         self.draft = draft
 
     def close(self) -> None:
@@ -110,6 +110,10 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.file.tokenizer
+
+    @property
+    def stats(self) -> Stats:
+        return self._stats
 
     @property
     def draft(self) -> Draft:

@@ -180,7 +180,7 @@ def test_cpu_unloads_the_libraries_that_nothing_uses(monkeypatch):
 def test_the_cache_folder_evicts_old_entries_and_nothing_else(monkeypatch, tmp_path):
     monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
     monkeypatch.setenv("CROSSTIE_CACHE_MB", "1")
-    others = [tmp_path / "certificates" / "cpu" / "a.json", tmp_path / "mine" / ("a" * 40)]
+    others = [tmp_path / "certificates" / "cpu" / "a.json", tmp_path / "kind" / ("a" * 40)]
     for path in others:
         cache.write_atomically(path, b"precious")
         os.utime(path, (0, 0))

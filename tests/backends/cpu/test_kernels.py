@@ -38,9 +38,9 @@ def device(request):
 class Guarded(Executable):
     """Runs each node with only the scratch that it asked for, full of NaN and followed by bytes that must stay."""
 
-    def __init__(self, pool, nodes, memory):
+    def __init__(self, pool, nodes, *memory):
         self.pool = pool
-        self.nodes = [(Steps(pool, [node], memory), max(step.scratch for step in node)) for node in nodes]
+        self.nodes = [(Steps(pool, [node], *memory), max(step.scratch for step in node)) for node in nodes]
 
     def launch(self):
         for steps, nbytes in self.nodes:
