@@ -60,7 +60,7 @@ def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: st
     if not dtype.floating:
         limit = 2**31 if kind == "wide" else 100
         return rng.integers(1 if kind == "positive" else -limit, limit, shape)
-    normal = np.asarray(rng.standard_normal(shape) if dtype is f64 else rng.standard_normal(shape, np.float32))
+    normal: Array = np.asarray(rng.standard_normal(shape) if dtype is f64 else rng.standard_normal(shape, np.float32))
     if kind == "wide":
         return np.asarray(normal * 10 ** rng.uniform(-3, 2, shape))
     if kind == "sparse":
