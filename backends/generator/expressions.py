@@ -106,6 +106,8 @@ _ROUNDED = {
     i8: "low_i8(U32({}))",
     i16: "low_i16(U32({}))",
 }
+_MOST_TERMS = 4096
+"""LLVM's vectoriser walks integer arithmetic as a tree, so 31 squarings of one number would take it minutes."""
 
 
 class Rendered(NamedTuple):
@@ -152,6 +154,7 @@ def render(
     """Statements that compute an expression, and the name of its value. `byte` gives the text that reads a byte."""
     names: dict[Expr, str] = {}
     lines: list[str] = []
+    terms: dict[Expr, int] = {}
 
     def unseen(text: str, dtype: DType) -> str:
         """Hidden from constant folding. A weight format, which reads bytes, has no use for that."""
@@ -173,6 +176,10 @@ def render(
             text = text if step.args[0].dtype.floating else unseen(text, step.dtype)
         else:
             text = _FORMS[step.args[-1].dtype][step.op].format(*operands)
+        if step.dtype.integer and step.op not in ("xor", "or"):
+            terms[step] = 1 + sum(terms.get(operand, 0) for operand in step.args)
+            if terms[step] > _MOST_TERMS:
+                text, terms[step] = f"AFRESH({text})", 1
         names[step] = f"{prefix}{len(lines)}"
         lines.append(f"{'EXACT ' * step.dtype.floating}{TYPES[step.dtype]} {names[step]} = {text};")
     return Rendered("\n".join(lines), names[expr])

@@ -286,3 +286,12 @@ def test_openvino_cuts_ragged_long_rows_into_blocks(rng, flipped):
         return [a @ b, ct.sum(a, axis=-1), ct.cumulative_sum(a, axis=-1)]
 
     assert_all_equal(run(sums, "openvino", *stored), [a @ b, a.sum(-1), a.cumsum(-1)])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint64"])
+def test_a_long_chain_of_squares_of_a_broadcast_operand_compiles(device, dtype):
+    x, power = np.arange(40, dtype=dtype), expr.arg(1, dtype_of(dtype))
+    for _ in range(31):
+        power = power * power + 2
+    formula = expr.arg(0, dtype_of(dtype)) + power
+    assert_all_equal(run(lambda x: [mapped(formula, x, x[3])], device, x), [expr.evaluate(formula, x, x[3])])

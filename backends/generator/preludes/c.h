@@ -16,6 +16,7 @@ typedef struct { uint x, y, z, w; } uint4;
 #define UINT2(a, b) ((uint2){a, b})
 #define UINT4(a, b, c, d) ((uint4){a, b, c, d})
 #define MUL(a, b) ((a) * (b))
+#define AFRESH(integer) ({ __auto_type afresh = (integer); __asm__("" : "+r"(afresh)); afresh; })
 
 // A group is one thread.
 #define THREAD 0

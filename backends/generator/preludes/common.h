@@ -20,6 +20,10 @@
 #define UNSEEN_f32(constant) (constant)
 #define UNSEEN_f64(constant) (constant)
 #endif
+// An integer whose origin the compiler is to forget.
+#ifndef AFRESH
+#define AFRESH(integer) (integer)
+#endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
 
