@@ -81,7 +81,7 @@ def test_a_child_forked_during_another_threads_step_works_and_distrusts_what_tha
 @on_devices("cpu", slow=["opencl", "vulkan", "openvino"])
 def test_a_forked_child_works_or_is_told_to_spawn(device):
     script = f"""if True:
-        import os, signal, crosstie as ct
+        import os, signal, sys, crosstie as ct
         run, x = ct.jit(lambda x: x + 1, "{device}"), ct.ones(1, device="{device}")
         run(x).tolist()
         if os.fork():
@@ -91,6 +91,8 @@ def test_a_forked_child_works_or_is_told_to_spawn(device):
             print(run(x).tolist())
         except ct.DeviceUnavailable as error:
             print(error)
+        sys.stdout.flush()
+        os._exit(0)
     """
     said = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True).stdout
     assert ("[2.0]" if ct.find_device(device).survives_fork else '"spawn"') in said
