@@ -1,6 +1,7 @@
 """One queue of an open device. Each submission raises a timeline semaphore to its serial number."""
 
 import atexit
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -75,7 +76,7 @@ class Queue:
             pNext=self._signals, pCommandBuffers=self._batch, pSignalSemaphores=self._semaphore
         )
         self._once = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
-        atexit.register(self._drain)
+        atexit.register(self._drain, os.getpid())
 
     def call(self, function: str, *arguments: Any) -> int:
         self.check()
@@ -211,8 +212,10 @@ class Queue:
         info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
         return create("vkAllocateCommandBuffers", "VkCommandBuffer", self.device, info)
 
-    def _drain(self) -> None:
+    def _drain(self, process: int) -> None:
         """A driver that is unloaded while it works can crash the process on its way out."""
+        if process != os.getpid():
+            return  # A forked child would wait for threads that it does not have.
         lib.vkQueueWaitIdle(self._queue)
 
 

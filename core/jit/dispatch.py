@@ -6,6 +6,7 @@ from typing import Any
 
 from crosstie.core.errors import TraceError
 from crosstie.core.forks import Guarded
+from crosstie.core.jit.numbers import VaryingNumbers
 from crosstie.core.jit.signatures import signature
 from crosstie.core.jit.variants import Tracing, Variant
 from crosstie.core.runtime.executor import Arguments, Program
@@ -19,7 +20,8 @@ class Dispatcher(Guarded):
 
     def __init__(self, how: Tracing, limit: int) -> None:
         super().__init__()
-        self._how, self._limit = how, limit
+        numbers = VaryingNumbers()
+        self._how, self._limit = how._replace(plan=lambda graph: how.plan(numbers.as_operands(graph))), limit
         self._variants: dict[Any, Variant] = {}
         self._captured: set[int] = set()
 

@@ -10,8 +10,7 @@ import numpy as np
 from crosstie.core.arrays import asarray
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import TraceError
-from crosstie.core.graph import Graph, Node, expr, views
-from crosstie.core.graph.primitives import Map
+from crosstie.core.graph import Graph
 from crosstie.core.jit import signatures
 from crosstie.core.jit.dispatch import Dispatcher
 from crosstie.core.jit.settings import settings_for
@@ -19,13 +18,12 @@ from crosstie.core.jit.variants import Tracing
 from crosstie.core.planning.plan import Plan, make_plan
 from crosstie.core.registry import find_device
 from crosstie.core.runtime import arrays, dlpack
-from crosstie.core.tracing.constants import constant, keeps_host_types
+from crosstie.core.tracing.constants import keeps_host_types
 from crosstie.core.tracing.tensor import Tensor
 
 MAX_VARIANTS = 256
 """For each function and device."""
 MAX_FUNCTIONS = 512
-_COMMON_INTEGERS = range(-1, 3)
 
 
 class Eager:
@@ -68,18 +66,6 @@ def _dispatcher(function: Callable[..., Any], device: Device) -> Dispatcher:
     return Dispatcher(Tracing(function, functools.partial(_plan, device), keeps_views=True), MAX_VARIANTS)
 
 
-def _plan(device: Device, graph: Graph, leaves: Sequence[Any]) -> Plan:
-    integers = {leaf for leaf in leaves if type(leaf) is int and leaf not in _COMMON_INTEGERS}
-    nodes = tuple(_with_operands_for(integers, node) for node in graph.nodes)
+def _plan(device: Device, graph: Graph) -> Plan:
     # A folded result would be held for as long as its program is.
-    return make_plan(replace(graph, nodes=nodes), replace(settings_for((device,)), evaluate=None))
-
-
-def _with_operands_for(numbers: set[int], node: Node) -> Node:
-    """These numbers leave the text of a map's kernel, so that `x + i` compiles one kernel for every `i`."""
-    if not isinstance(node.op, Map):
-        return node
-    found = [step for step in node.op.expr.steps if step.op == "const" and step.number in numbers]
-    reads = {step: expr.arg(place, step.dtype) for place, step in enumerate(found, len(node.inputs))}
-    operands = (views.broadcast(constant(step.number, step.dtype).view, node.outputs[0].shape) for step in found)
-    return replace(node, op=Map(node.op.expr.replace(reads)), inputs=(*node.inputs, *operands))
+    return make_plan(graph, replace(settings_for((device,)), evaluate=None))

@@ -43,7 +43,7 @@ class Jitted:
         require(callable(function), f"ct.jit takes a function first, not {function!r}; name a device with device=")
         functools.update_wrapper(self, function, updated=())
         self._function, self._devices, self._again = function, settings.devices, again
-        how = Tracing(function, lambda graph, leaves: make_plan(graph, settings), invariant)
+        how = Tracing(function, lambda graph: make_plan(graph, settings), invariant)
         self._dispatcher = Dispatcher(how, MAX_VARIANTS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

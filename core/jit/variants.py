@@ -23,8 +23,7 @@ class Tracing(NamedTuple):
     """How a function's variants are made."""
 
     function: Callable[..., Any]
-    plan: Callable[[Graph, Sequence[Any]], Plan]
-    """It is also given the leaves of the arguments."""
+    plan: Callable[[Graph], Plan]
     invariant: bool = False
     keeps_views: bool = False
     """A result that is a view of an array argument is given as one, and not as a copy."""
@@ -66,7 +65,7 @@ class Variant:
         graph = Graph(tuple(trace.nodes), (*views.values(), *feed.inputs.values()), outputs)
         self.captured = _captured(graph)
         """The serials of the arrays that the function closes over."""
-        self.plan = how.plan(graph, leaves)
+        self.plan = how.plan(graph)
         self.bindings = Bindings(self.plan, parameters)
 
     def _outputs(

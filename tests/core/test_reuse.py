@@ -236,11 +236,19 @@ def test_an_eager_function_keeps_views_and_writes_in_place(device):
     assert same is row and x[29:32].tolist() == [[1, 2, 3], [1, 9, 6], [1, 2, 3]]
 
 
-def test_eager_integers_are_no_part_of_a_kernel(monkeypatch):
-    add, x = eager(lambda a, b: a + b), ct.zeros(3, ct.i32, "cpu")
-    add(x, 10)
+def test_integers_and_lengths_that_vary_compile_no_further_kernel(monkeypatch):
+    x, add = ct.zeros(3, ct.i32, "cpu"), eager(lambda a, b: a + b)
+    centred = ct.jit(lambda x: x - ct.mean(x, axis=0), "cpu")
+
+    def check(n):
+        values = np.arange(n * 3.0).reshape(n, 3)
+        assert add(x, n).tolist() == [n] * 3
+        np.testing.assert_allclose(centred(values), values - values.mean(0), atol=1e-5)
+
+    check(10), check(11)
     monkeypatch.setattr(compiler.Compiler, "_load", None)
-    assert [add(x, n).tolist() for n in range(11, 20)] == [[n] * 3 for n in range(11, 20)]
+    for n in range(12, 20):
+        check(n)
 
 
 def test_eager_arrays_on_two_devices_are_refused():
