@@ -31,7 +31,7 @@ from crosstie.core.arrays.arithmetic import (
     subtract,
 )
 from crosstie.core.arrays.by_value import nonzero, unique
-from crosstie.core.arrays.conversion import astype
+from crosstie.core.arrays.conversion import astype, bitcast
 from crosstie.core.arrays.creation import (
     arange,
     asarray,
@@ -157,6 +157,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bitcast",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",

@@ -3,7 +3,7 @@
 from crosstie.core.arrays.mapping import in_type
 from crosstie.core.errors import require
 from crosstie.core.graph import View
-from crosstie.core.graph.dtypes import DType, dtype_of, f32, f64
+from crosstie.core.graph.dtypes import DType, boolean, dtype_of, f32, f64, u8
 from crosstie.core.graph.primitives import Copy
 from crosstie.core.tracing.constants import as_tensor, as_tensors
 from crosstie.core.tracing.eager import eager
@@ -37,6 +37,20 @@ def astype(x: Operand, dtype: object, *, copy: bool = True) -> Tensor:
     if x.dtype is dtype:
         return copy_of(x) if copy else x
     return _converted(x, dtype)
+
+
+def bitcast(x: Operand, dtype: object) -> Tensor:
+    """A copy of x's bits, read as another type of the same size.
+
+    >>> print(ct.bitcast(1.0, ct.i32) == 0x3F800000)
+    True
+    """
+    x, dtype = as_tensor(x), dtype_of(dtype)
+    alike = x.dtype.itemsize == dtype.itemsize and not (x.dtype.quantised or dtype.quantised)
+    require(alike, f"the bits of {x.dtype} cannot be read as {dtype}, which has another size")
+    if dtype is boolean:
+        return bitcast(x, u8).astype(boolean)
+    return Tensor(copy_of(x).view._replace(dtype=dtype))
 
 
 def in_f32(x: Operand, name: str) -> Tensor:

@@ -47,7 +47,8 @@ class Contract(Op):
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         a, b = inputs
-        return matmul(self._matrices(a), self._matrices(b).mT).reshape(self.shape(a.shape, b.shape))
+        product = matmul(self._matrices(a), self._matrices(b).mT)
+        return broadcast_to(product, a.shape[: self.batch] + product.shape[-2:]).reshape(self.shape(a.shape, b.shape))
 
     def _matrices(self, x: Tensor) -> Tensor:
         """x as [*batch, free, depth]. Where that takes a copy, it keeps the axis that is adjacent in memory last."""

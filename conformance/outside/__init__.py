@@ -1,0 +1,1 @@
+"""Test suites that other projects wrote, run from their installed packages."""

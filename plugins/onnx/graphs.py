@@ -1,0 +1,185 @@
+"""A graph as steps that can be run, and how one step runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from onnx import TensorProto, TypeProto
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx.errors import InvalidInput, Unsupported
+from crosstie.plugins.onnx.table import Operator, Takes
+from crosstie.plugins.onnx.values import Value
+
+Scope = Mapping[str, Value]
+
+
+class NeedsTheHost(Exception):
+    """A step cannot go into the program that is being traced. That program ends before it."""
+
+
+class Run(Protocol):
+    """What an operator may ask of the run that it is in."""
+
+    tracing: bool
+
+    def graph(self, graph: Graph, inputs: Sequence[Value], scope: Scope) -> list[Value]:
+        """The outputs of a subgraph."""
+
+    def compute(self, function: Callable[..., Any], *arrays: Value) -> Any:
+        """Between programs: call a function of arrays as a program of its own."""
+
+    def on_device(self, value: Value) -> Value:
+        """The value as one that may change without a new program."""
+
+    def check(self, holds: Tensor, otherwise: str) -> None:
+        """Fail the run unless this is true everywhere."""
+
+    def seed(self, fixed: float | None) -> Tensor:
+        """A new seed for random numbers. With `fixed`, a session's seeds are the same each time."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, as its operator gets it."""
+
+    graph: Graph
+    scope: Scope
+    run: Run
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return self.run.graph(self.graph, inputs, self.scope)
+
+    def nothing(self, output: int) -> Value:
+        """An output stacked over no turns at all."""
+        declared = self.graph.declared[output].tensor_type
+        shape = [0, *(each.dim_value for each in declared.shape.dim)]
+        return ct.constant(np.zeros(shape), values.dtype_for(declared.elem_type or TensorProto.FLOAT))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    title: str
+    inputs: tuple[str, ...]
+    """An empty name is an input that is left out."""
+    outputs: tuple[str, ...]
+    operator: Operator | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+    body: Callable[[Sequence[Value]], Graph] | None = None
+    """Gives the function that defines the op for these inputs."""
+    captured: tuple[str, ...] = ()
+    """What its subgraphs read of the values around them."""
+    numbers: dict[str, float] = field(default_factory=dict)
+    """The input that its operator takes as a number."""
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.inputs + self.captured))
+
+    @cached_property
+    def takes(self) -> list[Takes]:
+        return (self.operator and self.operator.takes(len(self.inputs))) or []
+
+    @cached_property
+    def known(self) -> list[str]:
+        """The inputs whose values the host needs."""
+        return [name for name, way in zip(self.inputs, self.takes, strict=False) if name and way is Takes.KNOWN]
+
+    def __call__(self, scope: Scope, run: Run) -> dict[str, Value]:
+        inputs = [self.numbers.get(name, scope[name]) if name else None for name in self.inputs]
+        try:
+            with np.errstate(all="ignore"):
+                results = self._by_operator(self.operator, inputs, scope, run) if self.operator else NotImplemented
+            if results is NotImplemented:
+                assert self.body is not None
+                results = tuple(run.graph(self.body(inputs), inputs, {}))
+        except Unsupported as error:
+            raise Unsupported(f"{self.title}: {error}") from None
+        except (ValueError, IndexError, TypeError) as error:
+            raise InvalidInput(f"{self.title} cannot take {', '.join(map(_described, inputs))}: {error}") from error
+        results = results if isinstance(results, tuple) else (results,)
+        if missing := [name for name in self.outputs[len(results) :] if name]:
+            raise Unsupported(f"{self.title}: its output {missing[0]!r} is not supported")
+        return dict(zip(self.outputs, map(_as_value, results), strict=False))
+
+    def _by_operator(self, operator: Operator, inputs: list[Value], scope: Scope, run: Run) -> Any:
+        if operator.between_programs and run.tracing:
+            raise NeedsTheHost
+        pairs = list(zip(inputs, self.takes, strict=True))
+        on_host = not any(isinstance(value, Tensor) for value, way in pairs if way is Takes.ARRAY)
+        operands = [_operand(value, way, on_host, run) for value, way in pairs]
+        given = {"xp": np if on_host else ct, "outputs": len(self.outputs), "run": run}
+        attributes = self.attributes | {name: given[name] for name in operator.given}
+        for name, value in self.attributes.items():
+            if isinstance(value, Graph):
+                attributes[name] = Subgraph(value, scope, run)
+        results = operator.function(*operands, **attributes)
+        if inputs and isinstance(inputs[0], values.Narrow) and not operator.converts:
+            return _of_type(results, inputs[0])
+        return results
+
+
+def _operand(value: Value, way: Takes, on_host: bool, run: Run) -> Value:
+    if way is Takes.KNOWN and isinstance(value, Tensor):
+        if run.tracing and not value.view.storage.constant:
+            raise NeedsTheHost
+        return values.to_numpy(value)
+    return values.to_tensor(value) if way is Takes.TENSOR or (way is Takes.ARRAY and not on_host) else value
+
+
+def _of_type(result: Any, source: values.Narrow) -> Any:
+    """An op that takes a narrow type and does not convert it only moves its elements."""
+    if isinstance(result, tuple):
+        return tuple(_of_type(each, source) for each in result)
+    return (
+        values.as_type(result, source.code) if isinstance(result, Tensor) and result.dtype is source.dtype else result
+    )
+
+
+def _as_value(result: Any) -> Value:
+    if isinstance(result, np.generic):
+        return np.asarray(result)
+    if isinstance(result, np.ndarray) and result.size > values.HOST_ELEMENTS:
+        return values.to_tensor(result)
+    return result
+
+
+def _described(value: Value) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"{values.type_name(values.code_of(value))}{list(value.shape)}"
+    if isinstance(value, float):
+        return str(value)
+    return "nothing" if value is None else f"a sequence of {len(value)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    constants: dict[str, Value]
+    captured: tuple[str, ...] = ()
+    """What it reads of the graphs around it."""
+    declared: tuple[TypeProto, ...] = ()
+    """The types of a subgraph's outputs."""
+
+    def giving(self, outputs: Sequence[str]) -> Graph:
+        """Only the steps that these outputs need."""
+        needed, kept = set(outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                kept.append(step)
+                needed.update(step.reads)
+        return Graph(self.inputs, tuple(outputs), tuple(reversed(kept)), self.constants, self.captured)
+
+    @cached_property
+    def last_read(self) -> dict[str, int]:
+        """For each value, the last step that reads it. An output is read after them all."""
+        reads = {name: at for at, step in enumerate(self.steps) for name in step.reads}
+        return reads | dict.fromkeys(self.outputs, len(self.steps))

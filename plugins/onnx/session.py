@@ -1,0 +1,166 @@
+"""`InferenceSession`, with the calls of onnxruntime's."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TypeProto, ValueInfoProto, helper
+
+import crosstie as ct
+from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx.errors import InvalidInput
+from crosstie.plugins.onnx.importing import import_model
+from crosstie.plugins.onnx.reading import Source, read_model
+from crosstie.plugins.onnx.running import Runner
+from crosstie.plugins.onnx.values import Value
+
+_PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda", "OpenVINOExecutionProvider": "openvino"}
+_OUTPUT_CHOICES_KEPT = 16
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output of a model."""
+
+    name: str
+    type: str
+    """As `tensor(float)` or `seq(tensor(int64))`."""
+    shape: list[int | str | None]
+    """An axis whose length varies has its name, or None."""
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def _type_text(declared: TypeProto) -> str:
+    if declared.HasField("sequence_type"):
+        return f"seq({_type_text(declared.sequence_type.elem_type)})"
+    if declared.HasField("optional_type"):
+        return f"optional({_type_text(declared.optional_type.elem_type)})"
+    return f"tensor({values.type_name(declared.tensor_type.elem_type)})"
+
+
+def _shape(declared: TypeProto) -> list[int | str | None]:
+    axes = declared.tensor_type.shape.dim
+    return [
+        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
+        for each in axes
+    ]
+
+
+def _described(infos: Sequence[ValueInfoProto]) -> list[NodeArg]:
+    return [NodeArg(each.name, _type_text(each.type), _shape(each.type)) for each in infos]
+
+
+def _checked(name: str, value: Any, declared: TypeProto) -> Value:
+    if declared.HasField("optional_type"):
+        return None if value is None else _checked(name, value, declared.optional_type.elem_type)
+    if declared.HasField("sequence_type"):
+        if not isinstance(value, list | tuple):
+            raise InvalidInput(f"the input {name!r} is a sequence, so give a list, not a {type(value).__name__}")
+        element = TypeProto()
+        element.CopyFrom(declared.sequence_type.elem_type)
+        element.tensor_type.ClearField("shape")
+        return [_checked(name, each, element) for each in value]
+    wanted = helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
+    array: Any = value if isinstance(value, ct.Tensor) else np.asarray(value)
+    if isinstance(value, list | tuple | int | float) and (
+        not array.size or np.can_cast(array.dtype, wanted, "same_kind")
+    ):
+        array = np.asarray(value, wanted)
+    found = helper.tensor_dtype_to_np_dtype(values.code_of(array)) if isinstance(array, ct.Tensor) else array.dtype
+    if found != wanted:
+        raise InvalidInput(f"the input {name!r} must be of {wanted}, not {found}")
+    shape = _shape(declared)
+    fits = len(shape) == array.ndim and all(
+        n == m for n, m in zip(shape, array.shape, strict=True) if isinstance(n, int)
+    )
+    if declared.tensor_type.HasField("shape") and not fits:
+        raise InvalidInput(f"the input {name!r} must have the shape {shape}, not {list(array.shape)}")
+    return array
+
+
+def _device_for(providers: Sequence[str | tuple[str, Any]]) -> str:
+    present = {listing.backend for listing in ct.devices() if listing.available}
+    for provider in providers:
+        name, settings = (provider, {}) if isinstance(provider, str) else provider
+        if settings:
+            raise ct.DeviceUnavailable(f"the settings of {name} are onnxruntime's; name a device with device=")
+        if _PROVIDERS.get(name) in present:
+            return _PROVIDERS[name]
+    raise ct.DeviceUnavailable(f"no device here stands for the providers {providers}; name one with device=")
+
+
+class InferenceSession:
+    """An ONNX model, given as a path or as bytes, on a device: by default the best one present.
+
+    With `strict`, work that would have to leave the device is an error. `providers` are onnxruntime's names for
+    devices, and other keywords are options of `ct.jit`.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        device: str | ct.Device | Sequence[str | ct.Device] | None = None,
+        strict: bool = False,
+        *,
+        providers: Sequence[str | tuple[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._model, path = read_model(path_or_bytes)
+        self._graph = import_model(self._model, path)
+        self._giving = functools.lru_cache(_OUTPUT_CHOICES_KEPT)(self._graph.giving)
+        self._declared = {each.name: each.type for each in self._model.graph.input}
+        self.devices = ct.find_devices(device or (_device_for(providers) if providers else None))
+        self._options = {"strict": strict, **options}
+        ct.jit(device=self.devices, **self._options)  # A wrong option is refused now, and not at the first run.
+        self._runner = Runner(self.devices, self._options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a run needs."""
+        return _described([each for each in self._model.graph.input if each.name not in self._graph.constants])
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return _described([each for each in self._model.graph.input if each.name in self._graph.constants])
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _described(self._model.graph.output)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model, custom = self._model, {each.key: each.value for each in self._model.metadata_props}
+        return ModelMetadata(
+            model.producer_name, model.graph.name, model.domain, model.doc_string, model.model_version, custom
+        )
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them, as numpy arrays. An input is numpy's array or crosstie's."""
+        return [values.to_numpy(each) for each in self._run(self._runner, output_names, input_feed)]
+
+    def plans(self, input_feed: Mapping[str, Any]) -> list[ct.Plan]:
+        """Run the model, and give the plan of each program that does any work, in order."""
+        runner, plans = Runner(self.devices, self._options), dict[int, ct.Plan]()
+        runner.watch = lambda plan: plans.update({id(plan): plan} if plan.graph.nodes else {})
+        self._run(runner, None, input_feed)
+        return list(plans.values())
+
+    def _run(self, runner: Runner, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Value]:
+        outputs, declared = self._graph.outputs, self._declared
+        if isinstance(output_names, str) or not set(output_names or ()) <= set(outputs):
+            raise InvalidInput(f"cannot give the outputs {output_names!r}; ask for a list of any of {list(outputs)}")
+        if unknown := [name for name in feed if name not in declared]:
+            raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {list(declared)}")
+        given = {name: None for name, kind in declared.items() if kind.HasField("optional_type")}
+        given |= {name: runner.on_device(_checked(name, value, declared[name])) for name, value in feed.items()}
+        if missing := [name for name in declared if name not in given and name not in self._graph.constants]:
+            raise InvalidInput(f"the run lacks the inputs {missing}")
+        return runner.outputs(self._giving(tuple(output_names or outputs)), given)
