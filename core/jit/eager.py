@@ -18,6 +18,7 @@ from crosstie.core.jit.variants import Tracing
 from crosstie.core.planning.plan import Plan, make_plan
 from crosstie.core.registry import find_device
 from crosstie.core.runtime import arrays, dlpack
+from crosstie.core.runtime.pools import when_short_of_memory
 from crosstie.core.tracing.constants import keeps_host_types
 from crosstie.core.tracing.tensor import Tensor
 
@@ -64,6 +65,9 @@ def device_of(leaves: Sequence[Any]) -> Device:
 @functools.lru_cache(MAX_FUNCTIONS)
 def _dispatcher(function: Callable[..., Any], device: Device) -> Dispatcher:
     return Dispatcher(Tracing(function, functools.partial(_plan, device), keeps_views=True), MAX_VARIANTS)
+
+
+when_short_of_memory.append(_dispatcher.cache_clear)
 
 
 def _plan(device: Device, graph: Graph) -> Plan:

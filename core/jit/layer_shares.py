@@ -7,8 +7,7 @@ from crosstie.core.contract.device import Device
 from crosstie.core.errors import OutOfMemory, PlanError
 from crosstie.core.jit import costs
 from crosstie.core.planning.report import size
-from crosstie.core.runtime.pools import pool_of
-from crosstie.core.runtime.queues import call_device
+from crosstie.core.runtime.pools import free_spare_memory
 
 WORKING_SHARE = 0.1
 MAX_WORKING_BYTES = 2**30
@@ -16,7 +15,7 @@ MAX_WORKING_BYTES = 2**30
 
 
 def _room(device: Device, budgets: Mapping[Device, int]) -> int:
-    call_device(device, pool_of(device).empty)
+    free_spare_memory(device)
     free = min(device.free_memory(), budgets.get(device, device.info.memory_bytes))
     return free - min(int(free * WORKING_SHARE), MAX_WORKING_BYTES)
 

@@ -3,6 +3,7 @@
 Both are safe on a device that works asynchronously, because it is one queue: the next user's work follows the last's.
 """
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
+from crosstie.core.runtime.queues import call_device
 from crosstie.core.runtime.residency import Pooled
 
 MAX_SHELVES = 16
@@ -26,12 +28,13 @@ class Pool:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._arenas = weakref.WeakSet[Buffer]()
+        self._arenas = weakref.WeakValueDictionary[int, Buffer]()
         self._shelves: dict[int, deque[Region]] = {}
 
     def arena(self, nbytes: int, taken: Collection[Buffer]) -> Buffer:
         """Memory whose contents last for one step. It is none of `taken`."""
-        free = sorted((each for each in self._arenas if each not in taken), key=lambda each: each.nbytes)
+        excluded = set(map(id, taken))
+        free = sorted((each for key, each in self._arenas.items() if key not in excluded), key=lambda each: each.nbytes)
         for arena in free:
             if nbytes <= arena.nbytes <= _MAX_OVERSIZE * nbytes:
                 return arena
@@ -42,7 +45,7 @@ class Pool:
             arena = self._device.allocate(max(nbytes, roomy))
         except OutOfMemory:
             arena = allocate_buffer(self._device, nbytes)
-        self._arenas.add(arena)
+        self._arenas[id(arena)] = arena
         return arena
 
     def result(self, nbytes: int) -> Pooled:
@@ -70,14 +73,13 @@ class Pool:
     def _room(self) -> int:
         return sum(nbytes * (shelf.maxlen or 0) for nbytes, shelf in self._shelves.items())
 
-    def empty(self) -> bool:
-        """Free the buffers that wait for a result, and say whether there were any."""
-        held = any(self._shelves.values())
+    def empty(self) -> None:
         for shelf in self._shelves.values():
             shelf.clear()
-        return held
 
 
+when_short_of_memory: list[Callable[[], object]] = []
+"""Calls that drop programs which the user has no hold on, and so their arenas."""
 _pools = weakref.WeakValueDictionary[Device, Pool]()
 
 
@@ -85,13 +87,17 @@ def pool_of(device: Device) -> Pool:
     return _pools.setdefault(device, Pool(device))
 
 
+def free_spare_memory(device: Device) -> None:
+    for drop in when_short_of_memory:
+        drop()
+    call_device(device, pool_of(device).empty)
+
+
 def making_room(device: Device, work: Callable[[], T]) -> T:
-    """Do work that allocates. If memory runs out while the pool holds some, free that and try again."""
-    try:
+    """Do work that allocates. If memory runs out, free what is only kept for speed, and try again."""
+    with contextlib.suppress(OutOfMemory):
         return work()
-    except OutOfMemory:
-        if not pool_of(device).empty():
-            raise
+    free_spare_memory(device)
     return work()
 
 

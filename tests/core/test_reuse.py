@@ -140,6 +140,12 @@ def test_pooled_results_make_way_when_memory_runs_out():
     assert ct.ones(2048, device=device).shape == (2048,)
 
 
+def test_eager_programs_make_way_when_memory_runs_out():
+    device = CountingQueue(memory_bytes=4 * 4096)
+    assert (ct.ones(1024, device=device) + 1).tolist() == [2] * 1024 and device.used() >= 2 * 4096
+    assert ct.ones(4096, device=device).shape == (4096,)
+
+
 def test_many_shapes_leave_the_memory_of_host_and_device_flat(monkeypatch):
     monkeypatch.setattr(jitted, "MAX_VARIANTS", 8)
     device, held = CountingQueue(), []
