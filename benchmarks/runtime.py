@@ -69,7 +69,7 @@ def planning(device: ct.Device) -> None:
 
 
 def encoder(layers: int) -> Callable[[ct.Tensor], ct.Tensor]:
-    """A transformer spelled out as an importer would, in 30 nodes a layer."""
+    """A transformer spelled out as an importer would, in 29 nodes a layer."""
     rng = np.random.default_rng(0)
 
     def weights(*shape: int) -> list[ct.Tensor]:
@@ -94,7 +94,7 @@ def encoder(layers: int) -> Callable[[ct.Tensor], ct.Tensor]:
 
 def shapes(device: ct.Device) -> None:
     w = ct.constant(np.eye(WIDTH), ct.f32)
-    for name, function in (("encoder", encoder(20)), ("chain", lambda x: chain(x, w, 600))):
+    for name, function in (("encoder", encoder(21)), ("chain", lambda x: chain(x, w, 600))):
         run, lengths = ct.jit(function, device), iter(range(17, 100, 2))
 
         def ready(run: ct.Jitted = run, lengths: Any = lengths) -> None:
