@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +15,15 @@ from onnx.backend.test.loader import load_model_tests
 import crosstie as ct
 from crosstie.plugins.onnx import Unsupported, backend
 
-AT_FAULT: dict[str, str] = {}
-"""Tests that no right implementation need pass, by the start of their names, with the reason."""
+AT_FAULT = {
+    "test_bernoulli*": "it expects the random numbers of numpy's generator",
+    "test_dft_inverse": "it expects its own rounding error, where the true value is 0",
+    "test_dft_inverse_opset19": "it expects its own rounding error, where the true value is 0",
+    "test_attention_4d_causal_fp16*": "it expects its own f16 rounding errors, with a tolerance below one step of f16",
+    "test_logsoftmax_small_log_probability_*_expanded*": "its graph takes log(1 + tiny), which rounds to 0",
+    "test_averagepool_3d_*_pad_is_1_ceil_mode_is_True": "it counts cells past the padding, unlike onnxruntime",
+}
+"""Tests that a right implementation need not pass, with the reason."""
 _BFLOAT16_TOLERANCE = 2.0**-6
 """What ONNX's own runner allows that type."""
 
@@ -74,7 +82,7 @@ def judge(test: TestCase, device: ct.Device, strict: bool) -> Outcome:
         problem = f"{type(error).__name__}: {error}"
     if not problem:
         return outcome("pass")
-    excuse = next((reason for start, reason in AT_FAULT.items() if test.name.startswith(start)), "")
+    excuse = next((reason for names, reason in AT_FAULT.items() if fnmatch(test.name, names)), "")
     return outcome("excused", excuse) if excuse else outcome("fail", problem)
 
 

@@ -28,6 +28,8 @@ MAX_FUNCTIONS = 512
 
 
 class Eager:
+    """The `Runtime` that arrays call."""
+
     upload = staticmethod(arrays.upload)
     filled = staticmethod(arrays.filled)
     read = staticmethod(arrays.read)

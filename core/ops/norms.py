@@ -142,7 +142,9 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     """
     x = _rows(x, "log_softmax")
     shifted = x - fn.max(x, axis, keepdims=True) if x.size else x
-    return shifted - fn.log(fn.sum(fn.exp(shifted), axis, keepdims=True))
+    # The largest term is 1, beside which small ones would be lost.
+    rest = fn.sum(fn.where(shifted == 0, 0, fn.exp(shifted)), axis, keepdims=True)
+    return shifted - fn.log1p(rest + (fn.count_nonzero(shifted == 0, axis, keepdims=True) - 1))
 
 
 @eager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -241,12 +243,8 @@ class Runtime(Protocol):
     def device_code(self, tensor: Tensor) -> tuple[int, int]: ...
 
 
-_runtimes: list[Runtime] = []
-
-
-def use_runtime(chosen: Runtime) -> None:
-    _runtimes[:] = [chosen]
-
-
+@functools.cache
 def runtime() -> Runtime:
-    return _runtimes[0]
+    """Found by name, since those layers are built on this one."""
+    found: Runtime = pkgutil.resolve_name("crosstie.core.jit.eager:Eager")()
+    return found

@@ -28,8 +28,8 @@ _BODIES_KEPT = 32
 def import_model(model: ModelProto, path: Path | None) -> Graph:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     importer = _Importer(path, functions, _opsets(model))
-    if not OLDEST_OPSET <= (opset := importer.opsets.get("", OLDEST_OPSET)) <= defs.onnx_opset_version():
-        raise Unsupported(f"the model has opset {opset}; opsets {OLDEST_OPSET} to {defs.onnx_opset_version()} are read")
+    if (opset := importer.opsets.get("", 0)) > defs.onnx_opset_version():
+        raise Unsupported(f"the model has opset {opset}; the installed onnx package knows {defs.onnx_opset_version()}")
     for each in (*model.graph.input, *model.graph.output):
         if lacking := _lacking_type(each.type):
             importer.lacking[f"{lacking} (of {each.name!r})"] += 1
@@ -42,6 +42,10 @@ def _opsets(proto: ModelProto | FunctionProto) -> dict[str, int]:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _has_changed(op: str, opset: int) -> bool:
+    return not defs.has(op, opset) or defs.get_schema(op, OLDEST_OPSET).since_version > opset
 
 
 def _lacking_type(declared: TypeProto) -> str:
@@ -143,6 +147,9 @@ class _Importer:
             body = self._function(function, self._protos(node))
             return replace(step, body=lambda inputs: body)
         opset = self.opsets.get(domain, 0)
+        if not domain and opset < OLDEST_OPSET and _has_changed(node.op_type, opset):
+            self.lacking[f"{op} as it was before opset {OLDEST_OPSET}"] += 1
+            return step
         operator, defined = table.find(domain, node.op_type, opset), self._definition(node, opset)
         if operator is None:
             self.lacking.update([] if defined else [op])

@@ -1,15 +1,19 @@
-"""onnxruntime's operators on weights that are quantised in blocks, to a few bits each."""
+"""Operators on weights that are quantised in blocks, to a few bits each."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import crosstie as ct
 from crosstie import Tensor
+from crosstie.backends import FORMATS
 from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.errors import supported
 from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.operators.quantised import dequantise
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import Known
+
+GgufFormat: Any = Literal[*(f"gguf:{dtype.name.lower()}" for dtype in FORMATS)]
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
@@ -69,3 +73,9 @@ def gather_blocks(
             ct.full((), 2 ** (bits - 1)) if offsets is None else _unpacked(offsets, bits)[..., : factors.shape[-1]]
         )
     return dequantise(codes, factors, offsets, axis=-1, block_size=block_size)
+
+
+@operator("DequantizePacked", converts=True)
+def dequantise_packed(data: Known, *, format: GgufFormat, shape: list[int], output_dtype: int = 1) -> Tensor:
+    weights = ct.constant(data, format.removeprefix("gguf:"))
+    return ct.dequantize(weights).reshape(shape).astype(values.dtype_for(output_dtype))

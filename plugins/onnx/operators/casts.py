@@ -66,6 +66,8 @@ def converted(x: Tensor, code: int, saturate: bool = True, rounding: Rounding = 
         return Tensor(x.astype(dtype).view)
     if dtype.integer:
         low, high = integer_limits(code)
+        # Integers wrap. ONNX leaves open what a float out of range becomes, and its reference gives 0.
+        x = ct.where((x > low - 1) & (x < high + 1), x, 0) if x.dtype.floating else x
         numbers = (x.astype(ct.i32) - low) % (high - low + 1) + low
     elif code == TensorProto.FLOAT8E8M0:
         numbers = _to_power_of_two(x.astype(ct.f32), saturate, rounding)

@@ -13,7 +13,7 @@ from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.table import operator
 from crosstie.plugins.onnx.values import Value
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def checked(indices: Value, length: int, run: Run) -> Value:
@@ -55,6 +55,10 @@ def _scattered(x: Tensor, key: Sequence[Value], updates: Tensor, reduction: Redu
     if reduction == "none":
         result[tuple(key)] = updates
         return result
+    if reduction == "mean":
+        counts = _scattered(ct.zeros(x.shape, ct.i32), key, ct.ones(updates.shape, ct.i32), "add")
+        totals = _scattered(x, key, updates, "add")
+        return (totals // (counts + 1) if x.dtype.integer else totals / (counts + 1)).astype(x.dtype)
     ids: Any = 0
     for each, length in zip(key, x.shape, strict=False):
         ids = ids * length + each % length

@@ -145,6 +145,8 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
 
 @operator("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    squares = ct.pad(ct.moveaxis(x * x, 1, -1), [*[0] * (x.ndim - 1), ((size - 1) // 2, size // 2)])
+    squares = ct.pad(
+        ct.moveaxis(x.astype(x.dtype.compute) ** 2, 1, -1), [*[0] * (x.ndim - 1), ((size - 1) // 2, size // 2)]
+    )
     means = ct.moveaxis(ct.mean(ct.windows(squares, [size]), -1), -1, 1)
     return (x / (bias + alpha * means) ** beta).astype(x.dtype)

@@ -38,9 +38,9 @@ def _positions(coordinates: Coordinates, old: int, new: int, scale: float, crop:
         case "tf_half_pixel_for_nn":
             return (places + 0.5) / scale
         case "align_corners":
-            return places * (old - 1) / (old * scale - 1) if new > 1 else places
+            return places * (old - 1) / (new - 1) if new > 1 else places
         case "tf_crop_and_resize":
-            shares = places / (old * scale - 1) if new > 1 else places + 0.5
+            shares = places / (new - 1) if new > 1 else places + 0.5
             return (crop[0] + shares * (crop[1] - crop[0])) * (old - 1)
         case "half_pixel_symmetric":
             return (places + 0.5) / scale - 0.5 + (old - new / scale) / 2
