@@ -115,7 +115,7 @@ def _runs(
             ray, functools.partial(run_suite, options=options), names.split(",") if names else []
         )
     elif model:
-        from crosstie.conformance.first_use.checking import check_model
+        from crosstie.conformance.first_use.own_model import check_model
 
         for device in ct.find_devices(names):
             yield device.name, check_model(model, device, options, _printer(verbose))

@@ -14,6 +14,8 @@ from crosstie.backends.ops import CumSum, L2Norm, Reduce, RmsNorm, Softmax
 
 _WORK_PER_CALL = 1 << 14
 _WHOLE_ROW = 8192
+_SHORT_ROW = 32
+"""Where barriers are dear, one thread takes a row up to this length by itself."""
 _SPAN, _MOST_PARTS = 2048, 4096
 
 
@@ -38,6 +40,8 @@ def _cut(shape: Shape, target: Target, split: bool = True) -> Cut:
     k, width = Builder(target), shape[-1]
     span = max(_SPAN, ceil_div(width, _MOST_PARTS)) if split and width > _WHOLE_ROW else max(width, 1)
     parts, lanes = max(ceil_div(width, span), 1), min(k.threads, 32) if span <= 256 else k.threads
+    if target.software and span <= _SHORT_ROW:
+        lanes = 1
     return Cut(shape[:-1], width, parts, span, lanes, math.prod(shape[:-1]) * parts, items_per_group(k, lanes, span))
 
 

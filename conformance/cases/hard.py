@@ -148,7 +148,7 @@ def copy_across_two_gigabytes(rig: Rig, dtype: DType = f32) -> None:
     for offset, value in ((0, wanted[:1]), (2**31, wanted[1:])):
         device.upload(value.view(np.uint8), Region(source.buffer, offset, size))
     for kernel in kernels:
-        rig.blame(" ".join(sorted(tags_of(node, kernel))))
+        rig.suspects(" ".join(sorted(tags_of(node, kernel))))
         target = rig.filled(np.zeros(near.nbytes, np.uint8))
         nodes = (Node(node.op, node.inputs, node.outputs, device=device, kernel=kernel),)
         executable = device.compile(Partition(nodes, {far: source, near: target}, frozenset({far}), frozenset({near})))

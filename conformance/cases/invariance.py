@@ -1,5 +1,6 @@
 """On a device that declares batch invariance, a row keeps its bits whatever runs beside it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,46 +14,59 @@ from crosstie.conformance.harness.driven import Rig
 from crosstie.conformance.judging.data import Array, random_weights
 from crosstie.core.graph.dtypes import Q4_0, DType, f32
 
-_ROWS = (2, 4, 5, 16)
+LARGEST_BATCH = 256
+"""The most sequences that an engine runs at once."""
 
 
-def _same_first_row(rig: Rig, op: str, function: Callable[..., Any], batches: Sequence[Sequence[Array]]) -> None:
+def _row_counts(most: int) -> list[int]:
+    """Up to 16, and then just past each likely block of rows."""
+    return [rows for rows in ((1, 2, 4, 5) if most <= 16 else (1, 17, 33, 65, 129)) if rows < most] + [most]
+
+
+def _same_rows(rig: Rig, op: str, function: Callable[..., Any], batches: Sequence[Sequence[Array]]) -> None:
+    """Each batch's result agrees with the earlier ones', as far as both reach."""
     rig.needs("batch_invariance")
-    rig.blame(f"mode:invariant op:{op}")
+    tags = f"mode:invariant op:{op}"
+    # With the op disabled, what takes its place is on trial.
+    rig.blame("mode:invariant" if any(each.tags <= set(tags.split()) for each in rig.disabled) else tags)
     step = rig.jit(function, batch_invariant=True)
-    alone, *others = (np.asarray(step(*arguments)) for arguments in batches)
-    for together in others:
-        first = together[tuple(slice(length) for length in alone.shape)]
-        rig.expect_equal(first, alone, f"the first row of {list(together.shape)}, against that row alone")
+    for fewer, more in itertools.combinations([np.asarray(step(*arguments)) for arguments in batches], 2):
+        shared = tuple(slice(length) for length in np.minimum(fewer.shape, more.shape))
+        what = f"the first rows of {list(more.shape)}, against those of {list(fewer.shape)}"
+        rig.expect_equal(more[shared], fewer[shared], what)
 
 
 @promise(
     "batch_invariance",
-    grid(dtype=[f32, Q4_0]),
-    grid(dtype=EVERY) + grid(dtype=COMMON, fused=1) + grid(dtype=Q4_0, k=4096),
+    grid(dtype=[f32, Q4_0]) + grid(dtype=Q4_0, rows=LARGEST_BATCH),
+    grid(dtype=EVERY)
+    + grid(dtype=COMMON, fused=1)
+    + grid(dtype=Q4_0, k=4096)
+    + grid(dtype=[f32, *COMMON], rows=LARGEST_BATCH),
     stage=Stage.PROGRAMS,
 )
-def linear_rows_keep_their_bits(rig: Rig, dtype: DType = f32, fused: int = 0, k: int = 512) -> None:
+def linear_rows_keep_their_bits(rig: Rig, dtype: DType = f32, fused: int = 0, k: int = 512, rows: int = 16) -> None:
     raw = [random_weights(rig.rng, (96, k), dtype) for _ in range(2)]
     gate, up = (ct.lazy_constant(each.copy, (96, k), dtype) for each in raw)
-    x, norm = rig.rng.standard_normal((16, k), np.float32), ct.constant(rig.rng.standard_normal(k), f32)
+    x, norm = rig.rng.standard_normal((rows, k), np.float32), ct.constant(rig.rng.standard_normal(k), f32)
 
     def layer(x: ct.Tensor) -> ct.Tensor:
         normed = ct.rms_norm(x, norm)
         return ct.silu(ct.linear(normed, gate)) * ct.linear(normed, up) if fused else ct.linear(x, gate)
 
-    _same_first_row(rig, "linear", layer, [[x[:rows]] for rows in (1, *_ROWS)])
+    _same_rows(rig, "linear", layer, [[x[:count]] for count in _row_counts(rows)])
 
 
 @promise(
     "batch_invariance",
     grid(op=["rms_norm", "matmul"]),
     grid(op=["rms_norm", "l2_norm", "softmax", "reduce", "cumsum", "matmul", "expert_linear"], n=[512, 4096])
-    + grid(op=["softmax", "reduce"], n=49152),
+    + grid(op=["softmax", "reduce"], n=49152)
+    + grid(op=["rms_norm", "softmax", "reduce", "matmul", "expert_linear"], rows=LARGEST_BATCH),
     stage=Stage.PROGRAMS,
 )
-def rows_keep_their_bits(rig: Rig, op: str = "rms_norm", n: int = 512) -> None:
-    x = rig.rng.standard_normal((16, n), np.float32)
+def rows_keep_their_bits(rig: Rig, op: str = "rms_norm", n: int = 512, rows: int = 16) -> None:
+    x = rig.rng.standard_normal((rows, n), np.float32)
     experts = ct.constant(random_weights(rig.rng, (3, 32, n), Q4_0), Q4_0)
     matrix = ct.constant(rig.rng.standard_normal((n, 8)), f32)
     functions: dict[str, Callable[[ct.Tensor], ct.Tensor]] = {
@@ -66,7 +80,7 @@ def rows_keep_their_bits(rig: Rig, op: str = "rms_norm", n: int = 512) -> None:
     }
     if op not in functions:
         raise UsageError(f"op is one of {', '.join(functions)}, not {op!r}")
-    _same_first_row(rig, op, functions[op], [[x[:rows]] for rows in (1, 4, 16)])
+    _same_rows(rig, op, functions[op], [[x[:count]] for count in _row_counts(rows)])
 
 
 @promise("batch_invariance", grid(last=300), grid(size=[64, 128], last=[5, 127, 500]), stage=Stage.PROGRAMS)
@@ -80,7 +94,16 @@ def attention_keeps_its_bits(rig: Rig, size: int = 64, last: int = 100) -> None:
         [q[:count, :tokens], keys[:, :context], values[:, :context], slots[:count], positions[:count, :tokens]]
         for count, tokens, context in ((1, 1, 512), (4, 1, 512), (1, 4, 512), (2, 3, 2048))
     ]
-    _same_first_row(rig, "cached_attention", ct.cached_attention, batches)
+    _same_rows(rig, "cached_attention", ct.cached_attention, batches)
+
+
+@promise("batch_invariance", (), grid(sequences=LARGEST_BATCH), stage=Stage.PROGRAMS)
+def attention_of_many_sequences_keeps_its_bits(rig: Rig, sequences: int = 2) -> None:
+    q = rig.rng.standard_normal((sequences, 1, 4, 64), np.float32)
+    keys, values = rig.rng.standard_normal((2, 4, 512, 2, 64), np.float32).astype(np.float16)
+    slots, positions = rig.rng.integers(0, 4, sequences, np.int32), rig.rng.integers(200, 512, (sequences, 1), np.int32)
+    batches = [[q[:count], keys, values, slots[:count], positions[:count]] for count in _row_counts(sequences)]
+    _same_rows(rig, "cached_attention", ct.cached_attention, batches)
 
 
 @promise("batch_invariance", (), grid(size=[32, 128]), stage=Stage.PROGRAMS)
@@ -92,4 +115,4 @@ def delta_rule_keeps_its_bits(rig: Rig, size: int = 32) -> None:
         + [np.array(each[:count], np.int32) for each in ([0, 1], [0, 0], [tokens, tokens])]
         for count, tokens in ((1, 1), (2, 1), (2, 4))
     ]
-    _same_first_row(rig, "gated_delta", lambda *operands: ct.gated_delta(*operands)[0], batches)
+    _same_rows(rig, "gated_delta", lambda *operands: ct.gated_delta(*operands)[0], batches)

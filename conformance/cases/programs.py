@@ -54,7 +54,7 @@ def pipeline_of_two_devices(rig: Rig, first: int = 1, sync: str = "async") -> No
         rig.expect_equal(each.result(), np.full((32, 1024), (2 * value + 1) ** 2), f"step {value}")
 
 
-@promise("replay", stage=Stage.PROGRAMS)
+@promise("relaunch", stage=Stage.PROGRAMS)
 def same_buffer_in_another_shape(rig: Rig) -> None:
     row, matrix = ct.ones((1, 512), device=rig.device), ct.ones((512, 8), device=rig.device)
     product = rig.jit(lambda a, b: a @ b)
@@ -62,7 +62,7 @@ def same_buffer_in_another_shape(rig: Rig) -> None:
         rig.expect_equal(product(row[:, :length], matrix[:length]), np.full((1, 8), length), f"length {length}")
 
 
-@promise("replay", stage=Stage.PROGRAMS)
+@promise("relaunch", stage=Stage.PROGRAMS)
 def one_program_takes_new_arrays(rig: Rig) -> None:
     """An executable that rebinds is moved while its earlier launches may still be queued."""
 
@@ -73,14 +73,13 @@ def one_program_takes_new_arrays(rig: Rig) -> None:
     step, values = rig.jit(advance), rig.rng.integers(0, 1000, (6, 2, 256), np.int32)
     pairs = [[ct.asarray(each, device=rig.device) for each in pair] for pair in values]
     rig.expect_equal(step(*pairs[0]), values[0].sum(0) + 1, "the first call")
-    rig.blame("device:replay")
     results = [step(*pair) for pair in pairs[1:]]
     for (_, count), result, given in zip(pairs[1:], results, values[1:], strict=True):
         rig.expect_equal(result, given.sum(0) + 1, "the result on other arrays")
         rig.expect_equal(count, given[1] + 1, "an argument that was written")
 
 
-@promise("replay", grid(steps=20), grid(steps=300), stage=Stage.PROGRAMS)
+@promise("relaunch", grid(steps=20), grid(steps=300), stage=Stage.PROGRAMS)
 def state_carries_from_launch_to_launch(rig: Rig, steps: int = 3) -> None:
     def advance(position: Tensor, history: Tensor, value: Tensor) -> None:
         ct.scatter(history, position, value + position)

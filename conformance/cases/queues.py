@@ -180,7 +180,7 @@ def _same(first: list[Bytes], second: list[Bytes]) -> bool:
     return all(map(np.array_equal, first, second))
 
 
-@promise("replay", grid(size=256, queued=[1, 2]), grid(size=[1, 2**16], queued=[1, 3]))
+@promise("relaunch", grid(size=256, queued=[1, 2]), grid(size=[1, 2**16], queued=[1, 3]))
 def replay_equals_one_node_at_a_time(rig: Rig, size: int = 8, queued: int = 1) -> None:
     """Both sides use the same kernels, so a wrong kernel cancels out, and only replay itself is judged."""
     trial = rig.trial(_chain, size)
@@ -201,7 +201,7 @@ def replay_equals_one_node_at_a_time(rig: Rig, size: int = 8, queued: int = 1) -
         return found
 
     wanted = results(apart)
-    rig.blame("device:replay")
+    rig.suspects("device:replay")
     found = results(Loaded(rig.device, [trial]))
     if not _same(found, wanted) and not all(_same(results(apart), wanted) for _ in range(3)):
         raise Declined("its kernels do not repeat their own results, so replay cannot be judged")

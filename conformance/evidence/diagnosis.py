@@ -10,19 +10,20 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from crosstie.core.contract.capabilities import SPECIAL_VALUES, Disabled
+from crosstie.core.contract.capabilities import LENGTHS, SPECIAL_VALUES, Disabled
 from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
 
 Tags = frozenset[str]
 _CLASS_BITS, _TAG_BITS = 2.0, 4.0
-_KINDS = ("rule", "function", "dtype", "precision", "mode", "weights", "layout", "alignment", "size")
+_KINDS = ("rule", "function", "dtype", "precision", "mode", "weights", "layout", "alignment", "depth", "extent")
 _ABOUT_VALUES = ("op:", "kernel:", "rule:", "function:", "dtype:", "precision:")
 _MOST_CASES = 20
 
 
-def _rank(tag: str) -> tuple[int, str]:
-    kind = tag.partition(":")[0]
-    return _KINDS.index(kind) if kind in _KINDS else len(_KINDS), tag
+def _rank(tag: str) -> tuple[int, int, str]:
+    """Of tags that explain equally well, the first is taken: the likelier kind, and then the lower limit."""
+    kind, _, value = tag.partition(":")
+    return _KINDS.index(kind) if kind in _KINDS else len(_KINDS), LENGTHS.get(value.removeprefix("over_"), 0), tag
 
 
 def explain(chosen: Sequence[Tags], others: Sequence[Tags]) -> list[Tags]:

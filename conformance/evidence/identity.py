@@ -5,11 +5,18 @@ import hashlib
 import sys
 from pathlib import Path
 
+import crosstie.backends.reference
 import crosstie.core
 from crosstie.core.contract.certificates import Identity
 from crosstie.core.contract.device import Device
 
-_SUITE = ("cases", "harness", "judging", "evidence", "running", "first_use")
+_SUITE, _CORE = Path(__file__).parents[1], Path(crosstie.core.__file__).parent
+_MEANINGS = (
+    *(_SUITE / part for part in ("cases", "harness", "judging", "evidence", "running", "first_use")),
+    *(_CORE / part for part in ("graph", "ops", "arrays", "fusion", "contract/capabilities.py")),
+    Path(crosstie.backends.reference.__file__).parent,
+)
+"""All that says what a pass means: the cases, the ops and their decompositions, the tags, and the oracles."""
 _BUILT = {".pyc", ".md"}
 
 
@@ -33,7 +40,5 @@ def _sources(device: Device) -> tuple[Path, ...]:
 
 
 def identity_of(device: Device) -> Identity:
-    suite, core = Path(__file__).parents[1], Path(crosstie.core.__file__).parent
-    meanings = (core / "ops", core / "contract" / "capabilities.py", core / "graph" / "formats.py", core / "fusion")
-    info, cases = device.info, _hash_of(*(suite / part for part in _SUITE), *meanings)
+    info, cases = device.info, _hash_of(*_MEANINGS)
     return Identity(device.backend, info.description, info.driver, info.compiler, _hash_of(*_sources(device)), cases)

@@ -9,7 +9,7 @@ from crosstie.conformance.evidence.features import features_of
 from crosstie.conformance.evidence.identity import identity_of
 from crosstie.conformance.harness.catalogue import catalogue
 from crosstie.conformance.harness.peers import twins_of
-from crosstie.core.contract.certificates import FAILURES, Certificate, Finding, Result
+from crosstie.core.contract.certificates import FAILURES, Certificate, Check, Finding, Result
 from crosstie.core.contract.device import Device
 
 INVALID = "it is not a valid case"
@@ -19,8 +19,12 @@ def is_invalid(result: Result) -> bool:
     return result.outcome == "not run" and result.message.startswith(INVALID)
 
 
+def failed_checks(result: Result) -> list[Check]:
+    return [check for check in result.checks if check.outcome in FAILURES and check.tags]
+
+
 def _failing(result: Result) -> list[set[str]]:
-    return [set(check.tags.split()) for check in result.checks if check.outcome in FAILURES]
+    return [set(check.tags.split()) for check in failed_checks(result)]
 
 
 def _after_retest(old: Result | None, new: Result, device: Device) -> Result:

@@ -2,7 +2,7 @@
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.trials import shared_rules
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS, ONE_CALL, ZEROED
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
@@ -17,6 +17,8 @@ def checked_tags(text: str, device: Device) -> str:
     """The tags in their stored form. Any kernel's name is taken, because only a node can ask a device for those."""
     known = {
         *FIXED_TAGS,
+        ONE_CALL,
+        ZEROED,
         *(f"op:{name}" for name in _op_names(Op)),
         *(f"dtype:{dtype}" for dtype in (*ELEMENT_TYPES, *QUANTISED_TYPES)),
         *(f"function:{name}" for name in (*FUNCTIONS, "cast", "sum")),

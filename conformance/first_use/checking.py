@@ -1,18 +1,17 @@
-"""Tests the nodes of a user's own graph, or of a model."""
+"""Tests the nodes of a user's own graph."""
 
+import atexit
 import functools
-import hashlib
-import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from shlex import join
+import sys
+from collections.abc import Mapping, Sequence
 
-from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES
-from crosstie.conformance.first_use.lifted_nodes import LiftedNode
+from crosstie.conformance.first_use.lifted_nodes import lift
 from crosstie.conformance.harness import attachments
-from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, parse
-from crosstie.conformance.running.session import Options, Run, Session, in_session, opener_of
+from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
+from crosstie.conformance.harness.trials import UNJUDGED
+from crosstie.conformance.running.session import Options, Session, opener_of
+from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, ProcessWorker, Worker
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Result
 from crosstie.core.contract.device import Device
@@ -20,11 +19,13 @@ from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node
 
 _PLAIN_CASES = ("map_layout", "copy", "reduce", "matmul")
-_CASES_WORTH_A_WORKER = 8
+_LINGER_SECONDS = 6.0
+"""A worker waits this long for the next check, so that a run of small programs starts only one."""
+_lingering: dict[Device, tuple[object, Pool]] = {}
 _warn_once = functools.cache(certificates.warn)
 
 
-def _relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
+def relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
     """Quick cases of the ops that failed. Their passes keep the class that is disabled narrow."""
     checks = (check for result in failures for check in result.checks if check.outcome in FAILURES)
     ops = {tag[3:] for check in checks for tag in check.tags.split() if tag.startswith("op:")}
@@ -35,22 +36,61 @@ def _relatives(device: Device, failures: Sequence[Result]) -> list[Case]:
     ]
 
 
-def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Node]) -> None:
-    lifted = {case: LiftedNode.of(node, device) for case, node in nodes.items()}
-    portable = all([attachments.put(parse(case).parameters["digest"], each) for case, each in lifted.items()])
-    before = certificates.load(device)
+def _surroundings() -> object:
+    """A worker has these as they were when it started."""
+    return dict(os.environ), list(sys.path)
 
-    def work(session: Session) -> None:
-        session.run([parse(case) for case in (*contract, *lifted)], title=f"First use: checking {device}")
+
+@atexit.register
+def _end_workers() -> None:
+    for device in list(_lingering):
+        _end_worker(device)
+
+
+def _end_worker(device: Device) -> None:
+    _, pool = _lingering.pop(device)
+    pool.close()
+
+
+# A child must leave its parent's workers alone.
+os.register_at_fork(after_in_child=_lingering.clear)
+
+
+def _pool(device: Device, opener: Opener | None) -> Pool:
+    if opener is None:
+        return Pool([Worker(device)])
+    if device in _lingering and _lingering[device][0] != _surroundings():
+        _end_worker(device)
+    if device not in _lingering:
+        _lingering[device] = _surroundings(), Pool([ProcessWorker(device, opener, Options.timeout, _LINGER_SECONDS)])
+    return _lingering[device][1]
+
+
+def _run(device: Device, opener: Opener | None, cases: Sequence[Case]) -> Session:
+    session = Session(device, _pool(device, opener), shrinks=False)
+    try:
+        session.run(cases, title=f"First use: checking {device}")
         if failures := [result for result in session.results.values() if result.outcome in FAILURES]:
             others = [parse(case) for case in _PLAIN_CASES]
-            session.run([*_relatives(device, failures), *others], title=f"Narrowing a fault of {device}")
+            session.run([*relatives(device, failures), *others], title=f"Narrowing a fault of {device}")
             if all(session.results[case].outcome == "crash" for case in _PLAIN_CASES):
                 # The fault is outside the kernels, in the compiler say, so nothing is held against them.
                 raise DeviceError(f"{device} cannot run any kernel: {session.results[_PLAIN_CASES[0]].message}")
+            session.route_round_failures()
+    except BaseException as error:
+        if device in _lingering:
+            _end_worker(device)
+        if not isinstance(error, CannotReopen):
+            raise
+        _warn_once(f"{error}. It is tested in this process instead")
+        return _run(device, None, cases)
+    return session
 
-    jobs = min(os.cpu_count() or 1, 2 if len(lifted) >= _CASES_WORTH_A_WORKER else 1)
-    run = in_session(device, opener_of(device) if portable else None, Options(jobs=jobs, shrink=False), work)
+
+def store_and_warn(session: Session) -> None:
+    """Bring the certificate up to date, and tell the user of each class that this disables."""
+    device, before = session.device, certificates.load(session.device)
+    run = session.store()
     known = {finding.tags for finding in before.disabled} if before else set()
     for finding in run.certificate.disabled:
         if finding.tags not in known:
@@ -60,22 +100,30 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
         _warn_once(f"the check of {device} was not stored, so the next run repeats it: {run.not_stored}")
 
 
-def check_model(model: str, device: Device, options: Options, seen: Callable[[Result], None]) -> Run:
-    from crosstie.plugins.generation import load
-
-    # A mistake in the model is the user's to hear of, and no failure of the device.
-    load(model, "reference", ctx=2, must_fit=False)
-    source = str(Path(model).resolve()) if Path(model).exists() else model
-    digest = "x" + hashlib.sha256(json.dumps(source).encode()).hexdigest()[:12]
-    attachments.put(digest, source)
-    case = parse(f"own_model/digest={digest}")
-
-    def work(session: Session) -> None:
-        session.run([*map(parse, CONTRACT_CASES), case], seen)
-        result = session.results[case.id]
-        if result.outcome in FAILURES:
-            repeat = join(["crosstie", "conform", "--device", device.name, "--model", source])
-            session.results[case.id] = result._replace(repeat=repeat)
-            session.run(_relatives(device, [result]), seen)
-
-    return in_session(device, opener_of(device), options, work)
+def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Node]) -> set[str]:
+    """Run those promises, and the nodes given by their likenesses. Gives the likenesses that need no further check."""
+    cases: dict[str, tuple[str, Case]] = {}
+    portable = True
+    for key, node in nodes.items():
+        for place, lifted in enumerate(lift(node, device)):
+            digest = f"x{key}{place}"
+            portable &= attachments.put(digest, lifted)
+            cases[digest] = key, families()["node"].case({"op": node.op.name, "digest": digest})
+    settled = set(nodes)
+    try:
+        everything = [*map(parse, contract), *(case for _, case in cases.values())]
+        session = _run(device, opener_of(device) if portable else None, everything)
+        for digest, (key, case) in cases.items():
+            result = session.results[case.id]
+            if result.outcome in FAILURES:
+                attachments.keep(digest)
+            else:
+                del session.results[case.id]
+            if result.outcome not in ("pass", "unsupported") and not result.message.startswith(UNJUDGED):
+                settled.discard(key)
+    finally:
+        for digest in cases:
+            attachments.drop(digest)
+    if session.results:
+        store_and_warn(session)
+    return settled

@@ -5,6 +5,8 @@ CONTRACT_CASES = (
     "download_reads_its_region_alone/size=4099,offset=3",
     "copy_moves_its_region_alone/size=4099,source=3,target=6",
     "copies_take_effect_in_order/size=1048576",
+    "sequence_of_copies/steps=300",
+    "buffer_that_claims_zeros_holds_them/size=4096",
     "pinned_memory_holds_its_bytes/size=4099",
     "async_copies_keep_queue_order/size=4099,offset=5",
     "synchronize_ends_queued_copies",

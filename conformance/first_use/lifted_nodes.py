@@ -13,12 +13,13 @@ from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Constant, Node, Op, Role, Shape, Storage, View
-from crosstie.core.graph.dtypes import DType, i32, to_stored
+from crosstie.core.graph.dtypes import DType, to_stored
 from crosstie.core.ops.sequence.recurrent import Recurrent
 
 _KEPT_CONSTANT_BYTES = 2**16
 _COMFORTABLE = 2**23
 """Elements of operands. The oracle holds each as a float64, so a larger node is cut down where its class allows."""
+_HEAVIEST = 5 * 2**23
 
 
 def _views(node: Node) -> Iterator[View]:
@@ -72,12 +73,24 @@ def _resized(node: Node, old: int, new: int) -> Node | None:
     return _mapped(node, changed.__getitem__)
 
 
-def _cut_down(node: Node, device: Device) -> Node:
-    """Halve the outer axes of the largest operands, so long as the node keeps its kernel and its tags."""
-    tags = tags_of(node, node.kernel)
+def _class_of(node: Node) -> set[str]:
+    """Its tags, but for those that cutting it down must lose. What they disable, they disable when longer too."""
+    return {tag for tag in tags_of(node, node.kernel) if not tag.startswith(("extent:", "depth:"))}
+
+
+def _longest(node: Node) -> int:
+    return max((length for view in node.views for length in view.shape), default=1)
+
+
+def _cut_down(node: Node, device: Device, spared: int = 0) -> Node:
+    """Halve the outer axes of the largest operands, so long as the node keeps its kernel and its class.
+
+    Axes of the `spared` length are cut last, and only if the node is still too heavy.
+    """
+    tags = _class_of(node)
 
     def alike(candidate: Node | None) -> bool:
-        if candidate is None or _size(candidate) >= _size(node) or tags_of(candidate, node.kernel) != tags:
+        if candidate is None or _size(candidate) >= _size(node) or _class_of(candidate) != tags:
             return False
         offered = device.kernels(replace(candidate, kernel=""))
         return not isinstance(offered, Refusal) and node.kernel in offered
@@ -85,11 +98,13 @@ def _cut_down(node: Node, device: Device) -> Node:
     while _size(node) > _COMFORTABLE:
         views = sorted(node.views, key=lambda view: -view.size)
         lengths = dict.fromkeys([n for view in views for n in view.shape[:-1]] + [n for v in views for n in v.shape])
-        candidates = (_resized(node, length, _lighter(length)) for length in lengths if length >= 16)
+        order = [length for length in lengths if length >= 16 and length != spared]
+        order += [spared] if spared and _size(node) > _HEAVIEST else []
+        candidates = (_resized(node, length, _lighter(length)) for length in order)
         smaller = next(filter(alike, candidates), None)
         if smaller is None:
             break
-        node = smaller
+        node, spared = smaller, spared and _longest(smaller)
     return node
 
 
@@ -98,19 +113,6 @@ class LiftedNode:
     node: Node
     constants: dict[str, Array]
     """By the name of their storages, the values of small constants: they may be indices, or their sign may matter."""
-
-    @staticmethod
-    def of(node: Node, device: Device) -> "LiftedNode":
-        twins: dict[Storage, Storage] = {}
-        constants: dict[str, Array] = {}
-        for storage in dict.fromkeys(view.storage for view in _views(node)):
-            name, constant = f"s{len(twins)}", storage.constant
-            if constant and storage.nbytes <= _KEPT_CONSTANT_BYTES:
-                constants[name] = np.array(constant.load())
-            constant = constant and Constant(constant.shape, constant.dtype, _not_loaded)
-            twins[storage] = Storage(storage.nbytes, storage.role, name, constant)
-        lifted = _mapped(node, lambda view: view._replace(storage=twins[view.storage]))
-        return LiftedNode(_cut_down(lifted, device), constants)
 
     def build(self, bench: Bench) -> None:
         if _size(self.node) > MOST_ELEMENTS:
@@ -135,7 +137,7 @@ class LiftedNode:
         for view, values in (each for part in unfused(node) for each in _constraints(part, bench.rng)):
             if view.storage in memory:
                 view.numpy(memory[view.storage])[...] = to_stored(np.resize(values, view.shape), view.dtype)
-        bench.routed = [node]
+        bench.routed, bench.hostile = [node], True
 
     def _constant(self, bench: Bench, name: str, shape: Shape, dtype: DType, nbytes: int) -> Array:
         if name in self.constants:
@@ -146,7 +148,7 @@ class LiftedNode:
 def _values(rng: np.random.Generator, shape: Shape, dtype: DType) -> Array:
     if dtype.quantised:
         return random_weights(rng, shape, dtype)
-    return to_stored(random_values(rng, shape, dtype, "positive" if dtype is i32 else "normal"), dtype)
+    return to_stored(random_values(rng, shape, dtype, "positive" if dtype.integer else "normal"), dtype)
 
 
 def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, Array]]:
@@ -171,7 +173,24 @@ def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, A
     elif type(op).oracle is not Op.oracle:
         # Its integers may be indices, and these are valid along any axis.
         shortest = min((length for view in node.views for length in view.shape if length > 1), default=1)
-        yield from ((view, rng.integers(0, shortest, view.shape)) for view in inputs if view.dtype is i32)
+        yield from ((view, rng.integers(0, shortest, view.shape)) for view in inputs if view.dtype.integer)
     if isinstance(op, ops.GatedDelta):
         yield from ((view, rng.standard_normal(view.shape) / np.sqrt(view.shape[-1])) for view in inputs[:2])
         yield from ((inputs[3], -rng.random(inputs[3].shape)), (inputs[4], rng.random(inputs[4].shape)))
+
+
+def lift(node: Node, device: Device) -> list[LiftedNode]:
+    """The node on storages of its own. If its longest axis has to be cut, a second one keeps that and cuts the rest."""
+    twins: dict[Storage, Storage] = {}
+    constants: dict[str, Array] = {}
+    for storage in dict.fromkeys(view.storage for view in _views(node)):
+        name, constant = f"s{len(twins)}", storage.constant
+        if constant and storage.nbytes <= _KEPT_CONSTANT_BYTES:
+            constants[name] = np.array(constant.load())
+        constant = constant and Constant(constant.shape, constant.dtype, _not_loaded)
+        twins[storage] = Storage(storage.nbytes, storage.role, name, constant)
+    lifted = _mapped(node, lambda view: view._replace(storage=twins[view.storage]))
+    cuts = [_cut_down(lifted, device)]
+    if _longest(cuts[0]) < _longest(lifted):
+        cuts.append(_cut_down(lifted, device, _longest(lifted)))
+    return [LiftedNode(each, constants) for each in cuts]

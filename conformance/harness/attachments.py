@@ -1,6 +1,6 @@
 """What a case needs beyond its id: a node of a user's graph, or the path of a model.
 
-They travel to workers with their jobs, and are kept in the cache so that a failure can be repeated later.
+They travel to workers with their jobs, and those of failures are kept in the cache, to be repeated later.
 """
 
 import pickle
@@ -25,8 +25,18 @@ def put(digest: str, value: object) -> bool:
     if b"__main__" in data:
         return False
     _pickled[digest] = data
-    cache.store(_KIND, digest, data)
     return True
+
+
+def keep(digest: str) -> None:
+    """Store it for later runs."""
+    if digest in _pickled:
+        cache.store(_KIND, digest, _pickled[digest])
+
+
+def drop(digest: str) -> None:
+    _held.pop(digest, None)
+    _pickled.pop(digest, None)
 
 
 def for_cases(cases: Iterable[str]) -> dict[str, bytes]:

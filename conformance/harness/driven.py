@@ -37,12 +37,19 @@ class Rig:
     def piecemeal(self) -> bool:
         return any(each.tags == NO_REPLAY for each in self.disabled)
 
-    def needs(self, *features: str) -> None:
+    def suspects(self, tags: str) -> None:
+        """Blame these tags from here on, or decline if they are disabled already."""
+        for entry in self.disabled:
+            if entry.tags <= set(tags.split()):
+                raise Declined(entry.reason)
+        self.blame(tags)
+
+    def needs(self, *features: str, blame: str = "") -> None:
         """Decline unless the device declares these. The first is the one under test."""
         for feature in features:
             if not getattr(self.capabilities, feature):
                 raise Declined(f"it does not offer {feature}")
-        self.blame(f"device:{features[0]}")
+        self.blame(blame or f"device:{features[0]}")
 
     def bytes(self, count: int) -> Bytes:
         return self.rng.integers(0, 256, count, np.uint8)

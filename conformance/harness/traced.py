@@ -26,6 +26,10 @@ class Bench:
     expected: list[tuple[View, Array, float]] = field(default_factory=list)
     special: bool = False
     """It tries unusual values, so a failure says nothing about layouts or sizes."""
+    hostile: bool = False
+    """The kernels also run on the further values that `judging.hostile` makes for the same operands."""
+    by_nodes: bool = False
+    """Only each node is judged. Otherwise a decomposition must also give the result of the ops that it replaced."""
     launches: int = 2
     rule: str = ""
     """The rewrite rule that must apply for the case to mean anything."""

@@ -1,14 +1,17 @@
 """A trial is some nodes, each with one kernel, on memory of their own in which guard bytes surround every storage."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from crosstie.backends.reference.oracles import numbers
 from crosstie.conformance.errors import Declined
 from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging import hostile
 from crosstie.conformance.judging.data import Array, poisoned
 from crosstie.conformance.judging.oracle import Decoded, Oracle, difference
 from crosstie.core.contract.capabilities import Disabled, Refusal, tags_of
@@ -23,6 +26,15 @@ from crosstie.core.registry import registry
 
 GUARD_BYTES = 256
 NO_REPLAY = frozenset({"device:replay"})
+UNJUDGED = "it shows too little"
+MOST_DECOY_BYTES = 2**23
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    message: str = ""
+    special: bool = False
+    """It failed on unusual values."""
 
 
 @dataclass(eq=False)
@@ -37,6 +49,21 @@ class Trial:
     """Why the device did not take them as they were."""
     launches: int = 2
     decoded: Decoded = field(default_factory=dict)
+    rounds: Sequence[hostile.Round] = ()
+    special: bool = False
+    by_nodes: bool = False
+    partial: bool = False
+    """It is one step or one round of a case, which need not show much by itself."""
+    unjudged: float = 0.0
+    """The share of its outputs that had no bound, when it was last judged."""
+
+    def _part(self, **changes: Any) -> "Trial":
+        return replace(self, expected=(), original=None, rounds=(), partial=True, **changes)
+
+    @property
+    def variations(self) -> list["Trial"]:
+        """The same nodes on the contents of each round."""
+        return [self._part(contents=each.contents, special=self.special or each.special) for each in self.rounds]
 
     @functools.cached_property
     def offsets(self) -> dict[Storage | None, int]:
@@ -53,7 +80,7 @@ class Trial:
     @property
     def nbytes(self) -> int:
         constants = {view.storage for node in self.nodes for view in node.inputs if view.storage.constant}
-        return self.offsets[None] + sum(storage.nbytes for storage in constants)
+        return self.offsets[None] * (1 + len(self.rounds)) + sum(storage.nbytes for storage in constants)
 
     def parts(self, image: Bytes) -> dict[Storage, Bytes]:
         return {each: image[start : start + each.nbytes] for each, start in self.offsets.items() if each}
@@ -76,6 +103,7 @@ class Trial:
         oracle = Oracle(self.parts(wanted), self.decoded)
         last_writer = {view.storage: node for node in self.nodes for view in node.outputs}
         waiting: list[tuple[Node, View]] = []
+        outputs = unjudged = 0
         for node in self.nodes:
             oracle.run([node])
             waiting = [(node, view) for view in node.outputs] + waiting
@@ -83,8 +111,10 @@ class Trial:
                 if last_writer[view.storage] is node:
                     if fault := oracle.departure(view, view.numpy(theirs[view.storage])):
                         return f"{writer.op.name}, output {writer.outputs.index(view)} {list(view.shape)}: {fault}"
+                    outputs, unjudged = outputs + view.size, unjudged + oracle.unjudged(view)
                     oracle.adopt(view, view.numpy(theirs[view.storage]))
             waiting = [(writer, view) for writer, view in waiting if last_writer[view.storage] is not node]
+        self.unjudged = unjudged / max(outputs, 1)
         return self._stray(found, wanted) or ("" if decoy else self._unexpected(theirs))
 
     def _stray(self, found: Bytes, wanted: Bytes) -> str:
@@ -102,7 +132,7 @@ class Trial:
         for view, values, within in self.expected:
             if fault := difference(numbers(view.numpy(theirs[view.storage]), view.dtype), values, within):
                 return f"against the known result, {fault}"
-        if self.original:
+        if self.original and not self.by_nodes:
             oracle = Oracle({storage: memory.copy() for storage, memory in self.contents.items()}, self.decoded)
             oracle.run(self.original.nodes)
             kept = {view.storage for view in self.original.outputs} | self.contents.keys()
@@ -120,15 +150,33 @@ class Trial:
                 seen.add(kind)
                 storages = {view.storage for view in node.views if not view.storage.constant}
                 contents = {storage: oracle.memory[storage].copy() for storage in storages}
-                yield Trial(self.device, (node,), contents, launches=self.launches, decoded=self.decoded)
+                yield self._part(nodes=(node,), contents=contents)
             oracle.run([node])
+        for variation in self.variations:
+            yield from variation.steps()
+
+
+def partition_of(nodes: Sequence[Node], regions: Mapping[Storage, Region]) -> Partition:
+    """All that the nodes write is live afterwards."""
+    live_in: set[Storage] = set()
+    written: set[Storage] = set()
+    for node in nodes:
+        live_in.update(storage for storage in node.needs() if storage not in written)
+        written.update(view.storage for view in node.outputs)
+    used = {view.storage: regions[view.storage] for node in nodes for view in node.views}
+    return Partition(tuple(nodes), used, frozenset(live_in), frozenset(written))
 
 
 class Loaded:
-    """Trials compiled as one partition. `piecemeal` compiles each node by itself, afresh for every launch."""
+    """Trials compiled as one partition. `piecemeal` compiles each node by itself, afresh for every launch.
 
-    def __init__(self, device: Device, trials: Sequence[Trial], piecemeal: bool = False) -> None:
-        self.device = device
+    With `internal`, only what the last node writes is live afterwards.
+    """
+
+    def __init__(
+        self, device: Device, trials: Sequence[Trial], piecemeal: bool = False, internal: bool = False
+    ) -> None:
+        self.device, self._internal = device, internal
         self.buffers = [Region(device.allocate(trial.offsets[None]), 0, trial.offsets[None]) for trial in trials]
         self._nodes: list[Node] = []
         self._regions: dict[Storage, Region] = {}
@@ -147,13 +195,13 @@ class Loaded:
         self._nodes += [moved(node, twins) for node in trial.nodes]
 
     def _compile(self, nodes: Sequence[Node]) -> Executable:
-        live_in: set[Storage] = set()
-        written: set[Storage] = set()
-        for node in nodes:
-            live_in.update(storage for storage in node.needs() if storage not in written)
-            written.update(view.storage for view in node.outputs)
-        regions = {view.storage: self._regions[view.storage] for node in nodes for view in node.views}
-        return self.device.compile(Partition(tuple(nodes), regions, frozenset(live_in), frozenset(written)))
+        partition = partition_of(nodes, self._regions)
+        if self._internal:
+            partition = replace(partition, live_out=frozenset(view.storage for view in nodes[-1].outputs))
+            if self.device.compiles_graphs:
+                live = partition.live_in | partition.live_out
+                partition = replace(partition, regions={storage: self._regions[storage] for storage in live})
+        return self.device.compile(partition)
 
     def launch(self) -> None:
         if self._whole:
@@ -179,6 +227,16 @@ class Loaded:
         self.launch()
         return self.download()
 
+    def run_some(self, images: Mapping[int, Bytes]) -> dict[int, Bytes]:
+        """New contents for the trials at these places. The others run on what they hold."""
+        for index, image in images.items():
+            self.device.upload(image, self.buffers[index])
+        self.launch()
+        found = {index: np.empty_like(image) for index, image in images.items()}
+        for index, image in found.items():
+            self.device.download(self.buffers[index], image)
+        return found
+
 
 def moved(node: Node, storages: Mapping[Storage, Storage]) -> Node:
     """The node on other storages."""
@@ -189,23 +247,44 @@ def moved(node: Node, storages: Mapping[Storage, Storage]) -> Node:
     return replace(node, inputs=inputs, outputs=outputs, body=tuple(moved(part, storages) for part in node.body))
 
 
-def attempt(device: Device, trials: Sequence[Trial], piecemeal: bool) -> list[tuple[str, str]]:
-    """The outcome of each trial, and its message.
+def _first_verdict(trial: Trial, found: Bytes) -> Verdict:
+    if fault := trial.judge(found):
+        return Verdict("wrong", fault, trial.special)
+    if trial.unjudged > 0.5 and not trial.partial:
+        return Verdict("not run", f"{UNJUDGED}: {trial.unjudged:.0%} of its outputs would pass whatever they held")
+    return Verdict("pass")
+
+
+def _try_rounds(loaded: Loaded, trials: Sequence[Trial], verdicts: list[Verdict]) -> None:
+    for variations in itertools.zip_longest(*(trial.variations for trial in trials)):
+        live = {index: each for index, each in enumerate(variations) if each and verdicts[index].outcome == "pass"}
+        found = loaded.run_some({index: each.image() for index, each in live.items()}) if live else {}
+        for index, each in live.items():
+            if fault := each.judge(found[index]):
+                values = "unusual values" if each.special else "values whose sums are exact"
+                verdicts[index] = Verdict("wrong", f"on {values}, {fault}", each.special)
+
+
+def attempt(device: Device, trials: Sequence[Trial], piecemeal: bool) -> list[Verdict]:
+    """The verdict on each trial.
 
     Decoy inputs come first, to expose stale values. They come again last, to expose a first launch that differs.
+    A large trial alone only runs twice, since small ones show those faults as well.
     """
     loaded = Loaded(device, trials, piecemeal)
-    images = {decoy: [trial.image(decoy) for trial in trials] for decoy in (True, False)}
+    decoys = len(trials) > 1 or trials[0].offsets[None] <= MOST_DECOY_BYTES
+    images = {decoy: [trial.image(decoy) for trial in trials] for decoy in dict.fromkeys((decoys, False))}
     first = {decoy: loaded.run(each) for decoy, each in images.items()}
-    faults = [trial.judge(found) for trial, found in zip(trials, first[False], strict=True)]
-    verdicts = [("wrong" if fault else "pass", fault) for fault in faults]
-    for decoy in [False] * (max(trial.launches for trial in trials) - 2) + [True]:
+    verdicts = list(map(_first_verdict, trials, first[False]))
+    faults = [each.message if each.outcome == "wrong" else "" for each in verdicts]
+    _try_rounds(loaded, trials, verdicts)
+    for decoy in [False] * (max(trial.launches for trial in trials) - 2) + [decoys]:
         for index, (before, again) in enumerate(zip(first[decoy], loaded.run(images[decoy]), strict=True)):
-            if verdicts[index][0] != "flaky" and not np.array_equal(again, before):
+            if verdicts[index].outcome != "flaky" and not np.array_equal(again, before):
                 fault = trials[index].judge(again, decoy)
                 if not (fault and faults[index]):
                     detail = fault or faults[index] or trials[index].judge(before, decoy) or "both within tolerance"
-                    verdicts[index] = ("flaky", f"two launches on the same inputs gave different bits: {detail}")
+                    verdicts[index] = Verdict("flaky", f"two launches on the same inputs gave different bits: {detail}")
     return verdicts
 
 
@@ -230,6 +309,9 @@ def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -
     """The graph on the bench's device alone: as routing would run it, then once more for each further variant."""
     device = bench.device
     nodes, original, detour = tuple(bench.routed), None, ""
+    for entry in disabled if nodes else ():
+        if any(entry.tags <= tags_of(node, node.kernel) for node in nodes):
+            raise Declined(entry.reason)
     if not nodes:
         plan = _plan(bench, graph, disabled)
         nodes, original = plan.graph.nodes, graph if plan.fallbacks else None
@@ -237,13 +319,16 @@ def trials_of(bench: Bench, graph: Graph, disabled: tuple[Disabled, ...] = ()) -
     choices = [
         [node.kernel] if original or bench.routed or bench.work else _kernels(device, node, disabled) for node in nodes
     ]
-    trials, decoded = [], Decoded()
+    rounds = hostile.rounds(bench.routed or graph.nodes, bench.contents, bench.rng) if bench.hostile else []
+    common = Trial(device, (), bench.contents, bench.expected, original, detour, bench.launches)
+    common = replace(common, rounds=rounds, special=bench.special, by_nodes=bench.by_nodes)
+    trials = []
     for place in range(max(map(len, choices), default=0)):
         chosen = (
             replace(node, kernel=names[min(place, len(names) - 1)]) for node, names in zip(nodes, choices, strict=True)
         )
         packed = pack_constants(Graph(tuple(chosen), (), ())).nodes
-        trials.append(Trial(device, packed, bench.contents, bench.expected, original, detour, bench.launches, decoded))
+        trials.append(replace(common, nodes=packed))
         if trials[-1].offsets[None] > device.capabilities.max_allocation:
             raise Declined("its operands are larger than the device's largest allocation")
     return trials

@@ -24,7 +24,7 @@ _EDGES = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, np.inf, -np.inf, np.nan, 1e-20, 
 _INTEGER_EDGES = (0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 255, 2**24 + 1, 2**31 - 1, -(2**31))
 
 
-def _check_size(shape: Shape) -> None:
+def check_size(shape: Shape) -> None:
     if math.prod(shape) > MOST_ELEMENTS:
         raise UsageError(f"an operand of shape {shape} is too large: the oracle takes {MOST_ELEMENTS:,} elements")
 
@@ -44,7 +44,7 @@ def _integers_of_every_length(rng: np.random.Generator, shape: Shape, dtype: DTy
 
 
 def random_values(rng: np.random.Generator, shape: Shape, dtype: DType, kind: str = "normal") -> Array:
-    _check_size(shape)
+    check_size(shape)
     if kind not in ("normal", "positive", "wide", "edges", "ties", "sparse"):
         raise UsageError(f"there are no values called {kind!r}")
     if dtype is boolean:
@@ -93,7 +93,7 @@ def _spread(dtype: DType) -> float:
 
 def random_weights(rng: np.random.Generator, shape: Shape, dtype: DType, spread: float = 0.05) -> Array:
     """Raw weights. Blocks are random bytes under sane scales, which reaches codes that no quantiser would choose."""
-    _check_size(shape)
+    check_size(shape)
     if not dtype.quantised:
         return to_stored(rng.standard_normal(shape, np.float32) * np.float32(spread), dtype)
     if shape[-1] % dtype.block:

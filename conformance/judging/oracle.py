@@ -125,8 +125,13 @@ class Oracle:
                 slack = tolerances.elementwise(node.op, result, operands, slacks)
             else:
                 slack = tolerances.bound(node, result, operands)
-                slack = np.where(np.isfinite(result), slack + tolerances.inherited(result, operands, slacks), 0.0)
+                inherited = tolerances.inherited(node.op, result, operands, slacks)
+                slack = np.where(np.isfinite(result) | np.isinf(inherited), np.fmax(slack + inherited, inherited), 0.0)
             self._round(view, result, slack)
+
+    def unjudged(self, view: View) -> int:
+        """How many elements of an output would pass whatever they held."""
+        return int(np.isinf(self.slack(view)).sum())
 
     def departure(self, view: View, found: Array, was_poisoned: bool = True) -> str:
         """How a device's raw output differs from what it should be. Empty when it is right."""

@@ -63,6 +63,24 @@ def after_rounding(values: Array, slack: Slack, dtype: DType) -> Slack:
     return np.asarray(np.maximum(_distance(low, middle), _distance(high, middle)))
 
 
+def _between_corners(step: Expr, args: list[Array], slacks: list[Slack]) -> Slack:
+    """What the corners miss: a function that turns, or has a pole or a spike, within the slack of its operands."""
+    if step.op in ("sin", "cos"):
+        return np.minimum(slacks[0], 2.0)
+    if step.op == "tan":
+        return np.where((np.asarray(slacks[0]) > 0) & (abs(np.cos(args[0])) <= slacks[0]), np.inf, 0.0)
+    if step.op in ("eq", "ne"):
+        reach = np.asarray(slacks[0] + slacks[1])
+        return np.where((reach > 0) & (abs(args[0] - args[1]) <= reach), 1.0, 0.0)
+    if step.op == "cast" and step.dtype is boolean:
+        return np.where((np.asarray(slacks[0]) > 0) & (abs(args[0]) <= slacks[0]), 1.0, 0.0)
+    if step.op == "div":
+        return np.where((np.asarray(slacks[1]) > 0) & (abs(args[1]) <= slacks[1]), np.inf, 0.0)
+    if step.op == "pow":
+        return np.where((np.asarray(slacks[0] + slacks[1]) > 0) & (args[0] <= slacks[0]), np.inf, 0.0)
+    return 0.0
+
+
 def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: list[Array], slacks: list[Slack]) -> Slack:
     slack: Slack = 0.0
     if step.op == "where":
@@ -76,6 +94,7 @@ def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: lis
             for place, sign in zip(unsure, signs, strict=True):
                 moved[place] = args[place] + sign * slacks[place]
             slack = np.maximum(slack, _distance(apply(*moved), value))
+        slack = np.maximum(slack, _between_corners(step, args, slacks))
     for place in unsure:
         lost = np.isinf(slacks[place]) if step.args[0].dtype.floating else np.asarray(slacks[place]) > 0
         slack = np.where(lost, np.inf, slack)
@@ -88,6 +107,14 @@ def _step_slack(step: Expr, apply: Callable[..., Array], value: Array, args: lis
         slack = np.where(slacks[0] + abs(args[0] / args[1]) * slacks[1] > abs(args[1]) / 4, abs(args[1]), slack)
     if step.op == "float_bits":
         slack = np.where(np.isnan(args[0]), np.inf, slack)
+    if step.op == "pow":
+        # C gives infinity, and whoever takes the power for a square root gives NaN.
+        slack = np.where(np.isneginf(args[0]) & (args[1] == 0.5), np.inf, slack)
+    if step.op in ("div", "pow"):
+        # The sign of a computed zero is not promised, and here it chooses between the infinities.
+        place = 1 if step.op == "div" else 0
+        if step.args[place].args:
+            slack = np.where((args[place] == 0) & np.isinf(value), np.inf, slack)
     if step.op == "cast" and step.args[0].dtype.floating and not step.dtype.floating and step.dtype is not boolean:
         limits = np.iinfo(step.value.stored_as)
         slack = np.where((args[0] > limits.min - 1.0) & (args[0] < limits.max + 1.0), slack, np.inf)
@@ -124,6 +151,17 @@ def _summing(terms: int) -> float:
     return ULP * (8 + math.sqrt(terms))
 
 
+def _whole_numbers(*arrays: Array) -> bool:
+    """The first few elements settle it for most arrays."""
+    return all(np.array_equal(part, np.rint(part)) for each in arrays for part in (each.flat[:8], each))
+
+
+def _sums(terms: int, magnitude: Array, *operands: Array, dtype: DType = f32) -> Array:
+    """For sums whose terms' magnitudes add up to at most this. Integers that f32 holds add exactly, in any order."""
+    slack = _FINER.get(dtype, 1) * _summing(terms) * magnitude + terms * float(np.finfo(dtype.stored_as).tiny)
+    return np.where(magnitude <= 2**24, 0.0, slack) if _whole_numbers(*operands) else slack
+
+
 def _length(x: Array, axis: int = -1) -> Array:
     return np.asarray(np.sqrt(np.square(x).sum(axis, keepdims=True)))
 
@@ -135,9 +173,9 @@ def _peak(x: Array) -> Array:
 def _products(x: Array, weights: Array, dtype: DType, y: Array) -> Array:
     """For x[..., rows, k] and weights[..., n, k]. The activations may be rounded as the ops allow."""
     lengths = np.sqrt(np.einsum("...k,...k", weights, weights))[..., None, :]
-    slack = _summing(x.shape[-1]) * _length(x) * lengths
     if dtype is f32:
-        return np.asarray(slack)
+        return _sums(x.shape[-1], _length(x) * lengths, x, weights)
+    slack = _summing(x.shape[-1]) * _length(x) * lengths
     # Independent roundings of at most `errors` each; the largest weight makes this more than four deviations.
     errors = ROUNDING[bf16] * abs(x)
     if dtype.quantised:
@@ -183,14 +221,14 @@ def _gated_delta(node: Node, y: Array, q: Array, *rest: Array) -> Slack:
 def _adding(total: Callable[[Array], Array]) -> Callable[..., Slack]:
     def slack(node: Node, y: Array, x: Array) -> Slack:
         exact = x.dtype.kind != "f" or getattr(node.op, "kind", "sum") != "sum"
-        return 0.0 if exact else _FINER.get(node.outputs[0].dtype, 1) * _summing(x.shape[-1]) * total(abs(x))
+        return 0.0 if exact else _sums(x.shape[-1], total(abs(x)), x, dtype=node.outputs[0].dtype)
 
     return slack
 
 
 def _matmul(node: Node, y: Array, a: Array, b: Array) -> Slack:
     dtype = node.outputs[0].dtype
-    return 0.0 if dtype.integer else _FINER.get(dtype, 1) * _summing(a.shape[-1]) * _length(a) * _length(b, -2)
+    return 0.0 if dtype.integer else _sums(a.shape[-1], _length(a) * _length(b, -2), a, b, dtype=dtype)
 
 
 def decoding(y: Array, dtype: DType) -> Slack:
@@ -232,12 +270,26 @@ def bound(node: Node, y: Array, operands: Sequence[Array]) -> Slack:
     return np.asarray(8 * _summing(terms) * (abs(finite) + np.sqrt(np.square(finite).mean())))
 
 
-def inherited(result: Array, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
+def _largest_finite(x: Array) -> float:
+    return float(abs(x).max(initial=0.0, where=np.isfinite(x)))
+
+
+def inherited(op: Op, result: Array, operands: Sequence[Array], slacks: Sequence[Slack]) -> Slack:
     """Inside a fused node: the part of an output's slack that comes from inputs that were themselves computed."""
+    if not any(np.any(slack) for slack in slacks):
+        return 0.0
+    if isinstance(op, ops.Reduce | ops.CumSum | ops.Matmul):
+        errors = [np.broadcast_to(slack, operand.shape) for operand, slack in zip(operands, slacks, strict=True)]
+        if isinstance(op, ops.Matmul):
+            a, b = (np.nan_to_num(abs(each), nan=0.0, posinf=0.0) for each in operands)
+            return np.asarray(np.nan_to_num(errors[0] @ (b + errors[1]) + a @ errors[1], nan=np.inf, posinf=np.inf))
+        if isinstance(op, ops.CumSum):
+            return errors[0].cumsum(-1)
+        return np.asarray(errors[0].sum(-1) if op.kind == "sum" else errors[0].max(-1))
     relative = 0.0
     for operand, slack in zip(operands, slacks, strict=True):
         if np.any(slack):
-            if operand.dtype.kind != "f" or result.dtype.kind != "f":
+            if operand.dtype.kind != "f" or result.dtype.kind != "f" or np.isinf(slack).any():
                 return np.inf
-            relative += np.max(slack) / max(np.nanmax(abs(operand)), SMALLEST_NORMAL)
-    return 3 * relative * np.nanmax(abs(result)) if relative else 0.0
+            relative += np.max(slack) / max(_largest_finite(operand), SMALLEST_NORMAL)
+    return 3 * relative * _largest_finite(result)

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from crosstie.conformance.errors import Declined, Unavailable, UsageError, Wrong
@@ -11,8 +11,18 @@ from crosstie.conformance.evidence.merging import INVALID
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, parse
 from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.lockstep import Lockstep
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import NO_REPLAY, Loaded, Trial, attempt, shared_rules, trials_of
+from crosstie.conformance.harness.trials import (
+    MOST_DECOY_BYTES,
+    NO_REPLAY,
+    Loaded,
+    Trial,
+    Verdict,
+    attempt,
+    shared_rules,
+    trials_of,
+)
 from crosstie.conformance.running.validity import mistake_in
 from crosstie.core.contract.capabilities import DEVICE_FEATURES, SPECIAL_VALUES, Disabled, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
@@ -20,6 +30,8 @@ from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError
 from crosstie.core.graph import Node
 
+WHILE_TRACING = "while tracing"
+"""Starts the message of a case that failed by its own fault, before the device was asked for anything."""
 _BATCH_BYTES = 2**26
 _RETRIES = 3
 _MOST_LATE_ERRORS = 1000
@@ -103,8 +115,14 @@ class _Planned(NamedTuple):
     bench: Bench
     trials: list[Trial]
 
+    @property
+    def runs_alone(self) -> bool:
+        large = any(trial.offsets[None] > MOST_DECOY_BYTES for trial in self.trials)
+        return bool(large or self.bench.work or self.bench.launches > 2)
+
     def passed(self, trial: Trial) -> list[Check]:
-        return [Check(_tags(node, self.bench.special), "pass") for node in trial.nodes]
+        special = trial.special or any(each.special for each in trial.rounds)
+        return [Check(_tags(node, special), "pass") for node in trial.nodes]
 
 
 class Execution:
@@ -119,7 +137,7 @@ class Execution:
             planned = self._plan(case) if case.family.traced else self._keep_promise(case)
             if isinstance(planned, Result):
                 yield planned
-            elif len(self._job.cases) == 1 or planned.bench.work or planned.bench.launches > 2:
+            elif len(self._job.cases) == 1 or planned.runs_alone:
                 yield self._alone(planned)
             else:
                 batch.append(planned)
@@ -145,7 +163,7 @@ class Execution:
         except UsageError:
             raise
         except Exception as error:
-            return with_outcome(result, "crash", f"while tracing: {_describe(error)}")
+            return with_outcome(result, "crash", f"{WHILE_TRACING}: {_describe(error)}")
         if not graph.nodes and not bench.routed:
             raise UsageError(f"{case.id} is not a valid case: it has nothing to compute")
         asked = sorted({tag for node in graph.nodes for tag in tags_of(node, "")} - {"kernel:"})
@@ -170,7 +188,7 @@ class Execution:
 
     def _together(self, batch: Sequence[_Planned]) -> Iterable[Result]:
         trials = [trial for each in batch for trial in each.trials]
-        verdicts: dict[Trial, tuple[str, str]] = {}
+        verdicts: dict[Trial, Verdict] = {}
         if trials:
             common = frozenset.intersection(*(tags_of(node, node.kernel) for trial in trials for node in trial.nodes))
             self._at_risk(Risk(None, " ".join(sorted(common))))
@@ -183,12 +201,12 @@ class Execution:
         for planned in batch:
             yield self._alone(planned, verdicts)
 
-    def _alone(self, planned: _Planned, known: dict[Trial, tuple[str, str]] | None = None) -> Result:
+    def _alone(self, planned: _Planned, known: dict[Trial, Verdict] | None = None) -> Result:
         result = planned.result
         for index, trial in list(enumerate(planned.trials))[self._job.first_variant :]:
             following = index + 1 if index + 1 < len(planned.trials) else 0
             verdict = known.get(trial) if known else None
-            if verdict and verdict[0] == "pass":
+            if verdict and verdict.outcome == "pass":
                 result = with_outcome(result, "pass", "", planned.passed(trial))
             else:
                 result = self._examine(planned._replace(result=result), trial, following, verdict)
@@ -199,43 +217,43 @@ class Execution:
             result = result._replace(rate=float(f"{amount / self._seconds(planned.trials[0]):.3g}"), unit=unit)
         return result
 
-    def _examine(self, planned: _Planned, trial: Trial, following: int, earlier: tuple[str, str] | None) -> Result:
+    def _examine(self, planned: _Planned, trial: Trial, following: int, earlier: Verdict | None) -> Result:
         """Run one variant. When it has several nodes, each runs by itself first, so that the right one is blamed."""
         result, single = planned.result, len(trial.nodes) == 1
         for step in [trial] if single else trial.steps():
-            node, tags = step.nodes[0], _tags(step.nodes[0], planned.bench.special)
-            outcome, message = self._verdict(step, Risk(result, tags, following), earlier if single else None)
-            if outcome != "pass" or single:
-                checks = [] if outcome == "not run" else [Check(tags, outcome)]
-                return with_outcome(result, outcome, message and f"[{node.op.name}:{node.kernel}] {message}", checks)
+            node = step.nodes[0]
+            risk = Risk(result, _tags(node, step.special), following)
+            outcome, message, special = self._verdict(step, risk, earlier if single else None)
+            if outcome == "not run":
+                return with_outcome(result, outcome, message)
+            if outcome != "pass":
+                checks = [Check(_tags(node, special or step.special), outcome)]
+                return with_outcome(result, outcome, f"[{node.op.name}:{node.kernel}] {message}", checks)
+        if single:
+            return with_outcome(result, "pass", "", planned.passed(trial))
         suspect = "" if self._piecemeal else " ".join(NO_REPLAY)
-        outcome, message = self._verdict(trial, Risk(result, suspect, following), earlier)
+        outcome, message, _ = self._verdict(trial, Risk(result, suspect, following), earlier)
         if outcome not in FAILURES:
             return with_outcome(result, outcome, message, planned.passed(trial) if outcome == "pass" else ())
-        cured = self._verdict(trial, Risk(result, "", following), None, piecemeal=True)[0] == "pass"
-        kernels = {f"kernel:{node.kernel} op:{node.op.name}" for node in trial.nodes}
-        blamed = [suspect] if cured and suspect and outcome != "flaky" else []
-        blamed = blamed or [tags for tags in kernels if len(kernels) == 1]
+        cured = self._verdict(trial, Risk(result, "", following), None, piecemeal=True).outcome == "pass"
+        kernels = sorted({f"kernel:{node.kernel} op:{node.op.name}" for node in trial.nodes})
+        blamed = [suspect] if cured and suspect and outcome != "flaky" else kernels
         return with_outcome(
             result, outcome, f"only with its nodes together: {message}", [Check(t, outcome) for t in blamed]
         )
 
-    def _verdict(
-        self, trial: Trial, risk: Risk, earlier: tuple[str, str] | None, piecemeal: bool = False
-    ) -> tuple[str, str]:
+    def _verdict(self, trial: Trial, risk: Risk, earlier: Verdict | None, piecemeal: bool = False) -> Verdict:
         """A failure is tried again, and is flaky if it then passes."""
         self._at_risk(risk)
         try:
-            ((outcome, message),) = attempt(self._device, [trial], piecemeal or self._piecemeal)
+            (verdict,) = attempt(self._device, [trial], piecemeal or self._piecemeal)
         except (OutOfMemory, MemoryError) as error:
-            return "not run", str(error)
+            return Verdict("not run", str(error))
         except Exception as error:
-            return "crash", self._survive(error)
+            return Verdict("crash", self._survive(error))
         if earlier is None:
-            return (
-                self._verdict(trial, risk, (outcome, message), piecemeal) if outcome == "wrong" else (outcome, message)
-            )
-        return (outcome, message) if outcome == earlier[0] else ("flaky", earlier[1])
+            return self._verdict(trial, risk, verdict, piecemeal) if verdict.outcome == "wrong" else verdict
+        return verdict if verdict.outcome == earlier.outcome else earlier._replace(outcome="flaky")
 
     def _seconds(self, trial: Trial) -> float:
         loaded, count = Loaded(self._device, [trial], self._piecemeal), 1
@@ -265,7 +283,9 @@ class Execution:
         if outcome == "wrong" and any(once().outcome == "pass" for _ in range(_RETRIES)):
             outcome = "flaky"
         if not tags and case.family.stage:
-            # A whole program names no culprit. The culprit is whatever it stops failing without.
+            tags = self._departing_node(case, result)
+        if not tags and case.family.stage:
+            # No node is wrong by itself, so the culprit is whatever the program stops failing without.
             tries = range(1 if outcome != "flaky" else 4 * _RETRIES)
             tags = next((tag for tag in self._suspects() if all(once(tag).outcome == "pass" for _ in tries)), "")
         result = with_outcome(result, outcome, message, [Check(tags, outcome)] if tags else [])
@@ -278,7 +298,12 @@ class Execution:
                 result = with_outcome(result, outcome, message, [Check(tags, outcome)])
         return result
 
-    def _drive(self, case: Case, so_far: Result, suspects: Sequence[str]) -> Ending:
+    def _departing_node(self, case: Case, so_far: Result) -> str:
+        """The tags of the first node that departs from the oracle, when each runs by itself."""
+        ending = self._drive(case, so_far, (), lockstep=True)
+        return ending.tags if ending.outcome in FAILURES and _kernel_in(ending.tags) else ""
+
+    def _drive(self, case: Case, so_far: Result, suspects: Sequence[str], lockstep: bool = False) -> Ending:
         blamed = [""]
 
         def blame(tags: str) -> None:
@@ -289,7 +314,7 @@ class Execution:
         disabled = (*self._job.disabled, *(Disabled(frozenset(tags.split()), "it is suspected") for tags in suspects))
         rig = Rig(self._device, case.rng(), disabled, blame)
         try:
-            case.family.function(rig, **case.parameters)
+            case.family.function(replace(rig, device=Lockstep(rig)) if lockstep else rig, **case.parameters)
         except (Unavailable, OutOfMemory, MemoryError) as error:
             return Ending("not run", str(error))
         except (Declined, PlanError) as reason:

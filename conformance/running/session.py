@@ -4,19 +4,29 @@ import contextlib
 import itertools
 import os
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.evidence.diagnosis import as_disabled, diagnose
-from crosstie.conformance.evidence.merging import merged
+from crosstie.conformance.evidence.merging import failed_checks, merged
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, parse
-from crosstie.conformance.running.execution import Job
+from crosstie.conformance.running.execution import WHILE_TRACING, Job
 from crosstie.conformance.running.shrinking import shrink
 from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, Worker
 from crosstie.core.contract import certificates
-from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Certificate, CertificateError, Finding, Result
+from crosstie.core.contract.capabilities import Disabled
+from crosstie.core.contract.certificates import (
+    FAILURES,
+    WHOLE_DEVICE,
+    Certificate,
+    CertificateError,
+    Check,
+    Finding,
+    Result,
+)
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.progress import progress
@@ -24,6 +34,7 @@ from crosstie.core.registry import find_device
 
 _BATCH_CASES = 32
 _MOST_SHRUNK = 12
+_SECONDS_BETWEEN_STORES = 60
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,10 @@ class Options:
     shrink: bool = True
     supervised: bool = True
     """Without it, cases run in this process, where a debugger can reach them and a crash ends the run."""
+    shard: tuple[int, int] = (1, 1)
+    """This part, counted from 1, of so many."""
+    resume: bool = False
+    """Cases whose results the certificate holds are reported, and not run again."""
 
 
 @dataclass
@@ -51,6 +66,15 @@ class Run:
     not_stored: str = ""
     by_hand: Sequence[str] = ()
     complete: bool = False
+    interrupted: bool = False
+
+
+class Interruption(KeyboardInterrupt):
+    """A run was stopped by a signal. What it had finished is stored."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.run = run
 
 
 def opener_of(device: Device) -> Opener | None:
@@ -75,11 +99,13 @@ def _command(device: Device, case: str) -> str:
 class Session:
     """Runs cases stage by stage. Use it as a context manager, so that its workers end."""
 
-    def __init__(self, device: Device, opener: Opener | None, options: Options) -> None:
-        self.device, self._options = device, options
-        self._pool = Pool(device, opener, options.jobs or min(os.cpu_count() or 1, 8), options.timeout)
+    def __init__(self, device: Device, pool: Pool, shrinks: bool = True) -> None:
+        self.device, self._pool, self._shrinks = device, pool, shrinks
         self.results: dict[str, Result] = {}
         self.shrunk: dict[str, Result] = {}
+        self.waiting: dict[str, Case] = {}
+        """Cases that were asked for and have no result yet."""
+        self._stored_at = time.monotonic()
 
     def __enter__(self) -> "Session":
         return self
@@ -87,20 +113,66 @@ class Session:
     def __exit__(self, *error: object) -> None:
         self._pool.close()
 
+    def _disabled(self) -> Sequence[Finding]:
+        """What is known to fail, from this run or from ones that it does not repeat."""
+        earlier = certificates.load(self.device)
+        known = earlier.disabled if earlier else ()
+        retested = any(case in self.results for finding in known for case in finding.cases)
+        if retested or any(result.outcome in FAILURES for result in self.results.values()):
+            return merged(earlier, self.device, self.results.values(), rows=False).disabled
+        return known
+
     def _findings(self, before: Stage) -> list[Finding]:
-        """What is known to fail at earlier stages, from this run or from ones that it does not repeat."""
-        known = merged(certificates.load(self.device), self.device, self.results.values(), rows=False)
-        found = [each for each in known.disabled if _stage(each.cases[0]) < before]
+        found = [each for each in self._disabled() if _stage(each.cases[0]) < before]
         return [each for each in found if before > Stage.OPS or each.tags.startswith("device:")]
 
     def run(self, cases: Sequence[Case], seen: Callable[[Result], None] = lambda result: None, title: str = "") -> None:
+        self.waiting |= {each.id: each for each in cases}
         with progress(title or f"Testing {self.device}", len(cases)) as advance:
             for stage in Stage:
                 chosen = list({each.id: each for each in cases if each.family.stage is stage}.values())
                 for result in self._run_stage(stage, chosen) if chosen else ():
                     self.results[result.case] = result
+                    self.waiting.pop(result.case, None)
                     advance(1)
                     seen(result)
+                    if time.monotonic() - self._stored_at > _SECONDS_BETWEEN_STORES:
+                        self.store()
+
+    def _results(self, cases: Sequence[Case], disabled: tuple[Disabled, ...], alone: bool = False) -> Iterator[Result]:
+        """`alone` keeps the other workers idle, as timings need."""
+        batches = _batches(cases, 1 if alone else len(self._pool))
+        jobs = [Job(batch, disabled, attachments=attachments.for_cases(batch)) for batch in batches]
+        for some in [[job] for job in jobs] if alone else [jobs]:
+            yield from itertools.chain.from_iterable(self._pool.map(Worker.run, some))
+
+    def _blame(self, case: str, checks: Iterable[Check]) -> None:
+        result = self.results[case]
+        self.results[case] = result._replace(checks=tuple(dict.fromkeys((*result.checks, *checks))))
+
+    def route_round_failures(self) -> None:
+        """Run what failed again, avoiding what is disabled, until nothing fails.
+
+        The way round a fault may have faults of its own. A failure that no class explains disqualifies the device.
+        """
+        failing = [result for result in self.results.values() if result.outcome in FAILURES]
+        failing = [result for result in failing if not result.message.startswith(WHILE_TRACING)]
+        unexplained = [result for result in failing if not failed_checks(result)]
+        before = None
+        while failing and not unexplained:
+            disabled = as_disabled(self._disabled())
+            if any(each.tags == {WHOLE_DEVICE} for each in disabled):
+                return
+            classes = {each.tags for each in disabled}
+            if classes == before:
+                unexplained = failing
+                break
+            again = self._results([parse(result.case) for result in failing], disabled)
+            before, failing = classes, [result for result in again if result.outcome in FAILURES]
+            for result in failing:
+                self._blame(result.case, failed_checks(result))
+        for result in unexplained:
+            self._blame(result.case, [Check(WHOLE_DEVICE, result.outcome)])
 
     def _run_stage(self, stage: Stage, cases: Sequence[Case]) -> Iterator[Result]:
         findings = self._findings(stage)
@@ -108,14 +180,9 @@ class Session:
             yield from (Result(c.id, c.feature, "not run", message="the device is disqualified") for c in cases)
             return
         disabled = as_disabled(findings)
-        batches = _batches(cases, 1 if stage is Stage.SPEED else len(self._pool))
-        jobs = [Job(batch, disabled, attachments=attachments.for_cases(batch)) for batch in batches]
-        # Timings are taken with the other workers idle.
-        for some in [[job] for job in jobs] if stage is Stage.SPEED else [jobs]:
-            for result in itertools.chain.from_iterable(self._pool.map(Worker.run, some)):
-                failed = result.outcome in FAILURES
-                yield result._replace(repeat=_command(self.device, result.case)) if failed else result
-        if self._options.shrink:
+        for result in self._results(cases, disabled, alone=stage is Stage.SPEED):
+            yield result._replace(repeat=_command(self.device, result.case)) if result.outcome in FAILURES else result
+        if self._shrinks:
             self._shrink([self.results[each.id] for each in cases], Job((), disabled))
 
     def _shrink(self, results: Sequence[Result], job: Job) -> None:
@@ -127,6 +194,7 @@ class Session:
 
     def store(self, complete: bool = False) -> Run:
         results, problem = list(self.results.values()), ""
+        self._stored_at = time.monotonic()
         try:
             certificates.update(self.device, lambda earlier: merged(earlier, self.device, results, complete))
         except CertificateError as error:
@@ -147,12 +215,16 @@ def in_session(
     device: Device, opener: Opener | None, options: Options, work: Callable[[Session], None], complete: bool = False
 ) -> Run:
     """Do the work in workers where they can open the device, and otherwise here. An interrupted run is stored too."""
-    with Session(device, opener if options.supervised else None, options) as session:
+    jobs = options.jobs or min(os.cpu_count() or 1, 8)
+    pool = Pool.of(device, opener if options.supervised else None, jobs, options.timeout)
+    with Session(device, pool, options.shrink) as session:
         try:
             work(session)
+            session.route_round_failures()
         except KeyboardInterrupt:
-            session.store()
-            raise
+            run = session.store()
+            left = [Result(c.id, c.feature, "not run", message="the run was stopped") for c in session.waiting.values()]
+            raise Interruption(replace(run, results=[*run.results, *left], interrupted=True)) from None
         except CannotReopen as error:
             if session.results:
                 session.store()

@@ -8,6 +8,7 @@ from typing import Any
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.catalogue import Case, parse
+from crosstie.conformance.harness.shapes import simpler_shapes
 from crosstie.conformance.running.execution import Job
 from crosstie.conformance.running.supervisor import Worker
 from crosstie.core.contract.certificates import Result
@@ -16,7 +17,7 @@ SECONDS = 20
 """For each of the two searches."""
 _MOST_ATTEMPTS = 40
 _CHOICES_TRIED = 6
-_SUBJECTS = ("rule", "digest", "op", "architecture")
+_SUBJECTS = ("rule", "digest", "op", "architecture", "seed")
 """Parameters that choose what is tested, and so are never varied."""
 
 
@@ -30,7 +31,7 @@ def _neighbours(case: Case) -> Iterator[Case]:
     listed = [*family.quick, *(() if callable(family.rest) else family.rest)]
     for name, value in case.parameters.items():
         choices = [family.defaults[name]]
-        choices += [] if isinstance(value, int) else [each[name] for each in listed if name in each]
+        choices += [] if isinstance(value, int) or name == "shape" else [each[name] for each in listed if name in each]
         others = [each for each in dict.fromkeys(choices) if each != value and name not in _SUBJECTS]
         yield from (_with(case, name, each) for each in others[:_CHOICES_TRIED])
 
@@ -38,9 +39,13 @@ def _neighbours(case: Case) -> Iterator[Case]:
 def _simpler(case: Case) -> Iterator[Case]:
     for name, value in sorted(case.parameters.items(), key=lambda item: isinstance(item[1], int)):
         default = case.family.defaults[name]
+        if name in _SUBJECTS:
+            continue
         if isinstance(value, int):
             yield from (_with(case, name, each) for each in (min(default, 1), default, value // 2) if each < value)
-        elif value != default and name not in _SUBJECTS:
+        elif name == "shape":
+            yield from (_with(case, name, each) for each in simpler_shapes(value))
+        elif value != default:
             yield _with(case, name, default)
 
 

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.catalogue import parse
 from crosstie.conformance.harness.peers import fingerprint
+from crosstie.conformance.harness.trials import NO_REPLAY
 from crosstie.conformance.running.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
@@ -91,8 +93,9 @@ class Worker:
                 and results
                 and not any(each.outcome in (*FAILURES, "not run") for each in results)
             ):
+                blamed = tags if "op:" in tags else " ".join(NO_REPLAY)
                 message = f"it crashed among {len(left) - 1} other cases, but none does alone: {stop.message}"
-                results[0] = with_outcome(results[0], "flaky", message, [Check(tags, "flaky")] * ("op:" in tags))
+                results[0] = with_outcome(results[0], "flaky", message, [Check(blamed, "flaky")])
             return results
         if not left:
             return []
@@ -107,11 +110,15 @@ class Worker:
 
 
 class ProcessWorker(Worker):
-    """Runs jobs in a child, and replaces it when it dies. The child never imports the user's script."""
+    """Runs jobs in a child, and replaces it when it dies. The child never imports the user's script.
 
-    def __init__(self, device: Device, opener: Opener, timeout: float) -> None:
+    With `linger`, the child ends by itself once it has had no job for that many seconds.
+    """
+
+    def __init__(self, device: Device, opener: Opener, timeout: float, linger: float | None = None) -> None:
         super().__init__(device)
-        self._opener, self._timeout = opener, timeout
+        self._opener, self._timeout, self._linger = opener, timeout, linger
+        self._last_used = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
@@ -137,7 +144,7 @@ class ProcessWorker(Worker):
             raise CannotReopen(f"a worker process for {self.device} cannot be started: {error}") from None
         self._connection = Connection(ours.detach())
         try:
-            self._send(self._opener)
+            self._send((self._opener, self._linger))
             kind, found = self._receive(_START_SECONDS)
         except _Stopped as stop:
             kind, found = "unavailable", stop.message
@@ -190,6 +197,9 @@ class ProcessWorker(Worker):
             self._log.close()
 
     def _results(self, job: Job) -> Iterator[Result]:
+        if self._linger and time.monotonic() - self._last_used > self._linger / 2:
+            # It may be about to end, which must not be taken for a crash.
+            self._kill()
         if self._process is None:
             self._start()
         self._send(job)
@@ -204,6 +214,7 @@ class ProcessWorker(Worker):
             elif kind != "done":
                 problem = UsageError(value) if kind == "misuse" else _Stopped("crash", value)
             else:
+                self._last_used = time.monotonic()
                 if not value:
                     self._kill()
                 if problem:
@@ -216,15 +227,20 @@ class ProcessWorker(Worker):
 
 
 class Pool:
-    """Workers for one device. Without an opener there is one, in this process."""
+    """Workers for one device."""
 
-    def __init__(self, device: Device, opener: Opener | None, count: int = 1, timeout: float = 60) -> None:
-        self._workers = [ProcessWorker(device, opener, timeout) for _ in range(count)] if opener else [Worker(device)]
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        self._threads = ThreadPoolExecutor(len(self._workers)) if opener else None
+        self._threads = ThreadPoolExecutor(len(workers)) if len(workers) > 1 else None
         for worker in self._workers:
             worker.fatal = self._workers[0].fatal
             self._idle.put(worker)
+
+    @staticmethod
+    def of(device: Device, opener: Opener | None, count: int, timeout: float) -> "Pool":
+        """Without an opener there is one worker, in this process."""
+        return Pool([ProcessWorker(device, opener, timeout) for _ in range(count)] if opener else [Worker(device)])
 
     def __len__(self) -> int:
         return len(self._workers)

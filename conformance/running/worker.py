@@ -22,13 +22,13 @@ def _end_with(parent: int) -> None:
 
 def serve(connection: Connection) -> None:
     try:
-        source = connection.recv()
+        source, linger = connection.recv()
         device = find_device(source) if isinstance(source, str) else source()
     except Exception as error:
         connection.send(("unavailable", str(error)))
         return
     connection.send(("ready", fingerprint(device)))
-    while job := connection.recv():
+    while connection.poll(linger) and (job := connection.recv()):
         try:
             for result in Execution(device, job, lambda risk: connection.send(("risk", risk))).results():
                 connection.send(("result", result))

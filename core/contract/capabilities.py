@@ -20,13 +20,22 @@ DEVICE_FEATURES = (
     "batch_invariance",
     "live_context",
 )
+ZEROED = "device:zeroed"
+"""Disabled where `Buffer.zeroed` is not to be believed."""
+ONE_CALL = "device:one_call"
+"""Disabled where `replay` is declared but untrue. Disabling `device:replay` goes further: nothing is launched twice."""
 FASTEST_COPY = "pitched"
 """The name of a copy kernel that stands for the fastest of the others offered, and so is unused if any is disabled."""
 SPECIAL_VALUES = "values:special"
 """Marks a check on unusual values. No node has this tag, so it is never part of a class."""
 VECTOR_BYTES = 16
 SIZE_BANDS = ((0, "empty"), (2**10, "small"), (2**20, "medium"), (2**31 - 1, "large"))
+LENGTHS = {"256": 2**8, "4K": 2**12, "64K": 2**16, "1M": 2**20, "16M": 2**24}
+"""A node has a tag for each of these that it passes, so what is disabled at one length is so at all greater ones."""
+RANKS = (2, 4, 6)
 FIXED_TAGS = (
+    *(f"{kind}:over_{name}" for kind in ("extent", "depth") for name in LENGTHS),
+    *(f"rank:over_{rank}" for rank in RANKS),
     *(f"layout:{name}" for name in ("dense", "offset", "strided", "transposed", "reversed", "broadcast")),
     *(f"size:{name}" for name in ("empty", "small", "medium", "large", "huge", "ragged")),
     *("alignment:unaligned", "precision:full", "mode:invariant", "weights:view"),
@@ -99,6 +108,8 @@ class Capabilities:
         off: dict[str, Any] = {
             name: False for name in DEVICE_FEATURES if any(entry.tags == {f"device:{name}"} for entry in disabled)
         }
+        if any(entry.tags == {ONE_CALL} for entry in disabled):
+            off["replay"] = False
         return replace(self, **off)
 
 
@@ -155,6 +166,16 @@ def _layouts(view: View) -> set[str]:
     return found | {"strided" if moving == sorted(moving, reverse=True) else "transposed"}
 
 
+def _magnitudes(node: Node) -> set[str]:
+    """`extent` is the longest axis of any operand, and `depth` the length of the rows that the op works along."""
+    extent = max((length for view in node.views for length in view.shape), default=1)
+    by_rows = node.inputs and node.inputs[0].shape and node.op.name not in ("map", "copy", "gather", "scatter")
+    measures = {"extent": extent, "depth": node.inputs[0].shape[-1] if by_rows else 1}
+    rank = max(len(view.shape) for view in node.views)
+    tags = {f"{kind}:over_{name}" for kind, n in measures.items() for name, limit in LENGTHS.items() if n > limit}
+    return tags | {f"rank:over_{limit}" for limit in RANKS if rank > limit}
+
+
 def tags_of(node: Node, kernel: str) -> frozenset[str]:
     """The classes that a node falls in when it runs as `kernel`. None of them is a literal shape."""
     tags = {f"op:{node.op.name}", f"kernel:{kernel}", *node.op.tags, *(f"rule:{rule}" for rule in node.rules)}
@@ -175,4 +196,4 @@ def tags_of(node: Node, kernel: str) -> frozenset[str]:
         tags.add("mode:invariant")
     extent = max(end - start for start, end in (view.span for view in node.views))
     tags.add("size:" + next((band for limit, band in SIZE_BANDS if extent <= limit), "huge"))
-    return frozenset(tags)
+    return frozenset(tags | _magnitudes(node))
