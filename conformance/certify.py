@@ -1,12 +1,14 @@
 """Runs the suite on one device of this machine, and brings its certificate up to date."""
 
 import contextlib
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 
 from crosstie.conformance.errors import UsageError
+from crosstie.conformance.evidence.identity import identity_of
 from crosstie.conformance.evidence.merging import is_invalid
 from crosstie.conformance.harness.catalogue import Case, catalogue, matching, parse
-from crosstie.conformance.running.session import Options, Run, in_session, opener_of
+from crosstie.conformance.running.session import Options, Run, Session, in_session, opener_of
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Certificate, Result
 from crosstie.core.contract.device import Device
@@ -15,19 +17,37 @@ from crosstie.core.registry import find_device
 __all__ = ["Options", "Run", "certify", "run_suite", "select"]
 
 
+def _in_shard(cases: Sequence[Case], shard: tuple[int, int]) -> list[Case]:
+    """A case's id decides, so its shard stays the same as cases come and go."""
+    index, count = shard
+    if not 1 <= index <= count:
+        raise UsageError(f"a shard is I/N, with I from 1 to N, not {index}/{count}")
+    return [each for each in cases if zlib.crc32(each.id.encode()) % count == index - 1]
+
+
 def select(device: Device, options: Options) -> list[Case]:
     named = [parse(each) for each in options.cases]
     if named and not options.match:
-        return named
+        return _in_shard(named, options.shard)
     cases = catalogue(device, options.quick)
     earlier = certificates.load(device)
-    for result in earlier.results.values() if earlier else ():
+    failed = [case for case, result in earlier.results.items() if result.outcome in FAILURES] if earlier else []
+    for case in (*failed, *certificates.found_cases(device)):
         with contextlib.suppress(UsageError):
-            cases += [parse(result.case)] if result.outcome in FAILURES else []
+            cases.append(parse(case))
     cases = matching(cases, options.match) if options.match else cases
     if not cases:
         raise UsageError(f"no case matches {' or '.join(map(repr, options.match))}; `--list` shows the cases")
-    return list({each.id: each for each in (*named, *cases)}.values())
+    return _in_shard(list({each.id: each for each in (*named, *cases)}.values()), options.shard)
+
+
+def _finished(device: Device, cases: Sequence[Case]) -> dict[str, Result]:
+    """The results for these cases that the certificate holds, from this very driver and code."""
+    earlier = certificates.load(device)
+    if earlier is None or earlier.identity != identity_of(device):
+        return {}
+    found = (earlier.results[each.id] for each in cases if each.id in earlier.results)
+    return {result.case: result for result in found if result.outcome != "not run" and not result.stale}
 
 
 def run_suite(
@@ -42,11 +62,14 @@ def run_suite(
     options = options or Options()
     opened = device() if callable(device) else find_device(device)
     cases = select(opened, options)
-    opener, complete = (
-        device if callable(device) else opener_of(opened),
-        not (options.quick or options.match or options.cases),
-    )
-    run = in_session(opened, opener, options, lambda session: session.run(cases, seen), complete)
+    finished = _finished(opened, cases) if options.resume else {}
+
+    def work(session: Session) -> None:
+        session.resumed = finished
+        session.run([each for each in cases if each.id not in finished], seen)
+
+    complete = not (options.quick or options.match or options.cases) and options.shard[1] == 1
+    run = in_session(opened, device if callable(device) else opener_of(opened), options, work, complete)
     for result in filter(is_invalid, run.results) if options.cases else ():
         raise UsageError(f"{result.case}: {result.message}")
     return run

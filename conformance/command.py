@@ -1,11 +1,17 @@
 """`crosstie conform`."""
 
+import contextlib
 import functools
 import json
+import math
+import random
+import re
+import signal
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +21,11 @@ import crosstie as ct
 from crosstie.conformance.certify import Options, Run, run_suite, select
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.evidence.tags import checked_tags
+from crosstie.conformance.exploring import explore
 from crosstie.conformance.reporting import reports
 from crosstie.conformance.reporting.text import printable
 from crosstie.conformance.reporting.waivers import read_waivers
+from crosstie.conformance.running.session import Interruption
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, Result
 from crosstie.core.contract.device import Device
@@ -39,6 +47,10 @@ def conform(
     ] = None,
     case: Annotated[list[str] | None, _option("--case", "ID", "Run this case, listed or not. Repeatable.")] = None,
     model: Annotated[str | None, _option("--model", "MODEL", "Test this model's own nodes instead.")] = None,
+    seconds: Annotated[float | None, _option("--explore", "SECONDS", "Run random cases for this long instead.")] = None,
+    seed: Annotated[int | None, _option("--seed", "N", "The seed of --explore. By default, a new one.")] = None,
+    shard: Annotated[str | None, _option("--shard", "I/N", "Run part I of N of the cases.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the results that the certificate holds.")] = False,
     show: Annotated[bool, typer.Option("--list", help="Print the ids of the cases, and run nothing.")] = False,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=0, max=256, help="Workers; 0 is one a core, up to 8.")] = 0,
     timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds before a case counts as hung.")] = 60,
@@ -53,7 +65,7 @@ def conform(
     baseline: Annotated[
         Path | None, _option("--baseline", "FILE", "Compare with a certificate or --json output.")
     ] = None,
-    waivers: Annotated[Path | None, _option("--waivers", "FILE", "Excuse the vendor faults listed here.")] = None,
+    waivers: Annotated[Path | None, _option("--waivers", "FILE", "Excuse the faults and cases listed here.")] = None,
     disable: Annotated[
         list[str] | None, _option("--disable", "TAGS", "Disable a class by hand, and run nothing.")
     ] = None,
@@ -62,10 +74,15 @@ def conform(
 ) -> None:
     """Test devices, and store their certificates. The status is 1 when something that a device declares fails."""
     options = Options(quick, tuple(match or ()), tuple(case or ()), jobs, timeout, shrink, not in_process)
-    if model and (ray or show or quick or match or case):
-        raise UsageError(
-            "--model chooses its own cases on this machine; leave out --quick, -k, --case, --list and --ray"
-        )
+    options = replace(options, shard=_shard(shard), resume=resume)
+    own_cases = [name for name, given in (("--model", model), ("--explore", seconds)) if given is not None]
+    if own_cases and (len(own_cases) > 1 or ray or show or quick or match or case or shard or resume):
+        others = "--quick, -k, --case, --list, --shard, --resume, --ray"
+        raise UsageError(f"--model and --explore each choose their own cases on this machine; leave out {others}")
+    if seed is not None and seconds is None:
+        raise UsageError("--seed is for --explore; the data of any other case follows from its id")
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise UsageError(f"--explore takes a number of seconds above 0, not {seconds}")
     if disable or enable:
         if not device or ray:
             raise UsageError("--disable and --enable need --device, on this machine")
@@ -81,12 +98,12 @@ def conform(
             raise UsageError(
                 f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist")
             )
-    done, started = [], time.monotonic()
-    lost = []
-    for name, run in _runs(device, options, model, ray, verbose):
-        if isinstance(run, ct.Error):
-            lost.append(f"{name} could not be tested: {run}")
-            continue
+    done: list[reports.Report] = []
+    lost: list[str] = []
+    started = time.monotonic()
+
+    def add(name: str, run: Run) -> None:
+        nonlocal started
         earlier = reports.baseline_for(run.certificate.identity, before)
         if baseline and earlier is None:
             certificates.warn(f"the baseline {baseline} has nothing for {run.certificate.identity.backend}")
@@ -94,11 +111,61 @@ def conform(
         started = time.monotonic()
         if not as_json:
             print("\n".join(map(printable, done[-1].lines())), flush=True)
-    if not model and (skipped := reports.never_run(done)):
+
+    runs = (
+        _explored(device, options, seconds, seed, verbose) if seconds else _runs(device, options, model, ray, verbose)
+    )
+    with _stopping_on_sigterm() as signals:
+        try:
+            for name, run in runs:
+                if isinstance(run, ct.Error):
+                    lost.append(f"{name} could not be tested: {run}")
+                else:
+                    add(name, run)
+        except KeyboardInterrupt as stop:
+            if isinstance(stop, Interruption):
+                add(stop.run.certificate.device, stop.run)
+            _write(done, as_json, junit, out)
+            raise typer.Exit(128 + (signals[0] if signals else signal.SIGINT)) from None
+    if not own_cases and (skipped := reports.never_run(done)):
         families = Counter(each.partition("/")[0] for each in skipped)
         listed = ", ".join(f"{name} ({count})" for name, count in families.items())
         print(f"No device here ran {len(skipped)} of the cases: {listed}", file=sys.stderr)
-    _finish(done, lost, as_json, junit, out)
+    _write(done, as_json, junit, out)
+    _finish(done, lost)
+
+
+def _shard(text: str | None) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "1/1" if text is None else text.strip())
+    if not parts:
+        raise UsageError(f"a shard is I/N, as in 2/8, not {text!r}")
+    return int(parts[1]), int(parts[2])
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[list[int]]:
+    """The signal acts as Ctrl-C does, once. Gives those that have come."""
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _explored(
+    names: str | None, options: Options, seconds: float, seed: int | None, verbose: bool
+) -> Iterator[tuple[str, Run | ct.Error]]:
+    seed = random.randrange(10**6) if seed is None else seed
+    print(f"Exploring with --seed {seed}", file=sys.stderr, flush=True)
+    for device in _devices(names):
+        yield device.name, explore(device, seconds, seed, options, _printer(verbose))
 
 
 def _devices(names: str | None) -> Sequence[Device]:
@@ -156,9 +223,7 @@ def _set_by_hand(devices: Sequence[Device], disable: Sequence[str], enable: Sequ
             print(f"{device}: enabled {tags}")
 
 
-def _finish(
-    done: Sequence[reports.Report], lost: list[str], as_json: bool, junit: Path | None, out: Path | None
-) -> None:
+def _write(done: Sequence[reports.Report], as_json: bool, junit: Path | None, out: Path | None) -> None:
     if as_json:
         print(json.dumps([report.as_json() for report in done]))
     if junit:
@@ -167,6 +232,9 @@ def _finish(
         assert out is not None
         name = f"{report.run.certificate.identity.backend}-{place}.json"
         certificates.write(report.run.certificate, out / name if out.is_dir() or len(done) > 1 else out)
+
+
+def _finish(done: Sequence[reports.Report], lost: list[str]) -> None:
     lost += [
         f"the results for {each.device} were not stored: {each.run.not_stored}" for each in done if each.run.not_stored
     ]

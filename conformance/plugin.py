@@ -1,8 +1,8 @@
-"""Registers the commands of conformance, and the check on a device's first use."""
+"""Registers the commands of conformance, the check on a device's first use, and that of running programs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from crosstie.core.contract.device import Device
+from crosstie.core.contract.device import Device, Executable, Partition
 from crosstie.core.graph import Node
 from crosstie.core.hooks import Command, hookimpl
 
@@ -21,3 +21,16 @@ def crosstie_check(device: Device, nodes: Sequence[Node]) -> None:
     from crosstie.conformance.first_use.gate import check
 
     check(device, nodes)
+
+
+@hookimpl
+def crosstie_verify(
+    device: Device,
+    partition: Partition,
+    compile: Callable[[Partition], Executable],
+    rate: float,
+    departed: Callable[[], None],
+) -> Executable:
+    from crosstie.conformance.first_use.verification import Verified
+
+    return Verified(device, partition, compile, rate, departed)

@@ -16,8 +16,9 @@ import pytest
 
 from crosstie.conformance.certify import Options, Run, run_suite
 from crosstie.conformance.harness.catalogue import catalogue, matching
+from crosstie.conformance.harness.trials import UNJUDGED
 from crosstie.conformance.reporting.reports import line
-from crosstie.conformance.reporting.waivers import read_waivers, waiver_for
+from crosstie.conformance.reporting.waivers import read_waivers, unexpected_pass, waiver_for
 from crosstie.core.contract.certificates import FAILURES
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
@@ -64,6 +65,10 @@ def suite(
             if waiver := waiver_for(result, done.certificate.identity, excuses):
                 pytest.xfail(waiver.fault)
             pytest.fail(f"{line(result)}\nrepeat: {result.repeat}", pytrace=False)
+        if unexpected_pass(result, done.certificate.identity, excuses):
+            pytest.fail("it passes, but is listed as an expected failure", pytrace=False)
+        if result.message.startswith(UNJUDGED):
+            pytest.fail(line(result), pytrace=False)
         if result.outcome != "pass":
             pytest.skip(f"{result.outcome}: {result.message}")
 

@@ -5,14 +5,14 @@ Every plugin is imported on every run, so keep that module light: import the res
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pluggy
 
 if TYPE_CHECKING:
-    from crosstie.core.contract.device import Backend, Device
+    from crosstie.core.contract.device import Backend, Device, Executable, Partition
     from crosstie.core.contract.rules import Rule
     from crosstie.core.graph import Node
 
@@ -50,3 +50,15 @@ def crosstie_commands() -> Sequence[Command]:
 @hookspec
 def crosstie_check(device: Device, nodes: Sequence[Node]) -> None:
     """Test whatever these nodes need that the device's certificate does not yet cover, and store the results."""
+
+
+@hookspec(firstresult=True)
+def crosstie_verify(
+    device: Device,
+    partition: Partition,
+    compile: Callable[[Partition], Executable],
+    rate: float,
+    departed: Callable[[], None],
+) -> Executable | None:
+    """An executable that rechecks this share of the nodes that it runs, and calls `departed` when it disables one."""
+    return None

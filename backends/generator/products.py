@@ -14,6 +14,8 @@ from crosstie.backends.generator.rows import items_per_group
 from crosstie.backends.ops import ExpertLinear, Linear, Matmul
 
 PRODUCT = Rendered("", "w0_product")
+_DEEP = 2**18
+"""Past this depth, a whole group shares each output."""
 
 
 def transposed(view: View) -> View:
@@ -37,7 +39,7 @@ def _dot(
     strides = {"x_at": (*x.element_strides[:-1], 0), "y_at": k.write("y", y).element_strides, **strides}
     depth, along = x.shape[-1], all(view.rows_contiguous for view in weights.values())
     shared = depth > 4096 or (depth >= 64 and along and not k.target.software)
-    lanes = min(k.threads, 32) if shared else 1
+    lanes = k.threads if depth > _DEEP else min(k.threads, 32) if shared else 1
     batch = items_per_group(k, lanes, depth)
     context: dict[str, Any] = {
         "weights": weights,

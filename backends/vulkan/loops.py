@@ -7,9 +7,11 @@ ends in its first turn. So a shader ends with a loop of two turns, and raises a 
 import numpy as np
 
 from crosstie import DeviceLost
+from crosstie.backends import Node, Refusal, ops
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.queue import Queue
 
+_LONGEST_ROW = 2**22
 _LOW, _HIGH = 997, 998
 _ENDING = f"""
 layout(constant_id = {_LOW}) const int GUARD_LOW = 0;
@@ -23,6 +25,14 @@ void main() {{
     if (turns < wanted) guard.cut_short = 1;
 }}
 """
+
+
+def refusal(node: Node) -> Refusal | None:
+    """These ops share a row among one group at most, whose threads may each pass over their part three times."""
+    by_one_group = ops.Matmul | ops.Linear | ops.ExpertLinear | ops.RmsNorm | ops.L2Norm
+    if isinstance(node.op, by_one_group) and node.inputs[0].shape[-1] > _LONGEST_ROW:
+        return Refusal(f"its driver ends loops after 65,535 turns, so it takes rows of at most {_LONGEST_ROW:,}")
+    return None
 
 
 def guarded(source: str) -> str:

@@ -12,9 +12,9 @@ from crosstie.conformance.harness.catalogue import Stage, case, grid, promise
 from crosstie.conformance.harness.driven import Rig
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.harness.trials import Loaded
-from crosstie.core.contract.capabilities import ONE_CALL, ZEROED
+from crosstie.core.contract.capabilities import ONE_CALL, REBIND, ZEROED
 from crosstie.core.contract.device import Region
-from crosstie.core.graph.dtypes import f16, f32
+from crosstie.core.graph.dtypes import f16, f32, i32
 from crosstie.core.tracing.tensor import Tensor
 
 _CHEAPER = 0.7
@@ -52,6 +52,31 @@ def _scans(bench: Bench, count: int) -> Tensor:
     for _ in range(count):
         x = ct.cumulative_sum(x, -1)
     return x
+
+
+def _views_of_both(bench: Bench, size: int) -> None:
+    x, y = (bench.random((4, size), i32) for _ in range(2))
+    y[1:] = ct.cumulative_sum(x[:3] + y[:3], -1)[::-1]
+
+
+@promise("rebinding", grid(size=24), grid(size=[1, 2**16]), stage=Stage.PROGRAMS)
+def rebound_executable_follows_its_regions(rig: Rig, size: int = 8) -> None:
+    """Several launches are queued, each on other buffers. Both sides use the same kernels, so only moving is judged."""
+    trial = rig.trial(_views_of_both, size)
+    images = [trial.image(decoy) for decoy in (False, True, False)]
+    for storage, memory in trial.parts(images[-1]).items():
+        if storage in trial.contents:
+            memory.view(np.int32)[:] += 1
+    wanted = [Loaded(rig.device, [trial], rig.piecemeal).run([image])[0] for image in images]
+    moved = Loaded(rig.device, [trial], rig.piecemeal)
+    rig.suspects(REBIND)
+    homes = [rig.filled(image) for image in images]
+    for home in homes:
+        if not moved.rebind(home.buffer):
+            raise Declined("its executables cannot be moved")
+        moved.launch()
+    for step, (home, theirs) in enumerate(zip(homes, wanted, strict=True), 1):
+        rig.expect_equal(rig.read(home), theirs, f"the bytes of buffer {step}")
 
 
 def _python_calls(function: Callable[[], object]) -> int:

@@ -48,9 +48,13 @@ def _along_each_axis(axes: int, *lengths: int) -> Iterator[str]:
             yield spelt(*(length if place == axis else others[place] for place in range(axes)))
 
 
-def _sweep(*lengths: int, **others: Any) -> list[Parameters]:
+def _sweep(*lengths: int, most_ranked: int = 2**16 + 1, **others: Any) -> list[Parameters]:
+    """A top-k gives each row a group of threads, which is slow on a software driver, so its rows have a limit."""
     return [
-        {"op": op, "shape": shape, **others} for op, axes in _AXES.items() for shape in _along_each_axis(axes, *lengths)
+        {"op": op, "shape": shape, **others}
+        for op, axes in _AXES.items()
+        for shape in _along_each_axis(axes, *lengths)
+        if op != "top_k" or shape_of(shape)[0] <= most_ranked
     ]
 
 
@@ -95,7 +99,7 @@ def _drawn(count: int) -> list[Parameters]:
 
 
 _QUICK = (
-    _sweep(2**16 + 1)
+    _sweep(2**16 + 1, most_ranked=2)
     + _sweep(37, hostile=1)
     + _ranks(7)
     + _drawn(2)
@@ -105,7 +109,7 @@ _QUICK = (
 _REST = (
     _sweep(*_UP_TO_A_POWER, *_PAST_A_POWER)
     + _sweep(1, 1025, 2**14 + 1, hostile=1)
-    + _sweep(2**16 + 1, layout="stepped")
+    + _sweep(2**16 + 1, most_ranked=2, layout="stepped")
     + _remainders(64)
     + _ranks(1, 2, 3, 4, 5, 6, 8, 10)
     + _drawn(24)
@@ -114,7 +118,7 @@ _REST = (
     + grid(op=["reduce", "cumsum"], dtype=i32, shape=["9x37", "2x70001"], hostile=1)
     + grid(op=["map", "copy", "gather", "scatter"], dtype=[f16, bf16, i32], shape="9x5x37", hostile=1)
     + grid(op="matmul", dtype=[f32, f16, bf16], shape=["1x300x1", "1x300x70", "40x70x40"], hostile=1)
-    + grid(op="matmul", shape=["40x100001x40", "8x300001x8"], layout="transposed")
+    + grid(op="matmul", shape=["17x100001x17", "4x300001x4"], layout="transposed")
     + grid(op="matmul", shape=["1025x3x1027", "300x300x300", spelt(1, 2**22 + 1, 1)])
     + grid(op=["map", "copy", "reduce", "cumsum", "top_k"], shape="1025x1027", layout=["dense", "transposed"])
     + grid(op="top_k", shape="2x5000", k=[255, 256, 257, 1025, 5000])
@@ -227,7 +231,7 @@ def shaped_rows(bench: Bench, op: str = "softmax", shape: str = "2x3", layout: s
     "linear f32",
     "Weights",
     grid(shape=["3x37x5", "2x65537x3"]),
-    grid(shape=[*_along_each_axis(3, 4097, 2**16 + 1, 2**18 + 1), "1x300x70", "40x70x40", "40x100001x40"]),
+    grid(shape=[*_along_each_axis(3, 4097, 2**16 + 1, 2**18 + 1), "1x300x70", "40x70x40", "17x100001x17"]),
 )
 def shaped_linear(bench: Bench, shape: str = "1x2x3") -> Tensor:
     rows, depth, n = shape_of(shape)

@@ -2,7 +2,7 @@
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.trials import shared_rules
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS, ONE_CALL, ZEROED
+from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
@@ -17,13 +17,11 @@ def checked_tags(text: str, device: Device) -> str:
     """The tags in their stored form. Any kernel's name is taken, because only a node can ask a device for those."""
     known = {
         *FIXED_TAGS,
-        ONE_CALL,
-        ZEROED,
+        *DEVICE_TAGS,
         *(f"op:{name}" for name in _op_names(Op)),
         *(f"dtype:{dtype}" for dtype in (*ELEMENT_TYPES, *QUANTISED_TYPES)),
         *(f"function:{name}" for name in (*FUNCTIONS, "cast", "sum")),
         *(f"rule:{rule.name}" for rule in (*shared_rules(), *device.rules)),
-        *(f"device:{name}" for name in DEVICE_FEATURES),
     }
     spellings, tags = {tag.lower(): tag for tag in known}, set()
     for word in text.replace(",", " ").split():

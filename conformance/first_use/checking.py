@@ -6,14 +6,15 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from crosstie.conformance.first_use.lifted_nodes import lift
+from crosstie.conformance.first_use.lifted_nodes import LiftedNode, lift
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
 from crosstie.conformance.harness.trials import UNJUDGED
-from crosstie.conformance.running.session import Options, Session, opener_of
+from crosstie.conformance.running.session import Options, Session, opener_of, repeating
 from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, ProcessWorker, Worker
 from crosstie.core.contract import certificates
-from crosstie.core.contract.certificates import FAILURES, Result
+from crosstie.core.contract.capabilities import SPECIAL_VALUES, tags_of
+from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node
@@ -66,8 +67,9 @@ def _pool(device: Device, opener: Opener | None) -> Pool:
     return _lingering[device][1]
 
 
-def _run(device: Device, opener: Opener | None, cases: Sequence[Case]) -> Session:
+def _run(device: Device, opener: Opener | None, cases: Sequence[Case], known: Sequence[Result] = ()) -> Session:
     session = Session(device, _pool(device, opener), shrinks=False)
+    session.results |= {result.case: result for result in known}
     try:
         session.run(cases, title=f"First use: checking {device}")
         if failures := [result for result in session.results.values() if result.outcome in FAILURES]:
@@ -83,11 +85,11 @@ def _run(device: Device, opener: Opener | None, cases: Sequence[Case]) -> Sessio
         if not isinstance(error, CannotReopen):
             raise
         _warn_once(f"{error}. It is tested in this process instead")
-        return _run(device, None, cases)
+        return _run(device, None, cases, known)
     return session
 
 
-def store_and_warn(session: Session) -> None:
+def _store_and_warn(session: Session) -> None:
     """Bring the certificate up to date, and tell the user of each class that this disables."""
     device, before = session.device, certificates.load(session.device)
     run = session.store()
@@ -125,5 +127,19 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
         for digest in cases:
             attachments.drop(digest)
     if session.results:
-        store_and_warn(session)
+        _store_and_warn(session)
     return settled
+
+
+def record_departure(device: Device, digest: str, node: Node, lifted: LiftedNode, fault: str) -> None:
+    """Disable the class of a node that was wrong in a running program, and keep it to be retested."""
+    portable = attachments.put(digest, lifted)
+    attachments.keep(digest)
+    case = families()["node"].case({"op": node.op.name, "digest": digest})
+    check = Check(" ".join(sorted({*tags_of(node, node.kernel), SPECIAL_VALUES})), "wrong")
+    message = f"[{node.op.name}:{node.kernel}] in a running program, {fault}"
+    failure = Result(case.id, case.feature, "wrong", "native", "", message, repeating(device, case.id), (check,))
+    try:
+        _store_and_warn(_run(device, opener_of(device) if portable else None, (), [failure]))
+    finally:
+        attachments.drop(digest)

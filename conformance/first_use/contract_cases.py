@@ -7,6 +7,7 @@ CONTRACT_CASES = (
     "copies_take_effect_in_order/size=1048576",
     "sequence_of_copies/steps=300",
     "buffer_that_claims_zeros_holds_them/size=4096",
+    "rebound_executable_follows_its_regions/size=24",
     "pinned_memory_holds_its_bytes/size=4099",
     "async_copies_keep_queue_order/size=4099,offset=5",
     "synchronize_ends_queued_copies",

@@ -1,7 +1,7 @@
 """A node lifted out of a user's graph, to be run by itself on made-up operands."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,11 +12,11 @@ from crosstie.conformance.judging.oracle import unfused
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
-from crosstie.core.graph import Constant, Node, Op, Role, Shape, Storage, View
+from crosstie.core.graph import Bytes, Constant, Node, Op, Role, Shape, Storage, View
 from crosstie.core.graph.dtypes import DType, to_stored
 from crosstie.core.ops.sequence.recurrent import Recurrent
 
-_KEPT_CONSTANT_BYTES = 2**16
+_KEPT_CONSTANT_BYTES, _KEPT_BYTES = 2**16, 2**24
 _COMFORTABLE = 2**23
 """Elements of operands. The oracle holds each as a float64, so a larger node is cut down where its class allows."""
 _HEAVIEST = 5 * 2**23
@@ -113,6 +113,8 @@ class LiftedNode:
     node: Node
     constants: dict[str, Array]
     """By the name of their storages, the values of small constants: they may be indices, or their sign may matter."""
+    contents: Mapping[str, Bytes] = field(default_factory=dict)
+    """Likewise, the real bytes of its other operands, where it was seen to fail on those."""
 
     def build(self, bench: Bench) -> None:
         if _size(self.node) > MOST_ELEMENTS:
@@ -137,7 +139,9 @@ class LiftedNode:
         for view, values in (each for part in unfused(node) for each in _constraints(part, bench.rng)):
             if view.storage in memory:
                 view.numpy(memory[view.storage])[...] = to_stored(np.resize(values, view.shape), view.dtype)
-        bench.routed, bench.hostile = [node], True
+        for twin in (twin for twin in twins.values() if twin.name in self.contents):
+            bench.contents[twin] = self.contents[twin.name]
+        bench.routed, bench.hostile, bench.special = [node], True, bool(self.contents)
 
     def _constant(self, bench: Bench, name: str, shape: Shape, dtype: DType, nbytes: int) -> Array:
         if name in self.constants:
@@ -179,18 +183,32 @@ def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, A
         yield from ((inputs[3], -rng.random(inputs[3].shape)), (inputs[4], rng.random(inputs[4].shape)))
 
 
-def lift(node: Node, device: Device) -> list[LiftedNode]:
-    """The node on storages of its own. If its longest axis has to be cut, a second one keeps that and cuts the rest."""
+def _detached(node: Node, kept_bytes: int) -> tuple[LiftedNode, dict[Storage, str]]:
+    """The node on storages of its own, and their names. Constants up to that size keep their values."""
     twins: dict[Storage, Storage] = {}
     constants: dict[str, Array] = {}
     for storage in dict.fromkeys(view.storage for view in _views(node)):
         name, constant = f"s{len(twins)}", storage.constant
-        if constant and storage.nbytes <= _KEPT_CONSTANT_BYTES:
+        if constant and storage.nbytes <= kept_bytes:
             constants[name] = np.array(constant.load())
         constant = constant and Constant(constant.shape, constant.dtype, _not_loaded)
         twins[storage] = Storage(storage.nbytes, storage.role, name, constant)
-    lifted = _mapped(node, lambda view: view._replace(storage=twins[view.storage]))
-    cuts = [_cut_down(lifted, device)]
-    if _longest(cuts[0]) < _longest(lifted):
-        cuts.append(_cut_down(lifted, device, _longest(lifted)))
-    return [LiftedNode(each, constants) for each in cuts]
+    detached = _mapped(node, lambda view: view._replace(storage=twins[view.storage]))
+    return LiftedNode(detached, constants), {storage: twin.name for storage, twin in twins.items()}
+
+
+def lift(node: Node, device: Device) -> list[LiftedNode]:
+    """If the longest axis of a large node has to be cut, a second node keeps that one and cuts the rest."""
+    whole, _ = _detached(node, _KEPT_CONSTANT_BYTES)
+    cuts = [_cut_down(whole.node, device)]
+    if _longest(cuts[0]) < _longest(whole.node):
+        cuts.append(_cut_down(whole.node, device, _longest(whole.node)))
+    return [replace(whole, node=each) for each in cuts]
+
+
+def lift_with_contents(node: Node, device: Device, contents: Mapping[Storage, Bytes]) -> LiftedNode:
+    """With the data that it ran on, unless that is too much to keep."""
+    if sum(storage.nbytes for storage in {view.storage for view in node.views}) > _KEPT_BYTES:
+        return lift(node, device)[0]
+    whole, names = _detached(node, _KEPT_BYTES)
+    return replace(whole, contents={names[each]: contents[each] for each in node.needs() if each in contents})

@@ -1,16 +1,41 @@
 """A device that runs each node on another, and has the oracle repeat it on the very same inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from crosstie.conformance.errors import Wrong
 from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.trials import partition_of
 from crosstie.conformance.judging.oracle import Oracle
 from crosstie.core.contract.capabilities import SPECIAL_VALUES, Refusal, tags_of
-from crosstie.core.contract.device import Buffer, KernelDevice, Partition, Region
-from crosstie.core.graph import Bytes, Constant, Node
+from crosstie.core.contract.device import Buffer, Device, KernelDevice, Partition, Region
+from crosstie.core.graph import Bytes, Constant, Node, Storage
+
+
+def _read(device: Device, region: Region) -> Bytes:
+    data = np.empty(region.nbytes, np.uint8)
+    if region.nbytes:
+        device.download(region, data)
+    return data
+
+
+def read_operands(device: Device, node: Node, regions: Mapping[Storage, Region]) -> dict[Storage, Bytes]:
+    storages = {view.storage for view in node.views if not view.storage.constant}
+    return {storage: _read(device, regions[storage]) for storage in storages}
+
+
+def departure(device: Device, node: Node, regions: Mapping[Storage, Region], oracle: Oracle) -> str:
+    """How a node that has just run differs from an oracle that holds its operands from before. Empty if it does not."""
+    oracle.run([node])
+    for view in node.outputs:
+        if fault := oracle.departure(view, view.numpy(_read(device, regions[view.storage])), was_poisoned=False):
+            weights = ", ".join(v.storage.name for v in node.inputs if v.storage.constant and v.storage.name)
+            return (
+                f"{node.op.name} of {weights or [list(v.shape) for v in node.inputs]} into {list(view.shape)}: {fault}"
+            )
+    return ""
 
 
 class Lockstep(KernelDevice):
@@ -51,13 +76,8 @@ class Lockstep(KernelDevice):
     def synchronize(self) -> None:
         self._inner.synchronize()
 
-    def _read(self, region: Region) -> Bytes:
-        return self._rig.read(region) if region.nbytes else np.empty(0, np.uint8)
-
     def bind(self, node: Node, partition: Partition) -> Callable[[], None]:
-        regions = {view.storage: partition.regions[view.storage] for view in node.views}
-        written = frozenset(view.storage for view in node.outputs)
-        alone = Partition((replace(node, device=self._inner),), regions, frozenset(node.needs()), written)
+        alone = partition_of([replace(node, device=self._inner)], partition.regions)
         tags = " ".join(sorted({*tags_of(node, node.kernel), SPECIAL_VALUES}))
         place = f"node {partition.nodes.index(node) + 1} of {len(partition.nodes)}"
         self._rig.blame(tags)
@@ -65,17 +85,10 @@ class Lockstep(KernelDevice):
 
         def run() -> None:
             self._rig.blame(tags)
-            oracle = Oracle({each: self._read(region) for each, region in regions.items() if not each.constant})
+            oracle = Oracle(read_operands(self._inner, node, alone.regions))
             executable.launch()
-            oracle.run([node])
-            for view in node.outputs:
-                if fault := oracle.departure(view, view.numpy(self._read(regions[view.storage])), was_poisoned=False):
-                    weights = ", ".join(v.storage.name for v in node.inputs if v.storage.constant and v.storage.name)
-                    raise Wrong(
-                        f"[{node.op.name}:{node.kernel}] the first departure is at {place}, "
-                        f"{node.op.name} of {weights or [list(v.shape) for v in node.inputs]} "
-                        f"into {list(view.shape)}: {fault}"
-                    )
+            if fault := departure(self._inner, node, alone.regions, oracle):
+                raise Wrong(f"[{node.op.name}:{node.kernel}] the first departure is at {place}, {fault}")
             self.checked += 1
             self._rig.blame("")
 

@@ -203,6 +203,11 @@ class Loaded:
                 partition = replace(partition, regions={storage: self._regions[storage] for storage in live})
         return self.device.compile(partition)
 
+    def rebind(self, buffer: Buffer) -> bool:
+        """Move a single trial to another buffer of the same size."""
+        regions = {each: region._replace(buffer=buffer) for each, region in self._regions.items() if not each.constant}
+        return self._whole is not None and self._whole.rebind(regions)
+
     def launch(self) -> None:
         if self._whole:
             self._whole.launch()

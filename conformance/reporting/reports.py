@@ -10,9 +10,10 @@ from xml.etree import ElementTree
 
 from crosstie.conformance.cases.models import OWN_MODELS
 from crosstie.conformance.errors import UsageError
+from crosstie.conformance.harness.trials import UNJUDGED
 from crosstie.conformance.reporting import sources
 from crosstie.conformance.reporting.text import printable
-from crosstie.conformance.reporting.waivers import Waiver, waiver_for
+from crosstie.conformance.reporting.waivers import Waiver, unexpected_pass, waiver_for
 from crosstie.conformance.running.session import Run
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, OUTCOMES, Identity, Result
@@ -76,10 +77,22 @@ class Report:
     def waiver(self, result: Result) -> Waiver | None:
         return waiver_for(result, self.run.certificate.identity, self.waivers)
 
+    def objection(self, result: Result) -> str:
+        """Why a case fails the run although the device did nothing wrong in it. Empty for most."""
+        if unexpected_pass(result, self.run.certificate.identity, self.waivers):
+            return "it passes, but is listed as an expected failure"
+        unjudged = result.message.startswith(UNJUDGED) and result.case not in self.run.drawn
+        return result.message if unjudged else ""
+
+    @property
+    def objections(self) -> dict[str, str]:
+        return {result.case: objection for result in self.run.results if (objection := self.objection(result))}
+
     def changes(self, better: bool) -> list[str]:
         """Cases that do better, or worse, than in the baseline. Losing a native kernel, or a pass, is worse."""
         ranks = {"native": 3, "decomposed": 2, "unsupported": 1} | dict.fromkeys(FAILURES, 0)
         pairs = [(r.case, (self.baseline or {}).get(r.case, ""), _state(r)) for r in self.run.results]
+        pairs = [pair for pair in pairs if not (self.run.interrupted and pair[2] == "not run")]
 
         def gain(old: str, new: str) -> int:
             if new == "not run":
@@ -91,7 +104,8 @@ class Report:
     @property
     def failed(self) -> bool:
         disqualified = self.run.certificate.disqualified
-        return bool(disqualified or self.changes(better=False) or not all(map(self.waiver, self.failures)))
+        excused = all(map(self.waiver, self.failures))
+        return bool(disqualified or self.changes(better=False) or self.objections or not excused)
 
     def as_json(self) -> dict[str, Any]:
         certificate = self.run.certificate
@@ -114,6 +128,8 @@ class Report:
             "disabled": found + by_hand,
             "disqualified": bool(certificate.disqualified),
             "failures": failures,
+            "objections": self.objections,
+            "interrupted": self.run.interrupted,
             "regressions": self.changes(better=False),
             "improvements": self.changes(better=True),
             "cases": {result.case: _state(result) for result in self.run.results},
@@ -138,12 +154,15 @@ class Report:
             if not any(check.outcome in FAILURES for check in result.checks):
                 yield f"  failed, and no route avoids it: {line(result)}"
                 yield f"    repeat: {result.repeat}"
+        yield from (f"  {case}: {objection}" for case, objection in self.objections.items())
+        if self.run.interrupted:
+            yield "  the run was stopped; with --resume, it goes on from here"
         yield from (f"  disabled by hand: {tags}" for tags in self.run.by_hand)
         yield from (f"  worse than the baseline: {change}" for change in self.changes(better=False))
         yield from (f"  better than the baseline: {change}" for change in self.changes(better=True))
         needed = {self.waiver(result) for result in results.values()}
         for waiver in self.waivers if self.run.complete else ():
-            if waiver.concerns(certificate.identity) and waiver not in needed:
+            if waiver.concerns(certificate.identity) and waiver not in needed and not waiver.case:
                 yield f"  the waiver for {waiver.tags} is no longer needed"
 
 
@@ -162,7 +181,10 @@ def junit(reports: Sequence[Report]) -> bytes:
         totals = Counter({"tests": len(report.run.results), "failures": 0, "errors": 0, "skipped": 0})
         for result in report.run.results:
             test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{result.feature}", name=result.case)
-            if result.outcome == "pass":
+            if objection := report.objection(result):
+                ElementTree.SubElement(test, "failure", type=result.outcome, message=printable(objection))
+                totals["failures"] += 1
+            if objection or result.outcome == "pass":
                 continue
             waiver = report.waiver(result)
             skipped = waiver or result.outcome not in FAILURES

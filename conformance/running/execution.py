@@ -24,7 +24,7 @@ from crosstie.conformance.harness.trials import (
     trials_of,
 )
 from crosstie.conformance.running.validity import mistake_in
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, SPECIAL_VALUES, Disabled, tags_of
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, REBIND, SPECIAL_VALUES, Disabled, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError
@@ -331,4 +331,4 @@ class Execution:
         declared = self._device.capabilities.without(self._job.disabled)
         features = [name for name in DEVICE_FEATURES if getattr(declared, name) and name != "replay"]
         rules = [f"rule:{rule.name}" for rule in (*self._device.rules, *shared_rules())]
-        return [*(f"device:{name}" for name in features), *rules, *NO_REPLAY]
+        return [*(f"device:{name}" for name in features), REBIND, *rules, *NO_REPLAY]

@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from crosstie.conformance.errors import UsageError
@@ -67,6 +67,8 @@ class Run:
     by_hand: Sequence[str] = ()
     complete: bool = False
     interrupted: bool = False
+    drawn: Collection[str] = ()
+    """The cases that were drawn at random."""
 
 
 class Interruption(KeyboardInterrupt):
@@ -92,7 +94,7 @@ def _batches(cases: Sequence[Case], workers: int) -> Iterator[tuple[str, ...]]:
         yield from (tuple(ids[start : start + size]) for start in range(0, len(ids), size))
 
 
-def _command(device: Device, case: str) -> str:
+def repeating(device: Device, case: str) -> str:
     return shlex.join(["crosstie", "conform", "--device", device.name, "--case", case])
 
 
@@ -105,6 +107,11 @@ class Session:
         self.shrunk: dict[str, Result] = {}
         self.waiting: dict[str, Case] = {}
         """Cases that were asked for and have no result yet."""
+        self.resumed: dict[str, Result] = {}
+        """Results of an earlier run that count as this one's."""
+        self.drawn: set[str] = set()
+        """Cases drawn at random, which the certificate takes only if they fail."""
+        self._shrunk_classes: set[str] = set()
         self._stored_at = time.monotonic()
 
     def __enter__(self) -> "Session":
@@ -155,6 +162,7 @@ class Session:
 
         The way round a fault may have faults of its own. A failure that no class explains disqualifies the device.
         """
+        self.results = self.resumed | self.results
         failing = [result for result in self.results.values() if result.outcome in FAILURES]
         failing = [result for result in failing if not result.message.startswith(WHILE_TRACING)]
         unexplained = [result for result in failing if not failed_checks(result)]
@@ -181,27 +189,33 @@ class Session:
             return
         disabled = as_disabled(findings)
         for result in self._results(cases, disabled, alone=stage is Stage.SPEED):
-            yield result._replace(repeat=_command(self.device, result.case)) if result.outcome in FAILURES else result
+            yield result._replace(repeat=repeating(self.device, result.case)) if result.outcome in FAILURES else result
         if self._shrinks:
             self._shrink([self.results[each.id] for each in cases], Job((), disabled))
 
     def _shrink(self, results: Sequence[Result], job: Job) -> None:
         """Shrink one failure for each class that is found."""
-        chosen = list(dict.fromkeys(finding.cases[0] for finding in diagnose(results)))[:_MOST_SHRUNK]
+        findings = [finding for finding in diagnose(results) if finding.tags not in self._shrunk_classes]
+        self._shrunk_classes.update(finding.tags for finding in findings)
+        unexplained = [result.case for result in results if result.outcome in FAILURES and not failed_checks(result)]
+        chosen = list(dict.fromkeys([*(finding.cases[0] for finding in findings), *unexplained]))[:_MOST_SHRUNK]
         for failure, smallest in self._pool.map(lambda worker, case: shrink(worker, job, self.results[case]), chosen):
-            self.results[failure.case] = failure._replace(repeat=_command(self.device, smallest.case))
+            self.results[failure.case] = failure._replace(repeat=repeating(self.device, smallest.case))
             self.shrunk[failure.case] = smallest
 
     def store(self, complete: bool = False) -> Run:
-        results, problem = list(self.results.values()), ""
+        results, problem = list((self.resumed | self.results).values()), ""
+        kept = [each for each in results if each.outcome in FAILURES or each.case not in self.drawn]
         self._stored_at = time.monotonic()
         try:
-            certificates.update(self.device, lambda earlier: merged(earlier, self.device, results, complete))
+            certificates.update(self.device, lambda earlier: merged(earlier, self.device, kept, complete))
         except CertificateError as error:
             problem = str(error)
         certificate = certificates.load(self.device)
         assert certificate is not None
-        return Run(certificate, results, self.shrunk, problem, certificates.by_hand(self.device), complete)
+        return Run(
+            certificate, results, self.shrunk, problem, certificates.by_hand(self.device), complete, drawn=self.drawn
+        )
 
 
 def _stage(case: str) -> Stage:

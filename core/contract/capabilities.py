@@ -22,8 +22,11 @@ DEVICE_FEATURES = (
 )
 ZEROED = "device:zeroed"
 """Disabled where `Buffer.zeroed` is not to be believed."""
+REBIND = "device:rebind"
+"""Disabled where `Executable.rebind` is not to be used."""
 ONE_CALL = "device:one_call"
 """Disabled where `replay` is declared but untrue. Disabling `device:replay` goes further: nothing is launched twice."""
+DEVICE_TAGS = (*(f"device:{name}" for name in DEVICE_FEATURES), ZEROED, REBIND, ONE_CALL)
 FASTEST_COPY = "pitched"
 """The name of a copy kernel that stands for the fastest of the others offered, and so is unused if any is disabled."""
 SPECIAL_VALUES = "values:special"

@@ -23,7 +23,7 @@ OUTCOMES = ("pass", "wrong", "crash", "timeout", "flaky", "unsupported", "not ru
 FAILURES = frozenset({"wrong", "crash", "timeout", "flaky"})
 WHOLE_DEVICE = "device:basics"
 """The tag of what no route can avoid. Disabling it disqualifies the device."""
-_BY_HAND = "disabled-by-hand.txt"
+_BY_HAND, _FOUND = "disabled-by-hand.txt", "found-cases.txt"
 
 
 class CertificateError(Error):
@@ -262,9 +262,7 @@ def update(device: Device, change: Callable[[Certificate | None], Certificate]) 
         raise _unwritable(path, error) from None
 
 
-def by_hand(device: Device) -> list[str]:
-    """The classes that the user disabled, each as tags joined by spaces."""
-    path = path_of(device).with_name(_BY_HAND)
+def _lines(path: Path) -> list[str]:
     try:
         header, *lines = path.read_text("utf-8-sig", "replace").splitlines() or [""]
     except (FileNotFoundError, NotADirectoryError):
@@ -276,14 +274,37 @@ def by_hand(device: Device) -> list[str]:
     return [" ".join(sorted(line.split())) for line in lines if line.strip()]
 
 
-def set_by_hand(device: Device, tags: str, disabled: bool) -> None:
-    path = path_of(device).with_name(_BY_HAND)
+def _set_line(path: Path, line: str, present: bool) -> None:
     try:
         with _exclusive(path.parent):
-            lines = [line for line in by_hand(device) if line != tags] + [tags] * disabled
+            lines = [each for each in _lines(path) if each != line] + ([line] if present else [])
             write_atomically(path, "\n".join([f"version {VERSION}", *lines, ""]).encode())
     except OSError as error:
         raise _unwritable(path, error) from None
+
+
+def by_hand(device: Device) -> list[str]:
+    """The classes that the user disabled, each as tags joined by spaces."""
+    return _lines(path_of(device).with_name(_BY_HAND))
+
+
+def set_by_hand(device: Device, tags: str, disabled: bool) -> None:
+    _set_line(path_of(device).with_name(_BY_HAND), tags, disabled)
+
+
+def found_cases(device: Device) -> list[str]:
+    """The ids of the cases that exploring has added to the device's suite."""
+    return _lines(path_of(device).with_name(_FOUND))
+
+
+def add_found_case(device: Device, case: str) -> None:
+    _set_line(path_of(device).with_name(_FOUND), case, True)
+
+
+def is_disabled(device: Device, tags: str) -> bool:
+    """Whether the certificate or the user has disabled this very class."""
+    certificate = load(device)
+    return tags in by_hand(device) or any(each.tags == tags for each in (certificate.disabled if certificate else ()))
 
 
 def disabled_on(device: Device) -> tuple[Disabled, ...]:

@@ -25,6 +25,10 @@ class Dispatcher(Guarded):
         self._variants: dict[Any, Variant] = {}
         self._captured: set[int] = set()
 
+    def clear(self) -> None:
+        with self.lock:
+            self._variants.clear()
+
     def variant(self, leaves: Sequence[Any], structure: Any) -> tuple[Variant, Arguments]:
         arguments = Arguments()
         key: Any = (structure, *signature(leaves, self._captured, arguments))

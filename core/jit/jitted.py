@@ -10,6 +10,7 @@ from crosstie.core.errors import DeviceUnavailable, require
 from crosstie.core.jit.dispatch import Dispatcher
 from crosstie.core.jit.signatures import flatten
 from crosstie.core.jit.variants import Tracing
+from crosstie.core.jit.verifying import Verifier
 from crosstie.core.planning.plan import Plan, Settings, make_plan
 from crosstie.core.registry import find_device
 from crosstie.core.tracing.trace import tracing
@@ -45,11 +46,18 @@ class Jitted:
         self._function, self._devices, self._again = function, settings.devices, again
         how = Tracing(function, lambda graph: make_plan(graph, settings), invariant)
         self._dispatcher = Dispatcher(how, MAX_VARIANTS)
+        self._verifier, self._departures = settings.watch if isinstance(settings.watch, Verifier) else None, 0
+
+    def _drop_outdated_plans(self) -> None:
+        if self._verifier and self._verifier.departures != self._departures:
+            self._departures = self._verifier.departures
+            self._dispatcher.clear()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it. The results are arrays on the device."""
         if tracing():
             return self._function(*args, **kwargs)
+        self._drop_outdated_plans()
         leaves, structure = flatten(args, kwargs)
         variant, program, arguments = self._dispatcher.bind(leaves, structure)
         return variant.arrays(leaves, program.call(arguments))
@@ -60,6 +68,7 @@ class Jitted:
 
     def submit(self, *args: Any, **kwargs: Any) -> Pending:
         """Queue a run whose results go to the host. Numpy arguments may be changed as soon as it returns."""
+        self._drop_outdated_plans()
         leaves, structure = flatten(args, kwargs)
         variant, program, arguments = self._dispatcher.bind(leaves, structure)
         outputs = program.submit(arguments)
@@ -74,6 +83,7 @@ class Jitted:
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do."""
+        self._drop_outdated_plans()
         return self._dispatcher.variant(*flatten(args, kwargs))[0].plan
 
     def __reduce__(self) -> str | tuple[Any, ...]:

@@ -32,6 +32,7 @@ def jit(  # type: ignore[misc]
     rules_off: Iterable[str] = (),
     stream_weights: bool = False,
     certified: bool = True,
+    verify: float = 0.0,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
     """Compile a function of arrays for a device, or for several. Without a function, it gives a decorator.
 
@@ -43,6 +44,7 @@ def jit(  # type: ignore[misc]
     rules_off: the names of rewrite rules to leave out.
     stream_weights: where it is faster, run the host's large products on an accelerator, sending the weights each call.
     certified: False ignores certificates, makes no check and folds no constants, as a test of the device itself must.
+    verify: the share of nodes to recheck against the oracle as they run. One that departs is corrected and disabled.
 
     >>> distance = ct.jit(lambda a, b: ct.sqrt(ct.sum((a - b) ** 2)))
     >>> print(distance(np.array([3.0, 4.0]), 0.0))
@@ -58,6 +60,7 @@ def jit(  # type: ignore[misc]
         rules_off=rules_off,
         streaming_pays=costs.streaming_pays if stream_weights else None,
         certified=certified,
+        verify=verify,
     )
     again = functools.partial(
         jit,
@@ -69,6 +72,7 @@ def jit(  # type: ignore[misc]
         rules_off=rules_off,
         stream_weights=stream_weights,
         certified=certified,
+        verify=verify,
     )
     decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant, again=again)
     return decorator if function is None else decorator(function)

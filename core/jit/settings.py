@@ -14,6 +14,7 @@ from crosstie.core.contract.device import Device
 from crosstie.core.errors import PlanError
 from crosstie.core.fusion.shared import SHARED_RULES
 from crosstie.core.graph import Graph, Node
+from crosstie.core.jit.verifying import Verifier
 from crosstie.core.planning.placement import StreamingPays
 from crosstie.core.planning.plan import Settings, make_plan
 from crosstie.core.planning.simplify import FOLD_CONSTANTS, MERGE_COMMON
@@ -33,6 +34,7 @@ def settings_for(
     rules_off: Iterable[str] = (),
     streaming_pays: StreamingPays | None = None,
     certified: bool = True,
+    verify: float = 0.0,
 ) -> Settings:
     by_hand, off = tuple(disable), frozenset(rules_off)
     rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
@@ -42,6 +44,9 @@ def settings_for(
         raise PlanError(f"there is no rule {min(off - known)!r}; the rules are {', '.join(sorted(known))}")
     if sync not in ("async", "blocking"):
         raise PlanError(f"sync is 'async' or 'blocking', not {sync!r}")
+
+    if verify and not certified:
+        raise PlanError("verify disables what departs through the certificate, so it needs certified=True")
 
     def others() -> Iterator[Device]:
         yield from devices
@@ -62,6 +67,7 @@ def settings_for(
         disabled=disabled,
         blocking=sync == "blocking",
         streaming_pays=streaming_pays,
+        watch=Verifier(verify) if verify else None,
         check=check_first_use if check and certified and os.environ.get("CROSSTIE_CHECK") != "0" else None,
         prepared=is_prepared,
     )

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from crosstie.core.contract.capabilities import Disabled
-from crosstie.core.contract.device import Device
+from crosstie.core.contract.device import Device, Executable, Partition
 from crosstie.core.contract.rules import Rule
 from crosstie.core.errors import PlanError
 from crosstie.core.graph import Graph, Node, Role, Storage
@@ -25,6 +25,9 @@ from crosstie.core.planning.simplify import FOLD_CONSTANTS, MERGE_COMMON, drop_u
 from crosstie.core.planning.steps import Schedule, Split
 from crosstie.core.planning.support import Links, Support
 from crosstie.core.planning.waits import add_waits
+
+Watch = Callable[[Device, Partition, Callable[[Partition], Executable]], Executable]
+"""Given how to compile a partition, makes an executable that also rechecks its nodes as they run."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Settings:
     simplify: bool = False
     evaluate: Evaluate | None = None
     """Computes folded constants. With None, none are folded."""
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +64,8 @@ class Plan:
     fallbacks: tuple[Fallback, ...]
     declined: tuple[Declined, ...]
     prepared: Callable[[Device, Storage], bool] = field(default=lambda device, storage: False)
+    disabled: Callable[[Device], tuple[Disabled, ...]] = field(default=lambda device: ())
+    watch: Watch | None = None
 
     @property
     def splits(self) -> list[Split]:
@@ -150,4 +156,15 @@ def make_plan(graph: Graph, settings: Settings) -> Plan:
     fallbacks += tuple(
         each for node in graph.nodes if isinstance(node.op, PlannedLoop) for each in node.op.plan.fallbacks
     )
-    return Plan(graph, to_host, on_devices, output_devices, memory, fallbacks, declined, settings.prepared)
+    return Plan(
+        graph,
+        to_host,
+        on_devices,
+        output_devices,
+        memory,
+        fallbacks,
+        declined,
+        settings.prepared,
+        links.disabled,
+        settings.watch,
+    )

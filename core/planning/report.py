@@ -70,12 +70,18 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _driver_calls(plan: Plan, split: Split) -> int:
+    replays = split.device.capabilities.without(plan.disabled(split.device)).replay
+    return 1 if replays or split.device.compiles_graphs else len(split.nodes)
+
+
 def summary(plan: Plan) -> dict[str, Any]:
     steps = plan.to_host.issue + plan.to_host.finish
     memory = _memory(plan)
     return {
         "splits": len(plan.splits),
         "launches": sum(1 if split.device.compiles_graphs else len(split.nodes) for split in plan.splits),
+        "driver_calls": sum(_driver_calls(plan, split) for split in plan.splits),
         "copies": sum(_copy(step) is not None for step in steps),
         "host_waits": sum(map(_blocks_host, steps)),
         "fallbacks": [asdict(each) | {"count": count} for each, count in Counter(plan.fallbacks).items()],

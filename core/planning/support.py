@@ -16,12 +16,18 @@ class Support:
 
     def __init__(self, disabled: Callable[[Device], tuple[Disabled, ...]]) -> None:
         self.disabled = functools.cache(disabled)
+        self._capabilities = functools.cache(lambda device: device.capabilities.without(disabled(device)))
         self._answers: dict[tuple[Any, ...], str | Refusal] = {}
         self.passed_over: dict[tuple[Device, str, str], str] = {}
         """For a device, an op and the kernel that it got, why it did not get a better one."""
 
     def on(self, device: Device, node: Node) -> Node | Refusal:
-        """The node with its device and kernel filled in."""
+        """The node with its device and kernel filled in. Only a device that has batch invariance is asked for it."""
+        if node.invariant and not self._capabilities(device).batch_invariance:
+            placed = self.on(device, replace(node, invariant=False))
+            if device.capabilities.batch_invariance and not isinstance(placed, Refusal):
+                self.passed_over[device, node.op.name, placed.kernel] = "its batch invariance is disabled"
+            return placed
         views = [(*view[1:], view.storage.constant is not None and view.whole_constant) for view in node.views]
         body = node.body if isinstance(node.op, Fused) else ()
         key = (device, node.op, node.invariant, node.rules, body, *views)
@@ -64,7 +70,7 @@ class Links:
     """How data may move, from the kinds of memory and what is left of the declared capabilities."""
 
     def __init__(self, disabled: Callable[[Device], tuple[Disabled, ...]], blocking: bool) -> None:
-        self._disabled, self._blocking = functools.cache(disabled), blocking
+        self.disabled, self._blocking = functools.cache(disabled), blocking
         self.capabilities: Callable[[Device], Capabilities] = functools.cache(
             lambda device: device.capabilities.without(disabled(device))
         )
@@ -83,7 +89,7 @@ class Links:
 
     def replays(self, device: Device) -> bool:
         """Whether an executable may hold several nodes and be launched again. Only a failed case says no."""
-        return all(entry.tags != {"device:replay"} for entry in self._disabled(device))
+        return all(entry.tags != {"device:replay"} for entry in self.disabled(device))
 
     @staticmethod
     def peers(first: Device, second: Device) -> bool:

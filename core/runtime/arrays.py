@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.core.contract.capabilities import ZEROED
+from crosstie.core.contract.certificates import is_disabled
 from crosstie.core.contract.device import Device, Region
 from crosstie.core.errors import require
 from crosstie.core.graph import Bytes, Shape, View, dense_nbytes
@@ -16,6 +18,8 @@ from crosstie.core.runtime.residency import region_of as region_of
 from crosstie.core.tracing.tensor import Tensor
 
 _FILL_BYTES = 2**24
+_ALWAYS_FILLED = 2**18
+"""Writing this many zeros costs less than finding out whether the device's own can be believed."""
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
@@ -38,7 +42,7 @@ def upload(stored: NDArray[Any], dtype: DType, home: Device) -> Tensor:
 def filled(shape: Shape, one: NDArray[Any], dtype: DType, home: Device) -> Tensor:
     tensor = allocate(shape, dtype, home)
     buffer, _, nbytes = region_of(tensor.view.storage)
-    if buffer.zeroed and not flat_bytes(one).any():
+    if buffer.zeroed and nbytes > _ALWAYS_FILLED and not flat_bytes(one).any() and not is_disabled(home, ZEROED):
         return tensor
     piece = flat_bytes(np.full(min(nbytes, _FILL_BYTES) // dtype.itemsize, one))
     for start in range(0, nbytes, _FILL_BYTES):

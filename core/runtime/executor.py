@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstie.core.contract.capabilities import REBIND
 from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
 from crosstie.core.graph import Bytes, Storage
 from crosstie.core.graph.dtypes import from_stored
@@ -140,16 +141,19 @@ class Program:
         storages = dict.fromkeys((*inside, *split.live_in, *split.live_out))
         located = {storage: streamed.get(storage) or self.region(device, storage) for storage in storages}
         partition = Partition(split.nodes, located, split.live_in, split.live_out)
-        if split.afresh:
-            return _Afresh(device, partition)
-        return call_device(device, lambda: making_room(device, lambda: device.compile(partition)))
+        compile = functools.partial(_Afresh if split.afresh else _compiled, device)
+        watch = self.plan.watch
+        build = functools.partial(watch, device, partition, compile) if watch else functools.partial(compile, partition)
+        return holding([queue_of(device)], lambda: making_room(device, build))
 
     def _movable_executable(self) -> Executable | None:
         """The plan's only executable, if it rebinds. Copies between devices are tied to their regions."""
         if len(self.executables) != 1 or len(self.plan.devices) != 1:
             return None
-        (executable,) = self.executables.values()
-        if not executable.rebind(self._bound):
+        ((split, executable),) = self.executables.items()
+        if any(each.tags == {REBIND} for each in self.plan.disabled(split.device)) or not executable.rebind(
+            self._bound
+        ):
             return None
         self._bound, self._copied_in, self._copied_out = {}, [], []
         return executable
@@ -241,6 +245,10 @@ class Program:
             frames.remove(frame)
         frames.append(frame := frame or Frame(self.plan.to_host if to_host else self.plan.on_devices, self))
         return frame
+
+
+def _compiled(device: Device, partition: Partition) -> Executable:
+    return device.compile(partition)
 
 
 @dataclass

@@ -53,6 +53,9 @@ class ModelOptions:
     )
     strict: Annotated[bool, Option("--strict", help="Fail when an op would have to leave its device.")] = False
     no_check: Annotated[bool, Option("--no-check", help="Skip the tests on a device's first use.")] = False
+    verify: Annotated[
+        float, _option("RATE", "Recheck this share of the nodes as they run, as in 0.001.", min=0, max=1)
+    ] = 0.0
     disable: Annotated[
         list[str] | None, _option("FEATURE", "Route round a feature (events) or a class of work (op:linear,dtype:f16).")
     ] = None
@@ -84,6 +87,7 @@ class ModelOptions:
             sync=self.sync.value,
             strict=self.strict,
             check=not self.no_check,
+            verify=self.verify,
             disable=disable,
             rules_off=values.items(*self.no_rule or ()),
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 import crosstie as ct
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, FIXED_TAGS, Disabled
+from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS, Disabled
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import dtype_of
@@ -82,9 +82,10 @@ def _tag(text: str) -> str:
     kind, _, value = (text if ":" in text else f"device:{text}").partition(":")
     if kind == "dtype":
         return f"dtype:{dtype_of(value)}"
-    tag, fixed = f"{kind}:{value}", (*FIXED_TAGS, *(f"device:{name}" for name in DEVICE_FEATURES))
+    tag, fixed = f"{kind}:{value}", (*FIXED_TAGS, *DEVICE_TAGS)
     if tag not in fixed and not (kind in _NAMED_KINDS and value):
-        forms = [*DEVICE_FEATURES, *(f"{each}:NAME" for each in ("dtype", *_NAMED_KINDS)), *FIXED_TAGS]
+        forms = [each.removeprefix("device:") for each in DEVICE_TAGS]
+        forms += [*(f"{each}:NAME" for each in ("dtype", *_NAMED_KINDS)), *FIXED_TAGS]
         raise UsageError(f"--disable does not know {text!r}; it takes {', '.join(forms)}")
     return tag
 

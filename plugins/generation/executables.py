@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import crosstie as ct
+from crosstie.core.contract.capabilities import Capabilities
+from crosstie.core.contract.certificates import disabled_on
 
 
 class Executables:
@@ -15,6 +17,11 @@ class Executables:
         self.seconds = 0.0
         """The time spent on compiling and on loading weights."""
         self._compiled: dict[Hashable, ct.Jitted] = {}
+
+    def capabilities(self, device: ct.Device) -> Capabilities:
+        """What the device declares, less what is disabled."""
+        found = disabled_on(device) if self._options.get("certified", True) else ()
+        return device.capabilities.without((*self._options.get("disable", ()), *found))
 
     def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
         """Only prompts may trade batch invariance for speed, since they always run alone and in the same chunks."""

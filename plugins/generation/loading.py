@@ -47,6 +47,7 @@ def load(
     strict: bool = False,
     check: bool = True,
     certified: bool = True,
+    verify: float = 0.0,
     rules_off: Iterable[str] = (),
     disable: Iterable[ct.Disabled] = (),
 ) -> Engine:
@@ -77,7 +78,13 @@ def load(
         guesser = _drafter(drafter, model, file, draft_file, required=draft != "auto")
         depth = min(depth, guesser.max_depth) if guesser else 0
     options = dict(
-        sync=sync, strict=strict, check=check, certified=certified, rules_off=tuple(rules_off), disable=tuple(disable)
+        sync=sync,
+        strict=strict,
+        check=check,
+        certified=certified,
+        verify=verify,
+        rules_off=tuple(rules_off),
+        disable=tuple(disable),
     )
     chunk = _default_chunk(model, devices, options) if chunk is None else whole_number("chunk", chunk, 1)
     limits, shortfall = Limits(parallel, context, min(chunk, context), depth + 1), ""

@@ -40,7 +40,7 @@ class Session:
         self._state = [self.allocate(b.mixer.memory, at) for b, at in zip(model.blocks, placement, strict=True)]
         self.prompt_end = ct.zeros((1, 1, model.width), ct.f32, self.last)
         """The hidden state of the last token that `read` was given."""
-        self._whole_cache = all(device.capabilities.live_context for device in placement)
+        self._whole_cache = all(executables.capabilities(device).live_context for device in set(placement))
         self._padding_is_dear = any(device.synchronous and not device.compiles_graphs for device in placement)
 
     def allocate(self, memories: Sequence[Memory], device: ct.Device) -> State:

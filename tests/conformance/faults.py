@@ -359,6 +359,70 @@ def scan_forgets_its_carry(k):
     k.write(np.concatenate([x[..., at : at + 512].cumsum(-1) for at in range(0, x.shape[-1], 512)], -1))
 
 
+# Faults past a limit, or on one kind of value
+
+
+@in_kernel(
+    "op:matmul",
+    calling(lambda x: abs(x).T @ abs(x), (100000, 3)),
+    lambda node: node.inputs[0].shape[-1] > 65535,
+)
+def loop_stops_after_65535_turns(k):
+    k.change(0, lambda a: a[..., :65535])
+    k.change(1, lambda b: b[..., :65535, :])
+    k.run()
+
+
+@in_kernel(
+    "op:reduce",
+    calling(ct.sum, lambda rng: np.full(1_200_000, 0.1, np.float32)),
+    lambda node: uses("sum")(node) and node.inputs[0].shape[-1] > 2**20,
+)
+def long_sums_are_serial(k):
+    k.write(np.cumsum(k.raw(k.inputs[0]), -1, dtype=k.outputs[0].dtype.stored_as)[..., -1])
+
+
+@in_kernel("op:map function:mul", calling(lambda x: x * 0, given([1, np.nan])), uses("mul"))
+def times_zero_is_folded(k):
+    swap_function(k, "mul", lambda a, b: b if b.op == "const" and b.number == 0 else a * b)
+
+
+@in_kernel("op:matmul", calling(lambda a, b: a @ b, given([[0, 1]]), given([[np.inf], [2]])))
+def product_skips_zeros_of_its_first_operand(k):
+    k.run()
+    a, b = k.read(0)[..., None], k.read(1)[..., None, :, :]
+    if not np.isfinite(b).all():
+        k.write(np.where(a == 0, 0, a * b).sum(-2))
+
+
+@in_kernel(
+    "op:map rank:over_4",
+    calling(lambda x: x.T + 1, (2, 3, 2, 2, 3, 2)),
+    lambda node: len(node.outputs[0].shape) > 5,
+)
+def sixth_axis_is_not_walked(k):
+    k.run()
+    k.raw(k.outputs[0])[-1] = 0
+
+
+@in_kernel("op:gather", calling(ct.gather, (70000, 2), ids(69999, 5)), lambda node: node.inputs[0].shape[0] > 2**16)
+def index_has_16_bits(k):
+    k.change(1, lambda chosen: np.clip(chosen, 0, k.inputs[0].shape[0] - 1) % 2**16)
+    k.run()
+
+
+def _tiny_numbers(device, options, rng):
+    return [
+        np.asarray(ct.jit(lambda x: x[::-1].copy(), device, **options)(np.float32([1e-40, 3e-41]))) / np.float64(1e-40)
+    ]
+
+
+@in_kernel("op:copy", _tiny_numbers, reads(f32))
+def copy_flushes_subnormals(k):
+    k.change(0, lambda x: np.where(abs(x) < 2.0**-126, 0, x))
+    k.run()
+
+
 # Weights and model ops
 
 
@@ -637,6 +701,20 @@ class UploadDropsOddBytes(Good):
 class DownloadIgnoresOffset(Good):
     def download(self, source, target, *, blocking=True):
         super().download(source._replace(offset=0), target, blocking=blocking)
+
+
+def _zeros_after_a_free(device, options, rng):
+    ct.ones(2**18, device=device)
+    device.synchronize()
+    return [np.asarray(ct.zeros(2**18, device=device))]
+
+
+@in_device("device:zeroed", _zeros_after_a_free)
+class ReusedBufferClaimsZeros(Good):
+    def allocate(self, nbytes):
+        buffer = super().allocate(nbytes)
+        buffer.zeroed = True
+        return buffer
 
 
 def _reuses_its_source(device, options, rng):

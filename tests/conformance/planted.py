@@ -87,7 +87,7 @@ class Good(SimulatedDevice):
     fault = None
 
     def __init__(self, simulation=None, api="planted"):
-        super().__init__(simulation or Simulation(1), api, replace(ASYNCHRONOUS, batch_invariance=True, replay=True))
+        super().__init__(simulation or Simulation(1), api, replace(ASYNCHRONOUS, batch_invariance=True))
 
     def allocate(self, nbytes):
         # Filling gigabytes with poison would take seconds.

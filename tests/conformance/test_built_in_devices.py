@@ -3,10 +3,17 @@
 import pytest
 
 from tests.support.devices import BACKENDS, on_devices
+from tests.support.effort import WHOLE
+
+PARTS = {"opencl": ("--quick", "--shard", "1/3"), "vulkan": ("--quick", "--shard", "2/3"), "openvino": ("--quick",)}
 
 
 @pytest.mark.slow
 @on_devices(*(name for name in BACKENDS if name != "reference"))
-def test_the_whole_suite(device, conform):
-    status, out, err = conform("--device", device)
+def test_the_suite(device, conform):
+    """Drivers that run on the processor are slow, so they get a part of it."""
+    on_the_processor = device.info.software or device.backend == "openvino"
+    status, out, err = conform(
+        "--device", device, *(PARTS.get(device.backend, ()) if on_the_processor and not WHOLE else ())
+    )
     assert status == 0, out + err

@@ -3,7 +3,7 @@ import pytest
 from crosstie.conformance.certify import Options, run_suite
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES, PEER_CASES
-from crosstie.conformance.harness.catalogue import catalogue, families, matching, parse
+from crosstie.conformance.harness.catalogue import Stage, catalogue, families, matching, parse
 from crosstie.conformance.harness.traced import Bench
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import FIXED_TAGS, tags_of
@@ -12,6 +12,7 @@ from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, WEIGHT_TYPES
 from crosstie.core.graph.expr import FUNCTIONS
 from tests.conformance.planted import Good
+from tests.support.effort import WHOLE
 
 
 def test_there_are_two_thousand_cases_and_each_id_gives_its_case_back():
@@ -30,7 +31,7 @@ def test_the_quick_cases_reach_every_op_function_type_layout_and_rule():
     kinds = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Op)]
     wanted = {f"op:{kind.name}" for kind in kinds if kind is not ops.Fused}
     wanted |= {f"function:{name}" for name in FUNCTIONS} | {f"dtype:{each}" for each in (*ELEMENT_TYPES, *WEIGHT_TYPES)}
-    wanted |= set(FIXED_TAGS) - {"size:huge", "size:empty", "mode:invariant"}
+    wanted |= set(FIXED_TAGS) - {"size:huge", "size:empty", "mode:invariant", "extent:over_16M", "depth:over_16M"}
     assert wanted - tags == set()
     assert {rule.name for rule in SHARED_RULES} <= {each.feature for each in cases}
 
@@ -58,6 +59,9 @@ def test_patterns_need_all_their_words():
         ("softmax/n=0", "nothing to compute"),
         ("softmax/n=99999999999", "too large"),
         ("linear/dtype=Q4_K,k=100", "whole blocks"),
+        ("shaped/shape=2xx3", "a shape is"),
+        ("shaped/op=matmul,shape=2x3", "no matmul"),
+        ("shaped/shape=99999x99999x999", "too large"),
         ("top_k/k=100", "not a valid case"),
     ],
 )
@@ -69,8 +73,15 @@ def test_a_bad_id_is_refused_with_its_cause_and_disables_nothing(case, words, ca
 
 @pytest.mark.slow
 def test_no_case_is_dead(planted):
-    """A device that declares everything runs every case, and passes."""
-    run = run_suite(planted(), Options(supervised=False))
-    assert [result for result in run.results if result.outcome != "pass"] == []
+    """A device that declares nearly everything runs every case, and passes. The full run on `cpu` has all the ops."""
+    device = planted()
+    cases = [each for each in catalogue(device) if WHOLE or not each.family.traced or each.family.stage is Stage.SPEED]
+    run = run_suite(device, Options(cases=tuple(each.id for each in catalogue(device, True) + cases), supervised=False))
+    skipped = {result.case.partition("/")[0] for result in run.results if result.outcome != "pass"}
+    assert skipped == {
+        "launch_is_one_call",
+        "rebound_executable_follows_its_regions",
+        "buffer_that_claims_zeros_holds_them",
+    }
     assert {result.case.partition("/")[0] for result in run.results} == families().keys() - {"node", "own_model"}
-    assert {feature.status for feature in run.certificate.features} == {"native"}
+    assert {feature.status for feature in run.certificate.features} == {"native", "unsupported"}

@@ -12,7 +12,7 @@ from crosstie.core.contract import certificates
 from crosstie.core.errors import OutOfMemory
 from tests.conformance.planted_plugin import DESCRIPTION
 
-SCANS = ("--device", "planted", "--quick", "-k", "cumsum", "--in-process")
+SCANS = ("--device", "planted", "--quick", "-k", "cumsum/", "--in-process")
 FAULT = "cumsum_takes_strides_as_unsigned"
 
 
@@ -81,15 +81,14 @@ def test_a_disqualified_device_fails_until_its_copies_are_retested(planted, conf
     assert conform(*upload)[0] == conform(*SCANS)[0] == 0
 
 
-def test_a_leak_fails_the_run_but_disables_nothing(planted, conform, monkeypatch):
+def test_a_leak_disqualifies_since_no_route_avoids_it(planted, conform, monkeypatch):
     device, kept = planted(), []
     leak = ("--device", "planted", "--in-process", "--case", "memory_dropped_by_another_thread_returns")
     assert conform(*leak)[0] == 0
     allocate = device.allocate
     monkeypatch.setattr(device, "allocate", lambda nbytes: kept.append(allocate(nbytes)) or kept[-1])
     status, out, _ = conform(*leak)
-    assert status == 1 and "no route avoids it" in out and "did not return" in out
-    assert certificates.disabled_on(device) == ()
+    assert status == 1 and "DISQUALIFIED" in out and "did not return" in out
 
 
 def test_a_waiver_excuses_only_its_own_fault_and_leaves_it_disabled(planted, conform, tmp_path):
@@ -169,6 +168,12 @@ def test_disabling_by_hand(planted, conform):
         (["--junit", "missing/report.xml"], "folder does not exist"),
         (["--model", "missing.gguf"], "missing.gguf"),
         (["--model", "m.gguf", "--quick"], "leave out"),
+        (["--explore", "5", "--shard", "1/2"], "leave out"),
+        (["--explore", "0"], "above 0"),
+        (["--explore", "nan"], "above 0"),
+        (["--seed", "1"], "for --explore"),
+        (["--shard", "0/2"], "from 1 to N"),
+        (["--shard", "half"], "as in 2/8"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(arguments, words, planted, conform, cache):

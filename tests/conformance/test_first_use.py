@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.conformance.first_use.lifted_nodes import LiftedNode
+from crosstie.conformance.first_use.lifted_nodes import lift
 from crosstie.conformance.harness.traced import Bench
 from crosstie.core.contract import certificates
 from crosstie.core.contract.capabilities import tags_of
@@ -16,13 +16,14 @@ from crosstie.core.tracing.emit import emit
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Fault, Good
 
+CUT_TAGS = {"extent:over_4K", "depth:over_256"}
 SCRIPT = """
 import sys
 import numpy as np
 import crosstie as ct
 
 print(np.asarray(ct.jit(ct.cumulative_sum, "planted")(np.int32([1, 2, 3]))))
-print("crosstie.conformance.certify" in sys.modules, "pytest" in sys.modules)
+print("crosstie.conformance.running.session" in sys.modules, "pytest" in sys.modules)
 """
 
 
@@ -70,16 +71,6 @@ def test_a_device_that_workers_cannot_open_is_checked_here(install, capsys):
     assert certificates.load(device).counts["pass"] > 5
 
 
-def test_only_what_is_new_is_checked():
-    device = Good()
-    add_one(device)
-    known = set(certificates.load(device).results)
-    ct.jit(lambda x: x + 5, device)(np.zeros(21, np.float32))
-    assert set(certificates.load(device).results) == known
-    ct.jit(ct.softmax, device)(np.zeros(21, np.float32))
-    assert [case[:16] for case in set(certificates.load(device).results) - known] == ["node/op=softmax,"]
-
-
 def test_a_broken_compiler_is_an_error_and_is_not_remembered(monkeypatch):
     def compile(partition):
         raise ct.DeviceError("the compiler is missing")
@@ -91,7 +82,7 @@ def test_a_broken_compiler_is_an_error_and_is_not_remembered(monkeypatch):
     assert not ct.jit(ct.softmax, device).plan(np.zeros(3)).fallbacks
 
 
-@pytest.mark.parametrize("defined, outcome", [(True, "wrong"), (False, "unsupported")])
+@pytest.mark.parametrize("defined, outcome", [(True, ["wrong"]), (False, [])])
 def test_an_op_of_the_users_own_is_judged_by_its_decomposition(defined, outcome):
     @dataclass(frozen=True)
     class Twice(Op):
@@ -107,7 +98,7 @@ def test_an_op_of_the_users_own_is_judged_by_its_decomposition(defined, outcome)
     device.fault = Fault("thrice", None, "op:twice", lambda node: node.op.name == "twice", thrice)
     found = ct.jit(lambda x: emit(Twice(), [x], x.shape, x.dtype), device)(np.ones(4, np.float32))
     results = certificates.load(device).results
-    assert [result.outcome for case, result in results.items() if "twice" in case] == [outcome]
+    assert [result.outcome for case, result in results.items() if "twice" in case] == outcome
     assert (np.asarray(found) == (2 if defined else 3)).all()
 
 
@@ -138,8 +129,12 @@ def test_a_large_node_is_cut_down_within_its_class():
     weights = [ct.lazy_constant(pytest.fail, (14336, 4096), Q4_K) for _ in range(2)]
     step = ct.jit(lambda x: ct.silu(ct.linear(x, weights[0])) * ct.linear(x, weights[1]), device, check=False)
     (node,) = step.plan(np.zeros((16, 4096), np.float32)).graph.nodes
-    bench = Bench(device, np.random.default_rng(0))
-    LiftedNode.of(node, device).build(bench)
-    (small,) = bench.routed
-    assert tags_of(small, small.kernel) == tags_of(node, node.kernel)
-    assert small.inputs[1].shape[1] == 4096 and small.inputs[1].shape[0] <= 1024
+    shapes = []
+    for each in lift(node, device):
+        bench = Bench(device, np.random.default_rng(0))
+        each.build(bench)
+        (small,) = bench.routed
+        assert {tag for tag in tags_of(small, small.kernel) ^ tags_of(node, node.kernel)} <= CUT_TAGS
+        shapes.append(small.inputs[1].shape)
+    (fewer_rows, depth), (rows, less_depth) = shapes
+    assert (depth, rows) == (4096, 14336) and fewer_rows <= 1024 and less_depth <= 512

@@ -9,9 +9,13 @@ import pytest
 
 import crosstie as ct
 from crosstie.conformance.certify import Options, run_suite
+from crosstie.conformance.harness.catalogue import catalogue
+from crosstie.conformance.running.execution import Job
+from crosstie.conformance.running.supervisor import Worker
 from crosstie.core.contract.certificates import FAILURES
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Good, open_planted
+from tests.support.effort import WHOLE
 
 IN_THE_DEFAULT_RUN = ("map_drops_its_tail", "UploadDropsOddBytes")
 
@@ -45,6 +49,26 @@ def breaks(fault):
             return True
 
 
+@functools.cache
+def ops_of_quick_cases():
+    """For each quick case, the ops that it runs on a good device."""
+    device, found = Good(), {}
+    compile, ops = device.compile, set()
+    device.compile = lambda partition: ops.update(node.op.name for node in partition.nodes) or compile(partition)
+    for case in catalogue(device, quick=True):
+        Worker(device).run(Job((case.id,)))
+        found[case.id] = set(ops)
+        ops.clear()
+    return found
+
+
+def quick_cases_for(fault):
+    """A case that never runs the faulty op passes as it does on a good device, so it is left out."""
+    op = fault.within.split()[0].removeprefix("op:")
+    cases = [case for case, ops in ops_of_quick_cases().items() if op in ops]
+    return {"cases": tuple(cases)} if fault.kernel and not WHOLE else {"quick": True}
+
+
 def test_there_are_at_least_forty():
     assert len(FAULTS) >= 40
 
@@ -63,10 +87,10 @@ def test_the_suite_catches_it_and_the_scheduler_routes_round_it(name, cache, ins
     assert breaks(fault)
     device, peer = fault.devices()
     if fault.fatal:
-        run = run_suite(functools.partial(open_planted, name), Options(quick=True, jobs=2, timeout=4))
+        run = run_suite(functools.partial(open_planted, name), Options(**quick_cases_for(fault), jobs=2, timeout=4))
     else:
         install(device, peer)
-        run = run_suite(device, Options(quick=True, supervised=False))
+        run = run_suite(device, Options(**quick_cases_for(fault), supervised=False))
     classes = [finding.tags for finding in run.certificate.disabled]
     assert any(result.outcome in FAILURES for result in run.results)
     assert classes

@@ -11,7 +11,7 @@ def test_one_line_in_an_outside_repository(planted, tmp_path):
         'from crosstie.conformance.pytest_plugin import suite; test_conformance = suite("planted", quick=True)\n'
         'test_absent = suite("absent", required=False)\n'
     )
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "cumsum or absent", "test_it.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cumsum/ or absent", "test_it.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "1 failed, 7 passed, 1 skipped" in done.stdout
     assert "repeat: crosstie conform --device planted:0 --case cumsum/layout=reversed" in done.stdout

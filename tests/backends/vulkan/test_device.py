@@ -151,13 +151,14 @@ def test_more_groups_than_fit_on_one_axis():
 
 
 @pytest.mark.slow
-def test_a_loop_past_the_drivers_limit_is_right_or_an_error():
+def test_a_loop_past_the_drivers_limit_is_right_or_an_error(monkeypatch):
     step = ct.jit(ct.linear, private_device(), certified=False)
 
     def product(depth):
         return step(np.ones((1, depth), "f"), np.ones((2, depth), "f"))
 
-    assert np.asarray(product(2**17)).tolist() == [[2**17] * 2]
+    assert np.asarray(product(2**22)).tolist() == [[2**22] * 2]
+    monkeypatch.setattr("crosstie.backends.generator.products._DEEP", 2**30)
     deep = product(2**19)
     for _ in range(2):
         try:

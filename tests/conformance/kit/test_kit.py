@@ -15,6 +15,7 @@ import crosstie as ct
 from crosstie import backends
 from crosstie.conformance.kit.command import write_package
 from crosstie.plugins.architectures.tiny import write_tiny
+from tests.support.effort import WHOLE
 
 ROOT = Path(__file__).parents[3]
 
@@ -141,8 +142,9 @@ def test_in_a_clean_environment_it_installs_passes_the_suite_and_runs_a_model(tm
     run("uv", "pip", "install", "--python", python, ROOT, **clean)
     run(command, "new-backend", "abacus", **clean)
     run("uv", "pip", "install", "--python", python, "./abacus[test]", **clean)
-    summary = run(python, "-m", "pytest", "-q", "abacus", **clean).splitlines()[-1]
-    assert int(re.match(r"(\d+) passed", summary)[1]) > 2000
+    part = () if WHOLE else ("-k", "function/ or sequence_ or hostile or tiny_model")
+    summary = run(python, "-m", "pytest", "-q", "abacus", *part, **clean).splitlines()[-1]
+    assert int(re.match(r"(\d+) passed", summary)[1]) > (4000 if WHOLE else 400)
     model = write_tiny(tmp_path / "tiny.gguf", "qwen35", "Q4_0")
     generate = (command, "run", model, "--ids", "1,2,3", "-n", 8, "--temp", 0, "--ignore-eos", "--strict", "--json")
     found, expected = (json.loads(run(*generate, "--device", name, **clean))["ids"] for name in ("abacus", "reference"))

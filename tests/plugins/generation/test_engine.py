@@ -80,8 +80,8 @@ def test_the_default_chunk_suits_the_device(tmp_path):
 
 def test_buckets_of_context_give_the_same_text(tmp_path):
     path, device = small(tmp_path, layers=1, context=600), SimulatedDevice(Simulation(0))
-    device.capabilities = device.capabilities.without((ct.Disabled(frozenset({"device:live_context"}), "a test"),))
-    engine = load(path, device, draft=2, draft_model=path)
+    off = ct.Disabled(frozenset({"device:live_context"}), "a test")
+    engine = load(path, device, draft=2, draft_model=path, disable=[off])
     assert [engine.session.span(length) for length in (1, 257, 513)] == [256, 512, 600]
     assert finish(engine, [random_ids(248)], 16) == finish(load(path, "reference"), [random_ids(248)], 16)
 

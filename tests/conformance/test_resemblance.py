@@ -1,0 +1,136 @@
+"""What the check on first use takes as evidence, and what it tries."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from crosstie.conformance.certify import Options, run_suite
+from crosstie.conformance.first_use import checking
+from crosstie.conformance.first_use.ledger import Ledger
+from crosstie.conformance.first_use.resemblance import likeness
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Identity
+from crosstie.core.graph import Op
+from crosstie.core.tracing.emit import emit
+from tests.conformance.faults import FAULTS
+from tests.conformance.planted import Fault, Good
+from tests.conformance.test_planted_faults import is_right
+
+
+@pytest.fixture(autouse=True)
+def checks(monkeypatch, cache):
+    """The likenesses that each check is given."""
+    monkeypatch.delenv("CROSSTIE_CHECK", raising=False)
+    given, check_nodes = [], checking.check_nodes
+
+    def noting(device, contract, nodes):
+        given.append(set(nodes))
+        return check_nodes(device, contract, nodes)
+
+    monkeypatch.setattr(checking, "check_nodes", noting)
+    return given
+
+
+def like(function, *shapes):
+    plan = ct.jit(function, Good(), check=False).plan(*(np.zeros(shape, np.float32) for shape in shapes))
+    return [likeness(node) for node in plan.graph.nodes]
+
+
+def scan(x):
+    return ct.cumulative_sum(x, -1)
+
+
+@pytest.mark.parametrize("other", [(1, 5, 33), (9, 33), (5, 65), (5, 34), (5, 40), (33, 5)])
+def test_rank_magnitude_and_remainder_each_tell_nodes_apart(other):
+    assert like(scan, (5, 33)) == like(scan, (7, 63)) != like(scan, other)
+
+
+def test_long_axes_are_told_apart_within_a_power_of_two():
+    assert like(scan, 33001) == like(scan, 40001) != like(scan, 60001)
+
+
+def test_formulas_are_told_apart_by_their_steps_and_their_special_constants():
+    plain = like(lambda x: x * 3 + x, 5)
+    assert plain == like(lambda x: x * 5 + x, 5)
+    assert like(lambda x: x * 0 + x, 5) != plain != like(lambda x: (x + 3) * x, 5)
+
+
+def test_a_program_at_every_length_is_checked_a_few_times_and_then_never(checks):
+    device = Good()
+    for _ in range(2):
+        for length in range(1, 129):
+            ct.jit(scan, device).plan(np.zeros((2, length), np.float32))
+        assert len(checks) == 29
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "loop_stops_after_65535_turns",
+        "long_sums_are_serial",
+        "times_zero_is_folded",
+        "product_skips_zeros_of_its_first_operand",
+        "sixth_axis_is_not_walked",
+        "index_has_16_bits",
+        "copy_flushes_subnormals",
+    ],
+)
+def test_first_use_stops_a_fault_that_passes_on_other_nodes_did_not_show(name):
+    fault = FAULTS[name]
+    device, op = fault.devices()[0], fault.within.split()[0].removeprefix("op:")
+    family = "map_layout" if op == "map" else op
+    passing = run_suite(device, Options(cases=(family, f"{family}/n=1000", f"{family}/n=37"), supervised=False))
+    assert {result.outcome for result in passing.results} == {"pass"}
+    assert is_right(fault, device)
+    assert certificates.disabled_on(device)
+
+
+@pytest.mark.parametrize("error, stated, kept", [(0, None, True), (1e-3, None, False), (1e-3, 1e-2, True)])
+def test_an_op_of_the_users_own_is_judged_by_its_oracle_and_its_tolerance(error, stated, kept):
+    @dataclass(frozen=True)
+    class Cube(Op):
+        name = "cube"
+
+        def decompose(self, x):
+            return x * x * x
+
+        def oracle(self, x):
+            return x**3
+
+        def tolerance(self, result, x):
+            return stated and stated * abs(result)
+
+    device = Good()
+    device.fault = Fault(
+        "", None, "", lambda node: node.op.name == "cube", lambda k: k.write(k.read(0) ** 3 * (1 + error))
+    )
+    plan = ct.jit(lambda x: emit(Cube(), [x], x.shape, x.dtype), device).plan(np.ones(40, np.float32))
+    assert (plan.graph.nodes[0].op.name == "cube") == kept
+
+
+def test_the_ledger_is_shared_between_processes_and_holds_only_for_its_identity(tmp_path):
+    path, identity = tmp_path / "new" / "passed", Identity("a", "ünusual\ncard")
+    first, second = Ledger(path, identity), Ledger(path, identity)
+    first.add({"x"})
+    second.add({"y"})
+    assert first.lacks({"x", "y", "z"}) == {"z"}
+    assert Ledger(path, identity._replace(driver="2")).lacks({"x"}) == {"x"}
+    path.write_bytes(b"\xff" + path.read_bytes())
+    assert Ledger(path, identity).lacks({"x"}) == {"x"}
+
+
+def test_a_run_of_small_programs_shares_one_worker(planted, monkeypatch):
+    from crosstie.conformance.running.supervisor import ProcessWorker
+
+    starts, start = [], ProcessWorker._start
+    monkeypatch.setattr(ProcessWorker, "_start", lambda worker: starts.append(worker) or start(worker))
+    monkeypatch.setattr(checking, "_LINGER_SECONDS", 600)
+    device = planted()
+    try:
+        for length in (3, 30, 300):
+            ct.jit(scan, device).plan(np.zeros(length, np.float32))
+    finally:
+        checking._end_workers()
+    assert len(starts) == 1
