@@ -16,7 +16,7 @@ from crosstie.conformance.harness.catalogue import case, grid
 from crosstie.conformance.harness.shapes import random_shape, shape_of, spelt
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS, check_size
-from crosstie.conformance.judging.hostile import counts
+from crosstie.conformance.judging.hostile import counts, ids_to_the_end
 from crosstie.core import ops
 from crosstie.core.graph import Shape, expr
 from crosstie.core.graph.dtypes import DType, bf16, f16, f32, i32, u8
@@ -146,16 +146,6 @@ def _peaks(bench: Bench, shape: Shape, dtype: DType, layout: str) -> Tensor:
     return bench.array(values, dtype, layout)
 
 
-def _ids(bench: Bench, rows: int, count: int, distinct: bool) -> Tensor:
-    """The last ids name the last rows. Distinct ids that outnumber the rows lie outside them."""
-    ids = bench.rng.choice(max(rows, count) if distinct else rows, count, replace=not distinct)
-    for place in range(1, min(rows, count, 3) + 1):
-        if distinct:
-            ids[ids == rows - place] = ids[-place]
-        ids[-place] = rows - place
-    return bench.indices(ids)
-
-
 @case("{op}", "Primitives", _QUICK, _REST)
 def shaped(
     bench: Bench,
@@ -192,12 +182,16 @@ def shaped(
             result = emit(ops.Matmul(), [a, b], (*batch, m, n), f32)
         case "gather":
             rows, count, *rest = lengths
-            operands = [bench.random((rows, *rest), dtype, layout), _ids(bench, rows, count, distinct=False)]
+            operands = [
+                bench.random((rows, *rest), dtype, layout),
+                bench.indices(ids_to_the_end(bench.rng, rows, count, distinct=False)),
+            ]
             result = emit(ops.Gather(), operands, (count, *rest), dtype)
         case "scatter":
             rows, count, *rest = lengths
             values, target = bench.random((count, *rest), dtype, layout), bench.random((rows, *rest), dtype, into)
-            bench.trace.add(ops.Scatter(), [values.view, _ids(bench, rows, count, distinct=True).view], [target.view])
+            ids = bench.indices(ids_to_the_end(bench.rng, rows, count, distinct=True))
+            bench.trace.add(ops.Scatter(), [values.view, ids.view], [target.view])
             return None
         case _:
             if not 0 < k <= lengths[-1]:

@@ -8,6 +8,7 @@ import numpy as np
 from crosstie.conformance.errors import Declined
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import MOST_ELEMENTS, Array, poisoned, random_values, random_weights
+from crosstie.conformance.judging.hostile import ids_to_the_end
 from crosstie.conformance.judging.oracle import unfused
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal, tags_of
@@ -159,9 +160,9 @@ def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, A
     """Values for the operands that an op cannot take at random."""
     op, inputs = node.op, node.inputs
     if isinstance(op, ops.Gather | ops.Embed | ops.ExpertLinear | ops.Rope):
-        yield inputs[-1], rng.integers(0, inputs[-2].shape[0], inputs[-1].shape)
+        yield inputs[-1], ids_to_the_end(rng, inputs[-2].shape[0], inputs[-1].size, distinct=False)
     elif isinstance(op, ops.Scatter):
-        yield inputs[1], rng.permutation(max(node.outputs[0].shape[0], inputs[1].size))[: inputs[1].size]
+        yield inputs[1], ids_to_the_end(rng, node.outputs[0].shape[0], inputs[1].size, distinct=True)
     elif isinstance(op, ops.CachedAttention):
         (slots, context), (sequences, tokens) = inputs[1].shape[:2], inputs[4].shape
         yield inputs[3], rng.permutation(max(slots, sequences))[:sequences]

@@ -50,6 +50,16 @@ def magnitudes(rng: np.random.Generator, shape: Shape, low: float, high: float) 
     return np.asarray(rng.choice([-1.0, 1.0], shape) * 10 ** rng.uniform(np.log10(low), np.log10(high), shape))
 
 
+def ids_to_the_end(rng: np.random.Generator, rows: int, count: int, distinct: bool) -> Array:
+    """The last ids name the last rows. Distinct ids that outnumber the rows lie outside them."""
+    ids = rng.choice(max(rows, count) if distinct else rows, count, replace=not distinct)
+    for place in range(1, min(rows, count, 3) + 1):
+        if distinct:
+            ids[ids == rows - place] = ids[-place]
+        ids[-place] = rows - place
+    return ids
+
+
 def _sprinkled(rng: np.random.Generator, view: View, value: float) -> Array:
     """Counts with zeros among them, and the value in so few places that most sums stay finite."""
     values = rng.integers(0, 4, view.shape).astype(np.float32)
@@ -114,7 +124,7 @@ def _defined_everywhere(parts: Sequence[Node]) -> bool:
 
 
 def rounds(nodes: Sequence[Node], contents: Mapping[Storage, Bytes], rng: np.random.Generator) -> list[Round]:
-    """Other contents for the same operands. Indices keep theirs."""
+    """Other contents for the same operands. Indices keep theirs, but for a last round in which some are out of range."""
     parts = [part for node in nodes for part in unfused(node)]
     if not _defined_everywhere(parts):
         return []
@@ -135,4 +145,10 @@ def rounds(nodes: Sequence[Node], contents: Mapping[Storage, Bytes], rng: np.ran
         for view, values in zip(views, draw.values, strict=True):
             view.numpy(changed[view.storage])[...] = to_stored(values, view.dtype)
         found.append(Round({**contents, **changed}, draw.special))
+    if indexes and len(parts) == 1 and (ids := parts[0].inputs[1]).storage in contents:
+        outside = contents[ids.storage].copy()
+        strays = ids.numpy(outside)[::2]
+        rows = (parts[0].inputs[0] if isinstance(parts[0].op, ops.Gather) else parts[0].outputs[0]).shape[0]
+        strays[...] = np.resize([-1, rows, 2**31 - 1, -(2**31)], strays.shape)
+        found.append(Round({**contents, ids.storage: outside}, special=True))
     return found

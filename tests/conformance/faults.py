@@ -329,7 +329,7 @@ def right_shift_loses_the_sign(k):
     swap_function(k, "shr", lambda a, b: (a & 0x7FFFFFFF) >> b)
 
 
-@in_kernel("op:top_k", calling(lambda x: ct.argmax(x), given([1, 5, 5, 2])))
+@in_kernel("op:top_k", calling(lambda x: ct.top_k(x, 1), given([1, 5, 5, 2])))
 def ties_go_to_the_last(k):
     k.change(0, lambda x: x[..., ::-1])
     k.run()

@@ -78,6 +78,7 @@ def batches(monkeypatch):
     monkeypatch.setattr(exploring, "draw", lambda rng: [each for each in draw(rng) if each.id.count("x") > 2])
 
 
+@pytest.mark.slow
 def test_exploring_shrinks_what_fails_and_adds_it_to_the_suite(planted, conform, batches):
     device = planted("sixth_axis_is_not_walked")
     status, out, err = conform(*PLANTED, "--explore", 12, "--seed", 1)

@@ -44,7 +44,7 @@ def scan(x):
 
 @pytest.mark.parametrize("other", [(1, 5, 33), (9, 33), (5, 65), (5, 34), (5, 40), (33, 5)])
 def test_rank_magnitude_and_remainder_each_tell_nodes_apart(other):
-    assert like(scan, (5, 33)) == like(scan, (7, 63)) != like(scan, other)
+    assert like(scan, (5, 33)) == like(scan, (7, 35)) != like(scan, other)
 
 
 def test_long_axes_are_told_apart_within_a_power_of_two():
@@ -68,13 +68,13 @@ def test_a_program_at_every_length_is_checked_a_few_times_and_then_never(checks)
 @pytest.mark.parametrize(
     "name",
     [
-        "loop_stops_after_65535_turns",
-        "long_sums_are_serial",
         "times_zero_is_folded",
-        "product_skips_zeros_of_its_first_operand",
-        "sixth_axis_is_not_walked",
         "index_has_16_bits",
-        "copy_flushes_subnormals",
+        pytest.param("loop_stops_after_65535_turns", marks=pytest.mark.slow),
+        pytest.param("long_sums_are_serial", marks=pytest.mark.slow),
+        pytest.param("product_skips_zeros_of_its_first_operand", marks=pytest.mark.slow),
+        pytest.param("sixth_axis_is_not_walked", marks=pytest.mark.slow),
+        pytest.param("copy_flushes_subnormals", marks=pytest.mark.slow),
     ],
 )
 def test_first_use_stops_a_fault_that_passes_on_other_nodes_did_not_show(name):

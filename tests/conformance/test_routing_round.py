@@ -22,10 +22,10 @@ def disabled_after(device, *cases):
     return [finding.tags for finding in run.certificate.disabled]
 
 
-def off_by_one(hits):
+def doubling(hits):
     def kernel(k):
         k.run()
-        k.write(k.result() + 1)
+        k.write(k.result() * 2)
 
     device = Good()
     device.fault = Fault("", None, "", hits, kernel)
@@ -33,12 +33,12 @@ def off_by_one(hits):
 
 
 def test_a_fault_on_the_way_round_another_is_found_too(cache):
-    device = off_by_one(lambda node: node.op.name in ("softmax", "reduce"))
+    device = doubling(lambda node: node.op.name in ("softmax", "reduce"))
     assert disabled_after(device, "softmax") == ["kernel:plain op:reduce", "kernel:plain op:softmax"]
 
 
 def test_a_program_that_fails_names_the_node_that_departs(cache):
-    device = off_by_one(lambda node: node.op.name == "matmul" and node.kernel == "tiled")
+    device = doubling(lambda node: node.op.name == "matmul" and node.kernel == "tiled")
     assert disabled_after(device, "temporaries_share_memory") == ["kernel:tiled op:matmul"]
 
 

@@ -64,7 +64,7 @@ def test_state_is_written_once_and_a_good_device_keeps_all_its_kernels(device, c
     step = ct.jit(advance, device, verify=0.7)
     for _ in range(10):
         step(total, x)
-    assert np.allclose(total, 10 * np.tanh(1)) and not certificates.disabled_on(device)
+    assert np.allclose(total, 10 * np.tanh(1)) and not certificates.disabled_on(total.device)
 
 
 @pytest.mark.parametrize(

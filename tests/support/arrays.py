@@ -1,17 +1,15 @@
 """Data and comparisons for tests in which numpy judges crosstie's arrays."""
 
-import os
-
 import numpy as np
 import pytest
 
 import crosstie as ct
 from tests.support.devices import BACKENDS
+from tests.support.effort import WHOLE
 
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 TYPES = ("bool", *INTEGERS, *FLOATS)
-WHOLE = os.environ.get("CROSSTIE_WHOLE") == "1"
 _TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
 
 
