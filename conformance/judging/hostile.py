@@ -124,7 +124,7 @@ def _defined_everywhere(parts: Sequence[Node]) -> bool:
 
 
 def rounds(nodes: Sequence[Node], contents: Mapping[Storage, Bytes], rng: np.random.Generator) -> list[Round]:
-    """Other contents for the same operands. Indices keep theirs, but for a last round in which some are out of range."""
+    """Other contents for the same operands. Indices keep theirs, until a last round puts some out of range."""
     parts = [part for node in nodes for part in unfused(node)]
     if not _defined_everywhere(parts):
         return []
