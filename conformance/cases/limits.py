@@ -58,10 +58,10 @@ def _sweep(*lengths: int, most_ranked: int = 2**16 + 1, **others: Any) -> list[P
     ]
 
 
-def _remainders(count: int) -> list[Parameters]:
+def _remainders(count: int, **others: Any) -> list[Parameters]:
     """Each axis takes every remainder by `count`, and so by every smaller power of two."""
     return [
-        {"op": op, "shape": spelt(*(count + rest * step % count for step in (5, 3, 1)[-min(axes, 3) :]))}
+        {"op": op, "shape": spelt(*(count + rest * step % count for step in (5, 3, 1)[-min(axes, 3) :])), **others}
         for op, axes in _AXES.items()
         for rest in range(count)
     ]
@@ -110,7 +110,11 @@ _REST = (
     _sweep(*_UP_TO_A_POWER, *_PAST_A_POWER)
     + _sweep(1, 1025, 2**14 + 1, hostile=1)
     + _sweep(2**16 + 1, most_ranked=2, layout="stepped")
+    + [each for layout in ("transposed", "reversed", "unaligned") for each in _sweep(2**14 + 1, layout=layout)]
+    + [each for dtype in (f16, i32) for each in _sweep(2**14 + 1, dtype=dtype) if dtype in _TYPES[each["op"]]]
+    + grid(op=list(_AXES), shape=["16385x1x1x2x1x1x1x1x2", "2x1x1x2x1x1x1x1x16385"])
     + _remainders(64)
+    + _remainders(32, hostile=1)
     + _ranks(1, 2, 3, 4, 5, 6, 8, 10)
     + _drawn(24)
     + grid(op="reduce", kind=["max", "min"], shape=["3x1", "9x1025", "5x70001"], hostile=1)
