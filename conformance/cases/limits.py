@@ -67,6 +67,17 @@ def _remainders(count: int, **others: Any) -> list[Parameters]:
     ]
 
 
+def _long_with_remainders() -> list[Parameters]:
+    """Long rows with every remainder by 32, and many rows with every remainder by 16."""
+    long = 2**14
+    pairs = [(3, long + 32 + rest) for rest in range(32)] + [(long + 1, 16 + rest) for rest in range(16)]
+    return [
+        {"op": op, "shape": spelt(*{2: (rows, n), 3: (rows, rows, n), 4: (rows, n, 3)}[axes])}
+        for op, axes in _AXES.items()
+        for rows, n in pairs
+    ]
+
+
 def _ranks(*ranks: int) -> list[Parameters]:
     """No axes of a transposed operand can be merged."""
     return [
@@ -114,6 +125,7 @@ _REST = (
     + [each for dtype in (f16, i32) for each in _sweep(2**14 + 1, dtype=dtype) if dtype in _TYPES[each["op"]]]
     + grid(op=list(_AXES), shape=["16385x1x1x2x1x1x1x1x2", "2x1x1x2x1x1x1x1x16385"])
     + _remainders(64)
+    + _long_with_remainders()
     + _remainders(32, hostile=1)
     + _ranks(1, 2, 3, 4, 5, 6, 8, 10)
     + _drawn(24)
