@@ -4,6 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 
+from crosstie.conformance.cases.onnx_tests import onnx_cases
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.evidence.identity import identity_of
 from crosstie.conformance.evidence.merging import is_invalid
@@ -29,10 +30,10 @@ def select(device: Device, options: Options) -> list[Case]:
     named = [parse(each) for each in options.cases]
     if named and not options.match:
         return _in_shard(named, options.shard)
-    cases = catalogue(device, options.quick)
+    cases = onnx_cases() if options.onnx else catalogue(device, options.quick)
     earlier = certificates.load(device)
     failed = [case for case, result in earlier.results.items() if result.outcome in FAILURES] if earlier else []
-    for case in (*failed, *certificates.found_cases(device)):
+    for case in () if options.onnx else (*failed, *certificates.found_cases(device)):
         with contextlib.suppress(UsageError):
             cases.append(parse(case))
     cases = matching(cases, options.match) if options.match else cases
@@ -68,7 +69,7 @@ def run_suite(
         session.resumed = finished
         session.run([each for each in cases if each.id not in finished], seen)
 
-    complete = not (options.quick or options.match or options.cases) and options.shard[1] == 1
+    complete = not (options.quick or options.match or options.cases or options.onnx) and options.shard[1] == 1
     run = in_session(opened, device if callable(device) else opener_of(opened), options, work, complete)
     for result in filter(is_invalid, run.results) if options.cases else ():
         raise UsageError(f"{result.case}: {result.message}")

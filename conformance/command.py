@@ -47,6 +47,7 @@ def conform(
     ] = None,
     case: Annotated[list[str] | None, _option("--case", "ID", "Run this case, listed or not. Repeatable.")] = None,
     model: Annotated[str | None, _option("--model", "MODEL", "Test this model's own nodes instead.")] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Run ONNX's node tests instead.")] = False,
     seconds: Annotated[float | None, _option("--explore", "SECONDS", "Run random cases for this long instead.")] = None,
     seed: Annotated[int | None, _option("--seed", "N", "The seed of --explore. By default, a new one.")] = None,
     shard: Annotated[str | None, _option("--shard", "I/N", "Run part I of N of the cases.")] = None,
@@ -74,10 +75,12 @@ def conform(
 ) -> None:
     """Test devices, and store their certificates. The status is 1 when something that a device declares fails."""
     options = Options(quick, tuple(match or ()), tuple(case or ()), jobs, timeout, shrink, not in_process)
-    options = replace(options, shard=_shard(shard), resume=resume)
+    options = replace(options, shard=_shard(shard), resume=resume, onnx=onnx)
+    if onnx and quick:
+        raise UsageError("ONNX's node tests have no quick selection; take some with -k or --shard")
     own_cases = [name for name, given in (("--model", model), ("--explore", seconds)) if given is not None]
-    if own_cases and (len(own_cases) > 1 or ray or show or quick or match or case or shard or resume):
-        others = "--quick, -k, --case, --list, --shard, --resume, --ray"
+    if own_cases and (len(own_cases) > 1 or ray or show or quick or match or case or shard or resume or onnx):
+        others = "--quick, -k, --case, --list, --shard, --resume, --onnx, --ray"
         raise UsageError(f"--model and --explore each choose their own cases on this machine; leave out {others}")
     if seed is not None and seconds is None:
         raise UsageError("--seed is for --explore; the data of any other case follows from its id")
@@ -127,7 +130,7 @@ def conform(
                 add(stop.run.certificate.device, stop.run)
             _write(done, as_json, junit, out)
             raise typer.Exit(128 + (signals[0] if signals else signal.SIGINT)) from None
-    if not own_cases and (skipped := reports.never_run(done)):
+    if not (own_cases or onnx) and (skipped := reports.never_run(done)):
         families = Counter(each.partition("/")[0] for each in skipped)
         listed = ", ".join(f"{name} ({count})" for name, count in families.items())
         print(f"No device here ran {len(skipped)} of the cases: {listed}", file=sys.stderr)

@@ -15,6 +15,7 @@ from crosstie.conformance.judging.data import Array
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import Error
 from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q8_0, DType, f16, f32
+from crosstie.plugins.cli.values import is_onnx, require_extra
 
 OWN_MODELS = "own models"
 _ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "step35"]
@@ -63,16 +64,37 @@ def tiny_model(rig: Rig, architecture: str = "llama", dtype: DType = f32) -> Non
             raise Wrong(f"logits are off by {worst:.2g} of their size, past {allowed}, though each node alone is right")
 
 
+def _run_onnx(source: str, device: Device | str, **options: Any) -> None:
+    require_extra("onnx", "an ONNX model")
+    from crosstie.plugins.onnx import InferenceSession, feeds, hub
+
+    session = InferenceSession(hub.locate(source), device, **options)
+    session.run(None, feeds.completed(session, {}, {}))
+
+
+def open_own_model(source: str) -> None:
+    """Raise what is wrong with a user's model, whatever the device."""
+    if is_onnx(source):
+        _run_onnx(source, "cpu", check=False)
+    else:
+        from crosstie.plugins.generation import load
+
+        load(source, "reference", ctx=2, must_fit=False)
+
+
 @promise(OWN_MODELS, (), group="Programs", stage=Stage.PROGRAMS)
 def own_model(rig: Rig, digest: str = "") -> None:
-    """Every node of a prompt and of a decode step, on the model's real weights and activations."""
+    """Every node, on the model's real weights and activations: of a prompt and a decode step, or of made-up inputs."""
     source, lockstep = attachments.get(digest), Lockstep(rig)
     try:
-        _engine(rig, source, rig.reference, ctx=2, must_fit=False)
+        open_own_model(source)
     except Error as error:
         raise Unavailable(f"the model cannot be loaded: {error}") from None
-    engine = _engine(rig, source, lockstep)
-    ids = rig.rng.integers(0, engine.vocabulary, min(20, engine.context - 3)).tolist()
-    engine.generate(ids, max_tokens=2, ignore_eos=True)
+    if is_onnx(source):
+        _run_onnx(source, lockstep, certified=False, disable=rig.disabled)
+    else:
+        engine = _engine(rig, source, lockstep)
+        ids = rig.rng.integers(0, engine.vocabulary, min(20, engine.context - 3)).tolist()
+        engine.generate(ids, max_tokens=2, ignore_eos=True)
     rig.expect(lockstep.checked > 0, "no node ran")
     rig.note = f"{lockstep.checked} nodes agree with the reference"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from shlex import join
 
+from crosstie.conformance.cases.models import open_own_model
 from crosstie.conformance.first_use.checking import relatives
 from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES
 from crosstie.conformance.harness import attachments
@@ -16,10 +17,8 @@ from crosstie.core.contract.device import Device
 
 
 def check_model(model: str, device: Device, options: Options, seen: Callable[[Result], None]) -> Run:
-    from crosstie.plugins.generation import load
-
     # A mistake in the model is the user's to hear of, and no failure of the device.
-    load(model, "reference", ctx=2, must_fit=False)
+    open_own_model(model)
     source = str(Path(model).resolve()) if Path(model).exists() else model
     digest = "x" + hashlib.sha256(json.dumps(source).encode()).hexdigest()[:12]
     attachments.put(digest, source)

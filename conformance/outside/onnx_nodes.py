@@ -2,10 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from fnmatch import fnmatch
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +12,8 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 
 import crosstie as ct
-from crosstie.plugins.onnx import Unsupported, backend
+from crosstie.plugins.onnx import InferenceSession
+from crosstie.plugins.onnx.backend import PreparedModel
 
 AT_FAULT = {
     "test_bernoulli*": "it expects the random numbers of numpy's generator",
@@ -28,18 +28,22 @@ _BFLOAT16_TOLERANCE = 2.0**-6
 """What ONNX's own runner allows that type."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    test: str
-    op: str
-    status: Literal["pass", "refused", "excused", "fail"]
-    reason: str = ""
-
-
 @functools.cache
-def node_tests() -> Sequence[TestCase]:
+def node_tests() -> Mapping[str, TestCase]:
+    """By name, less the `test_` that each begins with."""
     with warnings.catch_warnings(action="ignore"):
-        return sorted(load_model_tests(kind="node"), key=lambda test: test.name)
+        return {test.name.removeprefix("test_"): test for test in load_model_tests(kind="node")}
+
+
+def op_of(test: TestCase) -> str:
+    """The op that it tests. Many tests spell one out in several others."""
+    assert test.model is not None
+    ops = [node.op_type for node in test.model.graph.node if node.op_type != "Constant"] or ["Constant"]
+    return ops[0] if len(ops) == 1 else "graphs"
+
+
+def excuse_for(test: TestCase) -> str:
+    return next((reason for names, reason in AT_FAULT.items() if fnmatch(test.name, names)), "")
 
 
 def _value(item: Any) -> Any:
@@ -68,23 +72,9 @@ def _difference(found: Any, expected: Any, test: TestCase) -> str:
     )
 
 
-def judge(test: TestCase, device: ct.Device, strict: bool) -> Outcome:
+def problem_with(test: TestCase, device: ct.Device, **options: Any) -> str:
+    """How the results on the device depart from the test's. Empty if they do not. The options are `ct.jit`'s."""
     assert test.model is not None and test.data_sets is not None
-    nodes = test.model.graph.node
-    outcome = functools.partial(Outcome, test.name, nodes[0].op_type if len(nodes) == 1 else "several ops")
-    try:
-        model = backend.prepare(test.model, device.name, strict=strict)
-        pairs = ((model.run(_value(list(inputs))), _value(list(outputs))) for inputs, outputs in test.data_sets)
-        problem = next(filter(None, (_difference(found, expected, test) for found, expected in pairs)), "")
-    except (Unsupported, ct.PlanError) as error:
-        return outcome("refused", str(error))
-    except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-    if not problem:
-        return outcome("pass")
-    excuse = next((reason for names, reason in AT_FAULT.items() if fnmatch(test.name, names)), "")
-    return outcome("excused", excuse) if excuse else outcome("fail", problem)
-
-
-def outcomes(device: ct.Device, tests: Sequence[TestCase], strict: bool = True) -> Iterator[Outcome]:
-    return (judge(test, device, strict) for test in tests)
+    model = PreparedModel(InferenceSession(test.model, device, strict=True, **options))
+    pairs = ((model.run(_value(list(inputs))), _value(list(outputs))) for inputs, outputs in test.data_sets)
+    return next(filter(None, (_difference(found, expected, test) for found, expected in pairs)), "")

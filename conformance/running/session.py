@@ -53,6 +53,8 @@ class Options:
     """This part, counted from 1, of so many."""
     resume: bool = False
     """Cases whose results the certificate holds are reported, and not run again."""
+    onnx: bool = False
+    """Choose among ONNX's node tests, in place of the catalogue."""
 
 
 @dataclass

@@ -11,10 +11,11 @@ from typer import Option
 
 from crosstie.core.contract.host_memory import HostMemory
 from crosstie.plugins import generation
-from crosstie.plugins.cli import values
+from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, takes_a_model, timeline
 
 
+@onnx_models.or_for_onnx(onnx_models.bench)
 @takes_a_model
 def bench(
     options: ModelOptions,

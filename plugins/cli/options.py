@@ -37,7 +37,7 @@ def _option(metavar: str, description: str, *names: str, **settings: Any) -> Any
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face model folder or a hub id.")]
+    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF or ONNX file, a Hugging Face folder or a hub id.")]
     device: Annotated[str | None, _option("A,B", "The devices to use. By default, the best one present.")] = None
     split: Annotated[str | None, _option("1,1", "Each device's share of the layers. By default, by memory.")] = None
     budget: Annotated[list[str] | None, _option("[DEVICE=]SIZE", "The most memory to use, as in cuda=6GB.")] = None
@@ -66,10 +66,20 @@ class ModelOptions:
             os.environ["CROSSTIE_THREADS"] = str(self.threads)
         return ct.find_devices(self.device)
 
+    def jit_options(self) -> dict[str, Any]:
+        return {
+            "sync": self.sync.value,
+            "strict": self.strict,
+            "check": not self.no_check,
+            "verify": self.verify,
+            "disable": [values.disabled(text) for text in self.disable or ()],
+            "rules_off": values.items(*self.no_rule or ()),
+        }
+
     def load(self, *, least_ctx: int = 0, needs_text: bool = True, must_fit: bool = True) -> Engine:
         """Mistakes in the options are found before any download."""
         draft: Any = values.draft_length(self.draft or ("auto" if self.draft_model else "0"))
-        disable = [values.disabled(text) for text in self.disable or ()]
+        settings = self.jit_options()
         if (self.device or self.split or self.budget) and not os.path.exists(self.model):
             self._placement()
         file = _preloading_tokenizer(open_model(self.model, self.quant), needs_text)
@@ -84,14 +94,9 @@ class ModelOptions:
             draft=draft,
             draft_model=self.draft_model if draft else None,
             must_fit=must_fit,
-            sync=self.sync.value,
-            strict=self.strict,
-            check=not self.no_check,
-            verify=self.verify,
-            disable=disable,
-            rules_off=values.items(*self.no_rule or ()),
+            **settings,
         )
-        values.require_known_ops(disable)
+        values.require_known_ops(settings["disable"])
         if self.ctx and self.ctx > trained:
             note(f"The model was trained for {trained:,} tokens, so its text may be poor beyond them.")
         return engine
@@ -100,6 +105,17 @@ class ModelOptions:
         devices = self.devices()
         split = None if self.split is None else values.shares(self.split, devices)
         return {"device": devices, "split": split, "budgets": values.budgets(self.budget or (), devices)}
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    input: Annotated[
+        list[str] | None, _option("[NAME=]FILE", "An ONNX model's inputs, as .npy or .npz. Repeatable.")
+    ] = None
+    axis: Annotated[
+        list[str] | None, _option("NAME=N", "The length of a named axis, in the inputs that are made up.")
+    ] = None
+    output: Annotated[Path | None, _option("FILE", "Write an ONNX model's outputs as .npz.", dir_okay=False)] = None
 
 
 def _preloading_tokenizer(file: ModelFile, needs_text: bool) -> ModelFile:

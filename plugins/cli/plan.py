@@ -6,10 +6,12 @@ from typing import Annotated
 
 from typer import Option
 
+from crosstie.plugins.cli import onnx_models
 from crosstie.plugins.cli.options import AsJson, ModelOptions, takes_a_model
 from crosstie.plugins.generation import Engine
 
 
+@onnx_models.or_for_onnx(onnx_models.plan)
 @takes_a_model
 def plan(
     options: ModelOptions,

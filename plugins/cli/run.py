@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from crosstie.plugins.cli import values
+from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, note, takes_a_model, timeline
 from crosstie.plugins.cli.replies import Replier
 from crosstie.plugins.files import Tokenizer
@@ -14,6 +14,7 @@ from crosstie.plugins.generation import Engine, Sampling
 _MAX_INPUT_BYTES = 2**24
 
 
+@onnx_models.or_for_onnx(onnx_models.run)
 @takes_a_model
 def run(
     options: ModelOptions,

@@ -1,5 +1,6 @@
 """Reads the values of options as people type them."""
 
+import importlib.util
 import math
 import re
 from collections.abc import Sequence
@@ -16,6 +17,16 @@ _NAMED_KINDS = ("op", "kernel", "function", "rule")
 
 class UsageError(ct.Error):
     """An option's value makes no sense."""
+
+
+def is_onnx(model: str) -> bool:
+    return model.lower().endswith(".onnx")
+
+
+def require_extra(extra: str, need: str) -> None:
+    """The extra has the name of the package that it installs."""
+    if importlib.util.find_spec(extra) is None:
+        raise ct.Error(f"{need} needs the {extra} package; install crosstie's [{extra}] extra")
 
 
 def items(*texts: str) -> list[str]:

@@ -47,16 +47,16 @@ def _download(source: str) -> tuple[list[Path], bool]:
     except Exception as error:
         if files := _already_cached(source):
             return files, False
-        raise _explained(source, error) from None
+        raise explained(source, error) from None
     names = _choose(source, [file.rfilename for file in listing.siblings or ()], choice)
     try:
         # One at a time and on this thread, so that Ctrl-C stops it.
         return [Path(hf_hub_download(repository, name)) for name in names], True
     except Exception as error:
-        raise _explained(source, error) from None
+        raise explained(source, error) from None
 
 
-def _explained(source: str, error: Exception) -> ModelFileError:
+def explained(source: str, error: Exception) -> ModelFileError:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     if isinstance(error, GatedRepoError):

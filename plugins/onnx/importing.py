@@ -227,7 +227,7 @@ def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """ONNX asks for nodes in order, but converters append some, and onnxruntime takes those files."""
     unmade, ordered, waiting = {name for node in nodes for name in node.output if name}, [], list(nodes)
     while waiting:
-        later = []
+        later: list[NodeProto] = []
         for node in waiting:
             if unmade.isdisjoint(node.input) and not (later and any(each.HasField("g") for each in node.attribute)):
                 ordered.append(node)

@@ -40,7 +40,7 @@ def _starting(graph: Graph, inputs: Sequence[Value], scope: Scope) -> dict[str, 
     )
 
 
-def _key(value: Value) -> Hashable:
+def _key(value: Value) -> Any:
     """All that a trace may depend on."""
     if isinstance(value, Tensor):
         return (type(value), value.dtype, value.shape) if value.device else value.view

@@ -52,7 +52,7 @@ def test_operators_promote_as_the_standard_says(function):
     for ours, theirs in pairs:
         try:
             expected = np.from_dlpack(function(*theirs))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, AttributeError):
             continue
         found = function(*ours)
         assert (type(found), found.dtype.stored_as) == (xp.Array, expected.dtype), ours

@@ -18,7 +18,7 @@ GgufFormat: Any = Literal[*(f"gguf:{dtype.name.lower()}" for dtype in FORMATS)]
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """Along the last axis, lowest bits first."""
-    codes = packed[..., None] >> ct.arange(0, 8, bits, dtype=ct.u8) & (2**bits - 1)
+    codes = packed[..., None] >> ct.arange(0, 8, bits, dtype=ct.u8) & ((1 << bits) - 1)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
 
 

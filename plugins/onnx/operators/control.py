@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def scan(
 ) -> tuple[Value, ...]:
     arrays = list(map(run.on_device, inputs))
     state, sources = arrays[:-num_scan_inputs], arrays[-num_scan_inputs:]
-    ways = itertools.zip_longest(sources, scan_input_axes, scan_input_directions, fillvalue=0)
+    ways: Any = itertools.zip_longest(sources, scan_input_axes, scan_input_directions, fillvalue=0)
     collected: list[list[Value]] = [[] for _ in body.graph.outputs[len(state) :]]
     for slices in zip(*(ct.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in ways), strict=True):
         results = body(*state, *slices)

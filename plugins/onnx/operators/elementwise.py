@@ -19,7 +19,7 @@ _ON_ARRAYS = {
     "Xor": "logical_xor",
 }  # fmt: skip
 """Shape arithmetic uses these, so the host has them too."""
-_ON_TENSORS = {
+_ON_TENSORS: dict[str, Callable[..., Tensor]] = {
     "Acos": ct.acos, "Acosh": ct.acosh, "Asin": ct.asin, "Asinh": ct.asinh, "Atan": ct.atan, "Atanh": ct.atanh,
     "Cos": ct.cos, "Cosh": ct.cosh, "Sin": ct.sin, "Sinh": ct.sinh, "Tan": ct.tan, "Tanh": ct.tanh, "Exp": ct.exp,
     "Expm1": ct.expm1, "Log": ct.log, "Log1p": ct.log1p, "Reciprocal": ct.reciprocal, "Round": ct.round,

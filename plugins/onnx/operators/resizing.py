@@ -1,5 +1,6 @@
 """Resize. The host works out where each new cell lies in the old array, and the device interpolates."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -103,12 +104,7 @@ def resize(
 
 @operator("Upsample", "Resize", until=10)
 def upsample(x: Tensor, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest") -> Tensor:
-    shrinks = np.min(scales) < 1
-    return resize(
-        x,
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if shrinks else "floor",
-    )
+    factors = np.asarray(scales, np.float32)
+    plain = functools.partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
+    shrunk = plain(x, None, np.minimum(factors, 1), nearest_mode="ceil")
+    return plain(shrunk, None, np.maximum(factors, 1), nearest_mode="floor")
