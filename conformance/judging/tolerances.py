@@ -60,7 +60,7 @@ def after_rounding(values: Array, slack: Slack, dtype: DType) -> Slack:
     if not dtype.floating:
         return slack
     middle, low, high = (_rounded(np.asarray(values + side * slack), dtype) for side in (0, -1, 1))
-    return np.asarray(np.maximum(_distance(low, middle), _distance(high, middle)))
+    return np.where(np.isinf(slack), np.inf, np.maximum(_distance(low, middle), _distance(high, middle)))
 
 
 def _between_corners(step: Expr, args: list[Array], slacks: list[Slack]) -> Slack:
