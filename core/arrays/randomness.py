@@ -65,10 +65,10 @@ def _uniform(key: Tensor, shape: Shape, dtype: DType, stream: int = 0) -> Tensor
     require(dtype.floating, f"these random numbers are floats, not {dtype}")
     high, low = _words(key, shape, stream)
     if dtype is f64:
-        return ((high & (2**26 - 1)).astype(f64) * 2.0**27 + (low & (2**27 - 1))) * math.ldexp(1, -53)
+        return ((high & (2**26 - 1)).astype(f64) * 2**27 + (low & (2**27 - 1))) / (1 << 53)
     # With more digits than the type has, a value could round up to 1.
     digits = {f16: 11, bf16: 8}.get(dtype, 24)
-    return ((high & (2**digits - 1)).astype(f32) * 2.0**-digits).astype(dtype)
+    return ((high & ((1 << digits) - 1)).astype(f32) / (1 << digits)).astype(dtype)
 
 
 @eager

@@ -11,7 +11,7 @@ from crosstie.core.arrays import asarray
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import TraceError
 from crosstie.core.graph import Graph
-from crosstie.core.jit import signatures
+from crosstie.core.jit import signatures, trees
 from crosstie.core.jit.dispatch import Dispatcher
 from crosstie.core.jit.settings import settings_for
 from crosstie.core.jit.variants import Tracing
@@ -43,7 +43,12 @@ class Eager:
         if np.ndarray in map(type, leaves):
             leaves = _without_narrowing(leaves, device)
         variant, program, arguments = _dispatcher(function, device).bind(leaves, structure)
-        return variant.arrays(leaves, program.call(arguments))
+        results = variant.arrays(leaves, program.call(arguments))
+        if variant.plan.output_devices.count(device) == len(variant.plan.output_devices):
+            return results
+        # Another device did what this one cannot. The next function must find the results beside its other arrays.
+        arrays, nesting = trees.flatten(results)
+        return trees.unflatten(nesting, [each.to_device(device) for each in arrays])
 
 
 def _without_narrowing(leaves: Sequence[Any], device: Device) -> Sequence[Any]:

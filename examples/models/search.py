@@ -20,6 +20,7 @@ if len(sys.argv) not in (3, 4):
     sys.exit(__doc__)
 file, query, *device = sys.argv[1:]
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From tokenizers 1.0 on.
 session = InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), *device)
 
 
@@ -29,6 +30,7 @@ def embed(texts):
     ids = np.zeros((len(texts), min(max(map(len, tokens)), LONGEST)), np.int64)
     for row, each in zip(ids, tokens, strict=True):
         row[: len(each)] = each[:LONGEST]
+    ids = ids[:, : (ids != 0).sum(1).max()]
     mask = (ids != 0).astype(np.int64)
     (vectors,) = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
     sums = (vectors * mask[..., None]).sum(1)

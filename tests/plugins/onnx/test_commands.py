@@ -41,7 +41,7 @@ def test_bench_and_plan_make_up_the_inputs_that_they_lack(command):
 
 
 def test_conform_tests_a_models_own_nodes(command):
-    status, out, err = command("conform --model m.onnx --in-process --json")
+    status, out, err = command("conform --model m.onnx --in-process")
     assert status == 0 and "nodes agree with the reference" in out, err
 
 

@@ -170,7 +170,8 @@ GRAPHS = {
     "a loop that ends on its condition, with a branch": """(float[n] x) => (float[n] y, float[m] steps) {
         limit = Constant<value_float = 100.0>()
         go = Constant<value = bool {1}>()
-        y, steps = Loop("", go, x) <body = turn(int64 i, bool c, float[n] v) => (bool again, float[n] next, float total) {
+        y, steps = Loop("", go, x)
+            <body = turn(int64 i, bool c, float[n] v) => (bool again, float[n] next, float total) {
             total = ReduceSum<keepdims = 0>(v)
             again = Less(total, limit)
             next = If(again) <
