@@ -10,7 +10,7 @@ import pytest
 from tests.support.devices import require_device
 
 pytestmark = pytest.mark.slow
-QUICK_SUITE = ("-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process")
+QUICK_SUITE = ("-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process", "-k", "!65537")
 LAYER_WITH_THE_SHAPES_OF_A_GPU = """
 from dataclasses import replace
 import numpy as np

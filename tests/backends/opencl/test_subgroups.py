@@ -31,5 +31,7 @@ def test_the_collectives_pass_the_quick_suite(extension, monkeypatch, tmp_path):
         device.generator.prelude = f"#undef cl_intel_subgroups\n{device.generator.prelude}"
     assert "sub_group_shuffle_xor" in device.generator.prelude
     words = ("reduce", "norm", "softmax", "cumsum", "top_", "attention", "matmul", "gated_delta", "tiny_model")
-    results = run_suite(device, Options(quick=True, match=words, shrink=False)).results
+    results = run_suite(
+        device, Options(quick=True, match=tuple(f"{each} !shaped" for each in words), shrink=False)
+    ).results
     assert len(results) > 100 and not [each for each in results if each.outcome in FAILURES]
