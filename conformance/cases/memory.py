@@ -20,6 +20,7 @@ _MARGIN = 300
 _DROPS = 50
 _QUICK = rows_of("size offset", (1, 0), (4099, 3), (65536, 256), (2**20 + 6, 2))
 _SIZES = grid(size=[1, 2, 3, 4, 7, 255, 4096, 65537], offset=[0, 1, 2, 4, 60]) + grid(size=2**24 + 4, offset=[0, 4])
+_SIZES += grid(size=100, offset=[2**16 + 1, 2**24 + 4])
 
 
 @promise("upload", _QUICK, _SIZES)
@@ -46,7 +47,9 @@ def download_reads_its_region_alone(rig: Rig, size: int = 64, offset: int = 0) -
 @promise(
     "buffer copy",
     rows_of("size source target shared", (1, 0, 0, 0), (4099, 3, 6, 0), (2**20 + 4, 16, 4, 1)),
-    grid(size=[1, 3, 16, 1022, 65536], source=[0, 1, 4], target=[0, 2, 256]) + grid(size=[5, 4096, 2**24], shared=1),
+    grid(size=[1, 3, 16, 1022, 65536], source=[0, 1, 4], target=[0, 2, 256])
+    + grid(size=[5, 4096, 2**24 + 4], shared=1)
+    + rows_of("source target", (2**24 + 4, 0), (0, 2**24 + 4)),
 )
 def copy_moves_its_region_alone(rig: Rig, size: int = 64, source: int = 0, target: int = 0, shared: int = 0) -> None:
     rig.blame(WHOLE_DEVICE)

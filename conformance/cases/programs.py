@@ -79,7 +79,7 @@ def one_program_takes_new_arrays(rig: Rig) -> None:
         rig.expect_equal(count, given[1] + 1, "an argument that was written")
 
 
-@promise("relaunch", grid(steps=20), grid(steps=300), stage=Stage.PROGRAMS)
+@promise("relaunch", grid(steps=20), grid(steps=[300, 1100]), stage=Stage.PROGRAMS)
 def state_carries_from_launch_to_launch(rig: Rig, steps: int = 3) -> None:
     def advance(position: Tensor, history: Tensor, value: Tensor) -> None:
         ct.scatter(history, position, value + position)

@@ -5,8 +5,10 @@ naming a tag has a price, and so has every pass that a class takes in. A tag the
 spares enough passes to be more than coincidence.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -57,7 +59,13 @@ def explain(chosen: Sequence[Tags], others: Sequence[Tags]) -> list[Tags]:
         open_ones = (c for c in candidates if holds(c) & left)
         step = min(open_ones, key=lambda c: bits(c, left) / (holds(c) & left).bit_count())
         taken, spent, left = [*taken, step], spent + bits(step, left), left & ~holds(step)
-    return _widest(map(frozenset, best[1]))
+    needed = list(dict.fromkeys(best[1]))
+    # A class that was taken early for a few failures may hold nothing that the later ones do not.
+    for tags in list(needed):
+        others_hold = functools.reduce(operator.or_, (holds(each) for each in needed if each != tags), 0)
+        if not wanted & ~others_hold:
+            needed.remove(tags)
+    return _widest(map(frozenset, needed))
 
 
 def _widest(classes: Iterable[Tags]) -> list[Tags]:

@@ -20,6 +20,7 @@ from crosstie.core.contract.rules import Rule
 from crosstie.core.errors import PlanError
 from crosstie.core.fusion.shared import SHARED_RULES
 from crosstie.core.graph import Bytes, Graph, Node, Storage, View
+from crosstie.core.graph.primitives import Copy, Gather, Scatter
 from crosstie.core.planning.plan import Plan, Settings, make_plan
 from crosstie.core.planning.routing import pack_constants
 from crosstie.core.registry import registry
@@ -35,6 +36,10 @@ class Verdict(NamedTuple):
     message: str = ""
     special: bool = False
     """It failed on unusual values."""
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node.op, Copy | Gather | Scatter) and node.inputs[0].dtype is node.outputs[0].dtype
 
 
 @dataclass(eq=False)
@@ -109,7 +114,8 @@ class Trial:
             waiting = [(node, view) for view in node.outputs] + waiting
             for writer, view in waiting:
                 if last_writer[view.storage] is node:
-                    if fault := oracle.departure(view, view.numpy(theirs[view.storage])):
+                    moved = len(self.nodes) == 1 and _only_moves(writer)
+                    if fault := oracle.departure(view, view.numpy(theirs[view.storage]), signed_zeros=moved):
                         return f"{writer.op.name}, output {writer.outputs.index(view)} {list(view.shape)}: {fault}"
                     outputs, unjudged = outputs + view.size, unjudged + oracle.unjudged(view)
                     oracle.adopt(view, view.numpy(theirs[view.storage]))

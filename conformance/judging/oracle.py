@@ -133,7 +133,7 @@ class Oracle:
         """How many elements of an output would pass whatever they held."""
         return int(np.isinf(self.slack(view)).sum())
 
-    def departure(self, view: View, found: Array, was_poisoned: bool = True) -> str:
+    def departure(self, view: View, found: Array, was_poisoned: bool = True, signed_zeros: bool = False) -> str:
         """How a device's raw output differs from what it should be. Empty when it is right."""
         wanted = self.raw(view)
         if view.dtype is boolean:
@@ -146,6 +146,8 @@ class Oracle:
             if was_poisoned and untouched.any():
                 first = [int(index) for index in np.argwhere(untouched)[0]]
                 return f"{untouched.sum()} of {found.size} outputs were not written, or took in a gap; first {first}"
+            if signed_zeros and (lost := (found == wanted) & (np.signbit(found) != np.signbit(wanted))).any():
+                return f"{lost.sum()} zeros changed their sign on the way"
         return difference(found, wanted, self.slack(view))
 
 

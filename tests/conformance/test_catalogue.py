@@ -3,7 +3,7 @@ import pytest
 from crosstie.conformance.certify import Options, run_suite
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES, PEER_CASES
-from crosstie.conformance.harness.catalogue import Stage, catalogue, families, matching, parse
+from crosstie.conformance.harness.catalogue import catalogue, families, matching, parse
 from crosstie.conformance.harness.traced import Bench
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import FIXED_TAGS, tags_of
@@ -75,7 +75,7 @@ def test_a_bad_id_is_refused_with_its_cause_and_disables_nothing(case, words, ca
 def test_no_case_is_dead(planted):
     """A device that declares nearly everything runs every case, and passes. The full run on `cpu` has all the ops."""
     device = planted()
-    cases = [each for each in catalogue(device) if WHOLE or not each.family.traced or each.family.stage is Stage.SPEED]
+    cases = [each for each in catalogue(device) if WHOLE or not each.family.traced or not each.family.quick]
     run = run_suite(device, Options(cases=tuple(each.id for each in catalogue(device, True) + cases), supervised=False))
     skipped = {result.case.partition("/")[0] for result in run.results if result.outcome != "pass"}
     assert skipped == {
@@ -83,5 +83,9 @@ def test_no_case_is_dead(planted):
         "rebound_executable_follows_its_regions",
         "buffer_that_claims_zeros_holds_them",
     }
-    assert {result.case.partition("/")[0] for result in run.results} == families().keys() - {"node", "own_model"}
+    assert {result.case.partition("/")[0] for result in run.results} == families().keys() - {
+        "node",
+        "own_model",
+        "onnx_node",
+    }
     assert {feature.status for feature in run.certificate.features} == {"native", "unsupported"}

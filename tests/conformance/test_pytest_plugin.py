@@ -13,5 +13,5 @@ def test_one_line_in_an_outside_repository(planted, tmp_path):
     )
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cumsum/ or absent", "test_it.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and "1 failed, 7 passed, 1 skipped" in done.stdout
+    assert done.returncode == 1 and "1 failed, 5 passed, 1 skipped" in done.stdout
     assert "repeat: crosstie conform --device planted:0 --case cumsum/layout=reversed" in done.stdout

@@ -10,7 +10,7 @@ import pytest
 from tests.support.devices import require_device
 
 pytestmark = pytest.mark.slow
-QUICK_SUITE = ("-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process", "-k", "!65537")
+QUICK_SUITE = ("-m", "crosstie", "conform", "--device", "opencl", "--quick", "--in-process")
 LAYER_WITH_THE_SHAPES_OF_A_GPU = """
 from dataclasses import replace
 import numpy as np
@@ -51,7 +51,7 @@ def complaints(tmp_path, *arguments):
 @pytest.mark.peer
 def test_it_is_silent_on_the_quick_suite(tmp_path):
     """Interpreting all of it takes twenty minutes or more."""
-    assert complaints(tmp_path, *QUICK_SUITE) == ""
+    assert complaints(tmp_path, *QUICK_SUITE, "-k", "!65537") == ""
 
 
 def test_it_is_silent_on_the_fused_kernels_and_integer_functions(tmp_path):
