@@ -82,7 +82,8 @@ def _find_command() -> tuple[list[str], str]:
 class Compiler:
     def __init__(self, instructions: Instructions, processes: int) -> None:
         self._command, self.version = _find_command()
-        self._flags = [*FLAGS, f"-DLANES={instructions.lanes}", *instructions.flags]
+        self._flags = [*FLAGS, *instructions.flags]
+        self._flags += [f"-DLANES={instructions.lanes}", f"-DTILE_VECTORS={instructions.tile_vectors}"]
         self._processes = processes
         sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]")))).hexdigest()
         self._identity = repr((platform.machine(), self.version, self._command[1:], self._flags, sources))

@@ -21,13 +21,14 @@ from crosstie.backends import (
     generator,
     host_memory_bytes,
 )
-from crosstie.backends.cpu import attention, linear, recurrent, rows, tiles
+from crosstie.backends.cpu import attention, blocked, linear, recurrent, rows, tiles
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
 from crosstie.backends.cpu.steps import Binding, Field, Step, Within, address_of
+from crosstie.backends.ops import Contract, Matmul
 
-VARIANTS = (*linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
+VARIANTS = (*blocked.VARIANTS, *linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
 
 
 class CpuDevice(HostMemory, Device):
@@ -52,23 +53,30 @@ class CpuDevice(HostMemory, Device):
         self._generator = generator.Generator(self, generator.Target(generator.C()), planes=False)
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
-        tuned = () if generator.refuse_optional_types(node) else VARIANTS
-        own = [each.name for each in tuned if isinstance(node.op, each.op) and each.accepts(node)]
-        generated = self._generator.kernels(node)
-        return (own or generated) if isinstance(generated, Refusal) else [*own, *generated]
+        basic = not generator.refuse_optional_types(node)
+        tuned = (each for each in VARIANTS if isinstance(node.op, each.op) and (basic or each.every_type))
+        own, generated = [each.name for each in tuned if each.accepts(node)], self._generator.kernels(node)
+        if isinstance(generated, Refusal):
+            return own or generated
+        return [*generated, *own] if blocked.is_thin(node) else [*own, *generated]
 
     def layout(self, node: Node, index: int) -> str:
         lanes = self.instructions.lanes
+        if node.kernel == "blocked" and isinstance(node.op, Matmul | Contract):
+            return blocked.layout(node, index, lanes)
         tiled = linear.reads_tiles(node, index) and tiles.packs_tightly(node.inputs[index], lanes)
         return tiles.layout_name(lanes) if tiled else PLAIN
 
     def prepare(self, constant: Constant, layout: str) -> Buffer:
-        if layout == tiles.layout_name(self.instructions.lanes):
-            return self._packer.pack(constant)
+        if layout.startswith(tiles.layout_name(self.instructions.lanes)):
+            return self._packer.pack(constant, layout)
         return super().prepare(constant, layout)
 
     def compile(self, partition: Partition) -> Executable:
-        binding = Binding(partition, self.instructions.lanes, self.threads, self._generator.prelude)
+        instructions = self.instructions
+        binding = Binding(
+            partition, instructions.lanes, instructions.tile_vectors, self.threads, self._generator.prelude
+        )
         scratch: list[Buffer] = []
         steps = [self._steps(node, binding, scratch) for node in partition.nodes]
         return Steps(self._pool, steps, scratch, partition.regions)

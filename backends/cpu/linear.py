@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,17 +13,15 @@ from crosstie.backends.cpu.steps import (
     PointerTo,
     Shared,
     Step,
-    permuted,
     pieces,
     round_up,
-    with_leading_axes,
 )
 from crosstie.backends.cpu.tiles import RUN, weights_fields
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.dtypes import f32
 from crosstie.backends.expr import Expr
 from crosstie.backends.generator import render
-from crosstie.backends.ops import Embed, ExpertLinear, Linear, Matmul
+from crosstie.backends.ops import Embed, ExpertLinear, Linear
 
 ITEM, TOKENS, STRIP, MAX_ARGUMENTS = 16, 64, 64, 16
 _SLOT = TOKENS * STRIP
@@ -71,10 +68,6 @@ def _short_rows(node: Node) -> bool:
     return node.inputs[0].shape[-1] <= MAX_COLUMNS
 
 
-def _fits_matmul(node: Node) -> bool:
-    return _short_rows(node) and with_leading_axes(2, 2, *node.views) is not None
-
-
 def _fits_linear(node: Node) -> bool:
     assert isinstance(node.op, Linear)
     return (
@@ -88,15 +81,16 @@ def _fits_linear(node: Node) -> bool:
 def _linear(node: Node, binding: Binding) -> list[Step]:
     op = node.op
     assert isinstance(op, Linear)
-    x, norm, weights, operands = op.parts(node)
+    parts = op.parts(node)
+    x, norm, weights, _ = parts
     rows, columns = x.shape
     room = _Room.of(rows, weights, 1 + max(len(result.reads) for result in op.results))
     groups, group_bytes = pieces(rows, room.group), room.group_bytes(columns)
     prepared = Shared(groups * group_bytes) if rows >= PREPARED_FROM else 0
     arguments: list[Field] = [binding.array(x), binding.array(norm), prepared]
     for result, output in zip(op.results, node.outputs, strict=True):
-        products = [PointerTo(weights_fields(weights[i], binding)) for i in result.reads if i < op.products]
-        others = [PointerTo([binding.array(operands[i - op.products])]) for i in result.reads if i >= op.products]
+        products = [PointerTo(weights_fields(view, binding)) for view in parts.weights_of(result).values()]
+        others = [PointerTo([binding.array(view)]) for view in parts.operands_of(result).values()]
         epilogue = 0 if result.op == "arg" else _epilogue(result, binding.prelude)
         arguments += binding.array(output), epilogue, len(products), len(others)
         for pointers in (products, others):
@@ -108,17 +102,6 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
         Step(tuned("linear.c", "prepare_linear"), arguments, parameters, fours, 4 * x.size, scratch),
         Step(tuned("linear.c", "linear"), arguments, parameters, groups * items, cost, scratch),
     ]
-
-
-def _matmul(node: Node, binding: Binding) -> list[Step]:
-    views = with_leading_axes(2, 2, *node.views)
-    assert views is not None
-    x, weights, output = views[0], permuted(views[1], 0, 1, 3, 2), views[2]
-    room = _Room.of(x.shape[2], [weights])
-    arguments = [binding.array(x), binding.array(output), *weights_fields(weights, binding)]
-    items = math.prod(x.shape[:2]) * pieces(x.shape[2], room.group) * pieces(output.shape[3], ITEM)
-    scratch = room.scratch_bytes(x.shape[3], binding.lanes)
-    return [Step(tuned("linear.c", "matmul"), arguments, room, items, output.size * x.shape[3] // 4, scratch)]
 
 
 def _expert_linear(node: Node, binding: Binding) -> list[Step]:
@@ -139,14 +122,11 @@ def _embed(node: Node, binding: Binding) -> list[Step]:
 
 def reads_tiles(node: Node, index: int) -> bool:
     """Whether input `index` is a weight that the node's kernel would rather have in tiles."""
-    if node.kernel == "tiled" and isinstance(node.op, Linear):
-        return 0 <= index - (1 if node.op.eps is None else 2) < node.op.products
-    return node.kernel == "tiled" and index in node.op.weight_inputs
+    return node.kernel in ("tiled", "blocked") and index in node.op.weight_inputs
 
 
 VARIANTS = (
     Variant("tiled", Linear, _linear, _fits_linear),
-    Variant("tiled", Matmul, _matmul, _fits_matmul),
     Variant("tiled", ExpertLinear, _expert_linear, _short_rows),
     Variant("tiled", Embed, _embed, _short_rows),
 )

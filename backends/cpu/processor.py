@@ -21,6 +21,11 @@ class Instructions:
     needs: frozenset[str] = frozenset()
     flags: tuple[str, ...] = ()
 
+    @property
+    def tile_vectors(self) -> int:
+        """How wide a product's tile of sums can be: with 32 vector registers, or with 16."""
+        return 4 if self.name in ("avx512", "neon") else 2
+
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX2_FLAGS = ("-DX86", "-mavx2", "-mfma", "-mf16c")

@@ -94,6 +94,7 @@ class Binding:
 
     partition: Partition
     lanes: int
+    tile_vectors: int
     threads: int
     prelude: str
     """The generator's, for epilogues."""

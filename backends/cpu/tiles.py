@@ -1,6 +1,7 @@
 """Weights in the layout of kernels/tiles.h."""
 
 import contextlib
+import json
 import math
 import mmap
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from crosstie import OutOfMemory
 from crosstie.backends import Buffer, Constant, Shape, View, dense_strides
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.pool import Pool, Steps
+from crosstie.backends.cpu.products import Axes, Factor
 from crosstie.backends.cpu.steps import Binding, Field, Step, address_of, pieces, raw_array, round_up
-from crosstie.backends.dtypes import DType
+from crosstie.backends.dtypes import ELEMENT_TYPES, DType, f32, u8
 
 RUN = 32
 HUGE_PAGE = 2 << 20
@@ -41,6 +43,52 @@ def packs_tightly(view: View, lanes: int) -> bool:
     return round_up(rows, lanes) * round_up(columns, RUN) <= 1.25 * rows * columns
 
 
+def _in_words(factor: Factor) -> tuple[Shape, DType]:
+    """The matrices that a factor's tiles hold. Four bytes of the depth are packed as one f32 would be."""
+    batch, own, depth = factor.shape
+    return ((batch, own, pieces(depth, 4)), f32) if factor.dtype.itemsize == 1 else (factor.shape, factor.dtype)
+
+
+def tiles_tightly(factor: Factor, storage_bytes: int, lanes: int) -> bool:
+    """As `packs_tightly`. A view that repeats its cells would grow too."""
+    shape, dtype = _in_words(factor)
+    return shape[0] * _tiled_strides(shape, dtype, lanes)[0] <= 1.25 * min(
+        math.prod(factor.shape) * factor.dtype.itemsize, storage_bytes
+    )
+
+
+def tiled_axes(factor: Factor, lanes: int) -> tuple[Axes, Axes, Axes]:
+    """Its batch, its own axes and its depth, once it is in tiles."""
+    shape, dtype = _in_words(factor)
+    (matrix, row, size), count = _tiled_strides(shape, dtype, lanes), pieces(shape[1], lanes)
+    return ((shape[0], matrix),), ((count, row * lanes), (lanes, size)), ((shape[2], size * lanes),)
+
+
+def layout_of(view: View, factor: Factor, lanes: int) -> str:
+    """The tiles of a view of a constant. A float matrix that is taken as it lies shares them with `Linear`."""
+    if view.whole_constant and view.dtype.floating and factor.shape == (1, *view.shape):
+        return layout_name(lanes)
+    return (
+        f"{layout_name(lanes)} of {json.dumps([view.dtype.name, view.offset, factor.batch, factor.own, factor.depth])}"
+    )
+
+
+def _matrices(constant: Constant, description: str) -> tuple[NDArray[np.uint8], Shape, Shape, DType]:
+    """The view that `layout_of` described, with three axes: its data, shape, strides and type."""
+    name, offset, *groups = json.loads(description)
+    dtype = next(each for each in ELEMENT_TYPES if each.name == name)
+    lengths, strides = zip(*(axis for axes in groups for axis in axes), strict=True)
+    cells = np.ndarray(lengths, dtype.stored_as, constant.bytes().reshape(-1).data, offset, strides)
+    data = cells.reshape([math.prod(length for length, _ in axes) for axes in groups])
+    if dtype.itemsize == 1:
+        signed = data.view(np.uint8) ^ np.uint8(128 if dtype is u8 else 0)
+        data, dtype = (
+            np.ascontiguousarray(np.pad(signed, [(0, 0), (0, 0), (0, -data.shape[2] % 4)])).view(np.uint32),
+            f32,
+        )
+    return data, data.shape, data.strides, dtype
+
+
 def weights_fields(view: View, binding: Binding) -> list[Field]:
     """A `Weights` of kernels/linear.c. Those that are not in tiles are packed on the way, one tile at a time."""
     tiled = view.storage.layout == layout_name(binding.lanes)
@@ -56,11 +104,15 @@ class Packer:
         self._pool, self._lanes, self._memory_bytes = pool, lanes, memory_bytes
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
 
-    def pack(self, constant: Constant) -> Buffer:
-        dtype, shape = constant.dtype, (math.prod(constant.shape[:-2]), *constant.shape[-2:])
+    def pack(self, constant: Constant, layout: str) -> Buffer:
+        if description := layout.removeprefix(layout_name(self._lanes)).removeprefix(" of "):
+            data, shape, steps, dtype = _matrices(constant, description)
+        else:
+            dtype, shape = constant.dtype, (math.prod(constant.shape[:-2]), *constant.shape[-2:])
+            data, steps = constant.bytes(), dense_strides(shape, dtype)
         strides = _tiled_strides(shape, dtype, self._lanes)
-        buffer, data = self._allocate(max(shape[0] * strides[0], 1)), constant.bytes()
-        source = raw_array(data.ctypes.data, dtype, shape, dense_strides(shape, dtype))
+        buffer = self._allocate(max(shape[0] * strides[0], 1))
+        source = raw_array(data.ctypes.data, dtype, shape, steps)
         target = raw_array(address_of(buffer), dtype, shape, strides)
         arguments: list[Field] = [source, format_of(dtype), False, target, format_of(dtype), True]
         tiles, tile_bytes = shape[0] * pieces(shape[1], self._lanes), max(strides[1] * self._lanes, 1)

@@ -12,3 +12,5 @@ class Variant(NamedTuple):
     op: type[Op] | tuple[type[Op], ...]
     steps: Callable[[Node, Binding], Sequence[Step]]
     accepts: Callable[[Node], bool] = lambda node: True
+    every_type: bool = False
+    """It takes every element type, and not only the basic ones."""

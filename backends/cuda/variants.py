@@ -51,7 +51,5 @@ class Variants:
     def layout(self, node: Node, index: int) -> str:
         if not self.tuned(node):
             return self.generator.layout(node, index)
-        if isinstance(node.op, Linear):
-            first = 1 if node.op.eps is None else 2
-            return tiles.LAYOUT if first <= index < first + node.op.products else PLAIN
-        return tiles.LAYOUT if isinstance(node.op, Embed | ExpertLinear) and index in node.op.weight_inputs else PLAIN
+        weighted = isinstance(node.op, Linear | Embed | ExpertLinear) and index in node.op.weight_inputs
+        return tiles.LAYOUT if weighted else PLAIN

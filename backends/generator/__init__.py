@@ -11,6 +11,7 @@ from crosstie.backends.generator.builder import (
     Variant,
     aligned,
     ceil_div,
+    element_name,
     refuse_optional_types,
 )
 from crosstie.backends.generator.copies import Pitched, pitched
@@ -25,7 +26,7 @@ from crosstie.backends.generator.dialects import (
     Target,
     prelude_file,
 )
-from crosstie.backends.generator.expressions import TYPES, expanded_functions, literal, render
+from crosstie.backends.generator.expressions import TYPES, converted, expanded_functions, literal, render
 from crosstie.backends.generator.generator import Bound, Generator
 from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
 from crosstie.backends.generator.planes import Planes, repackable
@@ -57,6 +58,8 @@ __all__ = [
     "aligned",
     "attention_layer_example",
     "ceil_div",
+    "converted",
+    "element_name",
     "expanded_functions",
     "is_prompt",
     "literal",

@@ -98,6 +98,11 @@ def refuse_optional_types(node: Node) -> Refusal | None:
     return None
 
 
+def element_name(dtype: DType) -> str:
+    """What follows `LOAD_` and `STORE_` in the macros that convert from and to an element type."""
+    return _AS_INT.get(dtype, dtype.name)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -206,8 +211,9 @@ class Builder:
         body = _templates(folder).get_template(f"{template}.kernel").render({**views, **context, "k": self})
 
         def typed(access: re.Match[str]) -> str:
-            dtype = views[access[2]].raw.dtype
-            return f"{'LOAD' if access[1] == 'GET' else 'STORE'}_{_AS_INT.get(dtype, dtype)}({access[2]},"
+            return (
+                f"{'LOAD' if access[1] == 'GET' else 'STORE'}_{element_name(views[access[2]].raw.dtype)}({access[2]},"
+            )
 
         shared = _SHARED.findall(body)
         if self.target.dialect.grouped and _COLLECTIVE.search(body):

@@ -1,10 +1,12 @@
 """Kernels that give each element a thread: maps, gathers, scatters and the decoding of weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from crosstie.backends import FORMATS, Node, Shape, View, merge_axes
 from crosstie.backends.dtypes import DType
+from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
@@ -53,13 +55,17 @@ def move(nbytes: int, source_at: str = "source_at", target_at: str = "target_at"
     return f"STORE_{_MOVES[nbytes]}(target, {target_at}, LOAD_{_MOVES[nbytes]}(source, {source_at}));"
 
 
+def mapped(target: Target, formula: Expr, operands: Sequence[View], result: View) -> Launch:
+    k = Builder(target)
+    strides = {f"x{i}_at": k.read(f"x{i}", operands[i]).element_strides for i in formula.reads}
+    statements, value = render(formula, {i: f"GET(x{i}, x{i}_at)" for i in formula.reads})
+    body = f"{statements}\nSET(y, y_at, {converted(value, formula.dtype, result.dtype)});"
+    return each(k, body, result.shape, **strides, y_at=k.write("y", result).element_strides)
+
+
 def _map(node: Node, target: Target) -> list[Launch]:
     assert isinstance(node.op, Map)
-    k, (result,), expr = Builder(target), node.outputs, node.op.expr
-    strides = {f"x{i}_at": k.read(f"x{i}", node.inputs[i]).element_strides for i in expr.reads}
-    statements, value = render(expr, {i: f"GET(x{i}, x{i}_at)" for i in expr.reads})
-    body = f"{statements}\nSET(y, y_at, {converted(value, expr.dtype, result.dtype)});"
-    return [each(k, body, result.shape, **strides, y_at=k.write("y", result).element_strides)]
+    return [mapped(target, node.op.expr, node.inputs, node.outputs[0])]
 
 
 def _indexed(node: Node, target: Target) -> list[Launch]:

@@ -24,6 +24,15 @@ class Fold(NamedTuple):
     to_bits: str
     to_value: str
 
+    @property
+    def word(self) -> str:
+        return "uwide_t" if self.wide else "uint"
+
+    @property
+    def pair(self) -> str:
+        """The function that joins two values."""
+        return "fold_wide_pair" if self.wide else "fold_pair"
+
 
 def fold_of(kind: str, dtype: DType) -> Fold:
     """For "sum", "max" or "min" of a compute type."""

@@ -30,6 +30,7 @@ from crosstie.backends.generator import (
     products,
     ranking,
     recurrent,
+    reductions,
     rope,
     rows,
     tiles,
@@ -46,7 +47,14 @@ from crosstie.backends.generator.builder import (
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import LIBRARY_FUNCTIONS
 
-GENERIC = (*copies.VARIANTS, *elementwise.VARIANTS, *rows.VARIANTS, *ranking.VARIANTS, *products.VARIANTS)
+GENERIC = (
+    *copies.VARIANTS,
+    *elementwise.VARIANTS,
+    *rows.VARIANTS,
+    *reductions.VARIANTS,
+    *ranking.VARIANTS,
+    *products.VARIANTS,
+)
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES
 MAX_BUILT = 512

@@ -34,8 +34,8 @@ from crosstie.backends import (
 from crosstie.backends.dtypes import DType, u8
 from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
+from crosstie.backends.generator.cuts import items_per_group
 from crosstie.backends.generator.dialects import Target
-from crosstie.backends.generator.rows import items_per_group
 from crosstie.backends.ops import Embed
 
 PLANES = "planes"

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.core.arrays.shapes import broadcast_to, moveaxis
 from crosstie.core.errors import TraceError, require
-from crosstie.core.graph import Op, Shape, views
+from crosstie.core.graph import Node, Op, Shape, View, views
 from crosstie.core.graph.dtypes import DType, f32, f64, promote
-from crosstie.core.graph.primitives import Matmul
+from crosstie.core.graph.expr import Expr, total
+from crosstie.core.graph.primitives import Map, Matmul
 from crosstie.core.graph.rounding_errors import sum_tolerance
 from crosstie.core.tracing.constants import as_tensors
 from crosstie.core.tracing.eager import eager
@@ -20,19 +21,54 @@ from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
 
 
+class ContractParts(NamedTuple):
+    a: View
+    b: View
+    operands: tuple[View, ...] = ()
+
+
 @dataclass(frozen=True)
 class Contract(Op):
     """(a[*batch, *rows, *depth], b[*batch, *columns, *depth]) -> [*batch, *rows, *columns], summed over depth.
 
     `batch` and `depth` count those axes. The types are those of `Matmul`.
+
+    Rules widen it with further operands, shaped as the output, and formulas in which argument i is operand i. The
+    output is then `result`, where `expr.total()` is the sum. With `zeros`, a and b hold 8-bit integers, and each
+    counts as itself less its formula, in i32. A device may repack a or b if it is any view of a constant.
     """
 
     name = "contract"
     batch: int
     depth: int
+    result: Expr | None = None
+    zeros: tuple[Expr, ...] = ()
+
+    @staticmethod
+    def of(node: Node) -> tuple["Contract", ContractParts]:
+        """The op and the named operands of a node, which may also be a `Matmul`."""
+        a, b, *operands = node.inputs
+        if isinstance(node.op, Contract):
+            return node.op, ContractParts(a, b, tuple(operands))
+        batch = len(a.shape) - 2
+        return Contract(batch, 1), ContractParts(a, views.permuted(b, [*range(batch), batch + 1, batch]))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return Map(self.result).tags if self.result else ()
+
+    def epilogue(self, factors: DType) -> Expr:
+        """`result`, or the bare sum of factors of this type."""
+        return self.result or total(0, factors)
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         return a[: len(a) - self.depth] + b[self.batch : len(b) - self.depth]
+
+    def over_output(self, factor: View, side: int, output: Shape) -> View:
+        """The first cells along the depth of a (side 0) or b (side 1), broadcast to the output's shape."""
+        own = factor.strides[: len(factor.shape) - self.depth]
+        gap, missing = self.batch if side else len(own), len(output) - len(own)
+        return factor._replace(shape=output, strides=own[:gap] + (0,) * missing + own[gap:])
 
     def oracle(self, *inputs: NDArray[Any]) -> NDArray[Any]:
         a, b = inputs

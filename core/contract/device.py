@@ -213,7 +213,7 @@ class Device(ABC):
         raise DeviceError(f"{self.name} cannot use another library's memory")
 
     def layout(self, node: Node, index: int) -> str:
-        """The layout in which `node.kernel` reads input `index`, which is a whole constant.
+        """The layout in which `node.kernel` reads input `index`: a whole constant or a `Contract`'s view of one.
 
         A constant is held once per layout, so give one answer for all the ops that read a weight.
         """

@@ -75,6 +75,8 @@ BASIC_FUNCTIONS = frozenset(FUNCTIONS) - OPTIONAL_FUNCTIONS
 FLOAT_ONLY = frozenset({"exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "div", "pow"}) | (
     OPTIONAL_FUNCTIONS - {"f64_from_bits"}
 )
+COSTLY_FUNCTIONS = FLOAT_ONLY - {"floor", "div", "float_bits"}
+"""Those whose values are worth keeping, where others are computed again."""
 INTEGER_ONLY = frozenset({"floordiv", "mod", "shl", "shr"})
 BITWISE = frozenset({"and", "or", "xor", "not"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
@@ -232,6 +234,11 @@ def _intern(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = Non
 def arg(index: int, dtype: DType = f32) -> Expr:
     """Operand `index`, widened from its storage type."""
     return _intern("arg", dtype.compute, (), index)
+
+
+def total(index: int = 0, dtype: DType = f32) -> Expr:
+    """What a fused op has summed or folded. These are its arguments from -1 down, so operands keep their numbers."""
+    return arg(-1 - index, dtype)
 
 
 def const(number: float, dtype: DType) -> Expr:

@@ -7,6 +7,7 @@ from crosstie.core.graph.primitives import Copy, CumSum, Fused, Gather, Map, Mat
 from crosstie.core.ops.attention import Attention
 from crosstie.core.ops.convolution import Conv
 from crosstie.core.ops.linear import Dequantize, Embed, ExpertLinear, Linear, LinearParts
+from crosstie.core.ops.map_reduce import MapReduce
 from crosstie.core.ops.norms import L2Norm, LayerNorm, RmsNorm, Softmax
 from crosstie.core.ops.sequence.cached_attention import CachedAttention
 from crosstie.core.ops.sequence.recurrent import CausalConv, GatedDelta
@@ -35,6 +36,7 @@ __all__ = [
     "Linear",
     "LinearParts",
     "Map",
+    "MapReduce",
     "Matmul",
     "Reduce",
     "RmsNorm",

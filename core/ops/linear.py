@@ -32,6 +32,14 @@ class LinearParts(NamedTuple):
     weights: tuple[View, ...]
     operands: tuple[View, ...]
 
+    def weights_of(self, result: Expr) -> dict[int, View]:
+        """The weights whose products a result reads, by the number of the argument."""
+        return {i: view for i, view in enumerate(self.weights) if i in result.reads}
+
+    def operands_of(self, result: Expr) -> dict[int, View]:
+        """The operands that a result reads, by the number of the argument."""
+        return {i: view for i, view in enumerate(self.operands, len(self.weights)) if i in result.reads}
+
 
 @dataclass(frozen=True)
 class Linear(Op):
@@ -44,16 +52,20 @@ class Linear(Op):
     """
 
     name = "linear"
-    weight_inputs = (1,)
     eps: float | None = None
     products: int = 1
     results: tuple[Expr, ...] = (PRODUCT,)
 
-    def parts(self, node: Node) -> LinearParts:
+    @property
+    def weight_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
         first = 1 if self.eps is None else 2
-        norm = None if self.eps is None else node.inputs[1]
-        rest = node.inputs[first:]
-        return LinearParts(node.inputs[0], norm, rest[: self.products], rest[self.products :])
+        return tuple(range(first, first + self.products))
+
+    def parts(self, node: Node) -> LinearParts:
+        """The inputs by name."""
+        inputs, places = node.inputs, self.weight_inputs
+        norm = None if self.eps is None else inputs[1]
+        return LinearParts(inputs[0], norm, inputs[places[0] : places[-1] + 1], inputs[places[-1] + 1 :])
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         x, weight = inputs

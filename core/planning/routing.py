@@ -15,6 +15,7 @@ from crosstie.core.graph.dtypes import bf16, f16, f32
 from crosstie.core.graph.expansions import expanded
 from crosstie.core.graph.loops import Loop
 from crosstie.core.graph.primitives import Copy, Fused, Map, Matmul
+from crosstie.core.ops import Contract
 from crosstie.core.planning.emulation import in_basic_types, in_float_products
 from crosstie.core.planning.support import Support
 from crosstie.core.tracing.tensor import Tensor
@@ -185,7 +186,9 @@ def pack_constants(graph: Graph) -> Graph:
 
     def packed(node: Node, index: int, view: View) -> View:
         storage = view.storage
-        if storage.role is not Role.CONSTANT or node.device is None or not view.whole_constant:
+        if storage.role is not Role.CONSTANT or node.device is None:
+            return view
+        if not view.whole_constant and not isinstance(node.op, Contract):
             return view
         layout = node.device.layout(node, index)
         if layout == storage.layout:

@@ -9,6 +9,7 @@ from crosstie.core.contract.capabilities import FASTEST_COPY, Capabilities, Disa
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node
 from crosstie.core.graph.primitives import Copy, Fused
+from crosstie.core.ops import Contract, MapReduce
 
 
 class Support:
@@ -28,6 +29,8 @@ class Support:
             if device.capabilities.batch_invariance and not isinstance(placed, Refusal):
                 self.passed_over[device, node.op.name, placed.kernel] = "its batch invariance is disabled"
             return placed
+        if isinstance(node.op, Contract | MapReduce) and (refusal := self._against_parts(device, node)):
+            return refusal
         views = [(*view[1:], view.storage.constant is not None and view.whole_constant) for view in node.views]
         body = node.body if isinstance(node.op, Fused) else ()
         key = (device, node.op, node.invariant, node.rules, body, *views)
@@ -35,6 +38,15 @@ class Support:
             self._answers[key] = self._choose(device, node)
         answer = self._answers[key]
         return answer if isinstance(answer, Refusal) else replace(node, device=device, kernel=answer)
+
+    def _against_parts(self, device: Device, node: Node) -> Refusal | None:
+        """These ops share their kernels' code with the primitives, so fusing must not bring back what is disabled."""
+        disabled = self.disabled(device)
+        for tags in (tags_of(part, part.kernel) for part in (node.body if disabled else ())):
+            for entry in disabled:
+                if entry.tags <= tags:
+                    return Refusal(entry.reason)
+        return None
 
     def _choose(self, device: Device, node: Node) -> str | Refusal:
         if undeclared := device.capabilities.refusal(node):

@@ -193,31 +193,6 @@ KERNEL(linear, LinearArguments, LinearParameters) {
 }
 
 typedef struct {
-    Array x, output;  // [batch, batch, rows, ...]
-    Weights weights;
-} MatmulArguments;
-
-KERNEL(matmul, MatmulArguments, Room) {
-    const Array *x = &a->x, *output = &a->output;
-    Bench bench = lay_out(worker, p, x->shape[3]);
-    i64 items = pieces(output->shape[3], ITEM), groups = pieces(x->shape[2], p->group);
-    while (begin < end) {
-        i64 group = begin / items, first = begin % items * ITEM, row = group % groups * p->group;
-        i64 outer = group / groups / x->shape[1], inner = group / groups % x->shape[1];
-        i64 count = least(least((end - begin) * ITEM, STRIP), output->shape[3] - first);
-        bench.tokens = least(p->group, x->shape[2] - row);
-        for (i64 token = 0; worker->memo != group && token < bench.tokens; token++)
-            take_token(&bench, token, at(x, outer, inner, row + token), x->type, x->stride[3], 0);
-        worker->memo = group;
-        multiply_strip(&bench, &a->weights, at(&a->weights.array, outer, inner, 0), 2, first, count, bench.slots);
-        for (i64 token = 0; token < bench.tokens; token++)
-            write_row(at(output, outer, inner, row + token) + first * output->stride[3], output->stride[3],
-                      bench.slots + token * STRIP, count);
-        begin += pieces(count, ITEM);
-    }
-}
-
-typedef struct {
     Array x, ids, output;
     Weights weights;
 } ExpertArguments;

@@ -12,6 +12,13 @@ typedef struct { uint x, y, z, w; } uint4;
 #define GLOBAL
 #define FUNCTION static inline __attribute__((always_inline, unused))
 #define UNROLL
+#if !defined(__clang__)
+#define WHOLE_VECTORS _Pragma("GCC ivdep")
+#else
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define WHOLE_VECTORS _Pragma("clang loop vectorize(assume_safety)")
+#endif
+#define VECTORS WHOLE_VECTORS
 #define FLOAT4(a, b, c, d) ((float4){a, b, c, d})
 #define UINT2(a, b) ((uint2){a, b})
 #define UINT4(a, b, c, d) ((uint4){a, b, c, d})

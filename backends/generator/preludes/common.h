@@ -24,6 +24,11 @@
 #ifndef AFRESH
 #define AFRESH(integer) (integer)
 #endif
+// Stands before a loop whose turns do not depend on each other. The second is for a count that is a multiple of 16.
+#ifndef VECTORS
+#define VECTORS
+#define WHOLE_VECTORS
+#endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
 

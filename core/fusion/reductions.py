@@ -1,0 +1,137 @@
+"""The rule that gathers the maps round a reduction, and further reductions of the same rows, into a `MapReduce`."""
+
+import itertools
+import math
+
+from crosstie.core import arrays as fn
+from crosstie.core.contract.rules import Proposal, Replace, Surroundings, rule
+from crosstie.core.fusion.formulas import example, formula_of, inlined, is_small, operand, read_only_by, stored_value
+from crosstie.core.fusion.spaces import arranged, in_shape, tidied
+from crosstie.core.graph import Node, Shape, View
+from crosstie.core.graph.expr import COSTLY_FUNCTIONS, Expr, arg, total
+from crosstie.core.ops import Copy, Map, MapReduce, Reduce
+from crosstie.core.tracing.tensor import Tensor
+
+MAX_FOLDS = 3
+MAX_OUTPUTS = 4
+MAX_VISITS = 24
+"""How many readers a reduction looks at, which keeps planning linear."""
+
+
+def _repeated(view: View, lengths: Shape) -> View:
+    return view._replace(shape=view.shape + lengths, strides=view.strides + (0,) * len(lengths))
+
+
+class _Rows:
+    """A `MapReduce` as it grows. Every view has the whole shape, so a value for each row is repeated along it."""
+
+    def __init__(self, node: Node, graph: Surroundings) -> None:
+        assert isinstance(node.op, Reduce)
+        (x,), (y,) = node.inputs, node.outputs
+        self.graph, self.members, self.axes = graph, [node], 1
+        self.operands, self.kinds, self.terms = [x], [node.op.kind], [arg(0, x.dtype)]
+        self.shape, self.values = x.shape, {tidied(_repeated(y, x.shape[-1:])): total(0, y.dtype)}
+
+    def _is_per_row(self, view: View) -> bool:
+        return not any(view.strides[-self.axes :])
+
+    def _needed(self) -> dict[View, Expr]:
+        return {view: value for view, value in self.values.items() if not read_only_by(self.members, view, self.graph)}
+
+    def take_in_sources(self) -> None:
+        while any(map(self._take_in, self.operands)):
+            pass
+
+    def _take_in(self, view: View) -> bool:
+        source = self.graph.producer(view)
+        if not (source and isinstance(source.op, Map | Copy) and read_only_by(self.members, view, self.graph)):
+            return False
+        # Each pass over a row would compute it again.
+        passes = sum(self.operands.index(view) in each.reads for each in (*self.terms, *self._needed().values()))
+        if passes > 1 and formula_of(source).functions & COSTLY_FUNCTIONS:
+            return False
+        found = inlined(source, self.operands, [*self.terms, *self.values.values()])
+        if found is None or not found.operands:
+            return False
+        self.shape, self.axes = tuple(itertools.chain(*found.splits)), sum(map(len, found.splits[-self.axes :]))
+        made, folds = map(tidied, in_shape(list(self.values), self.shape) or ()), len(self.terms)
+        self.terms, self.values = found.formulas[:folds], dict(zip(made, found.formulas[folds:], strict=True))
+        self.operands = found.operands
+        self.members.append(source)
+        return True
+
+    def take_on_readers(self) -> None:
+        """In order. Once one is left out, the whole must run before it, and so cannot wait for anything later."""
+        graph, left_out, visited = self.graph, list[Node](), set(self.members)
+        for _ in range(MAX_VISITS):
+            firsts = (next((each for each in graph.readers(v) if each not in visited), None) for v in self.values)
+            waiting = [each for each in firsts if each]
+            if not waiting:
+                return
+            node = next(each for each in waiting if not any(graph.precedes(other, each) for other in waiting))
+            visited.add(node)
+            writers = (each for view in node.inputs for each in graph.writers(view) if each not in self.members)
+            too_late = left_out and not all(graph.precedes(each, left_out[0]) for each in writers)
+            if too_late or not self._take_on(node):
+                left_out.append(node)
+
+    def _in_own_axes(self, node: Node) -> list[View] | None:
+        views, reduced = list(node.views), self.shape[-self.axes :]
+        if isinstance(node.op, Reduce):
+            views[-1] = _repeated(views[-1], views[0].shape[-1:])
+        elif views[-1].size * math.prod(reduced) == math.prod(self.shape):
+            views = [_repeated(view, reduced) for view in views]
+        pairs = [(view, like) for view in views[:-1] for like in self.values if like.storage is view.storage]
+        found = arranged(views, *min(pairs, key=lambda pair: self._is_per_row(pair[1])))
+        own = {view.storage for view in self.values}
+        return found if found and all(view in self.values for view in found if view.storage in own) else None
+
+    def _take_on(self, node: Node) -> bool:
+        if not isinstance(node.op, Map | Copy | Reduce) or self.graph.producer(node.outputs[0]) is not node:
+            return False
+        views = self._in_own_axes(node) if node.device is self.members[0].device else None
+        if views is None or len(self._needed()) >= MAX_OUTPUTS:
+            return False
+        operands = list(self.operands)
+        reads = [self.values.get(view) or operand(view, operands) for view in views[:-1]]
+        value = total(len(self.terms), views[-1].dtype) if isinstance(node.op, Reduce) else stored_value(node, reads)
+        if not is_small([value], operands):
+            return False
+        if isinstance(node.op, Reduce):
+            same_rows = self._is_per_row(views[-1]) and node.inputs[0].shape[-1] == math.prod(self.shape[-self.axes :])
+            if not same_rows or len(self.terms) == MAX_FOLDS:
+                return False
+            self.kinds.append(node.op.kind)
+            self.terms.append(reads[0])
+        self.operands, self.values[views[-1]] = operands, value
+        self.members.append(node)
+        return True
+
+    def proposal(self) -> list[Replace]:
+        needed, kept = self._needed(), len(self.shape) - self.axes
+        if len(self.members) == 1 or not needed:
+            return []
+        outputs = tuple(
+            view._replace(shape=view.shape[:kept], strides=view.strides[:kept]) if self._is_per_row(view) else view
+            for view in needed
+        )
+        op = MapReduce(self.axes, tuple(self.kinds), tuple(self.terms), tuple(needed.values()))
+        return [Replace(list(self.members), [Node(op, tuple(self.operands), outputs)])]
+
+
+def _standardised(x: Tensor, weight: Tensor) -> Tensor:
+    centred = x - fn.mean(x, -1, keepdims=True)
+    return centred / fn.sqrt(fn.mean(centred * centred, -1, keepdims=True) + 1e-5) * weight
+
+
+@rule(Reduce, example=example(_standardised, (4, 96), (96,)))
+def maps_into_reduction(node: Node, graph: Surroundings) -> Proposal:
+    # A step that decodes tokens is invariant, and keeps the kernels that it was tuned with.
+    if node.invariant or node.inputs[0].shape[-1] < 2 or graph.producer(node.outputs[0]) is not node:
+        return None
+    rows = _Rows(node, graph)
+    rows.take_in_sources()
+    only_sources = rows.proposal()
+    rows.take_on_readers()
+    rows.take_in_sources()
+    return rows.proposal() + only_sources

@@ -1,0 +1,184 @@
+"""What the shared rules make of ordinary programs, on each dialect of the generator, and that the results hold."""
+
+import numpy as np
+import pytest
+
+import crosstie as ct
+from tests.support.devices import on_devices, require_device
+
+everywhere = on_devices("cpu", slow=("opencl", "vulkan"))
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
+
+
+def planned(device, function, *arrays, tolerance=2e-5, **options):
+    """The plan, once its results are seen to be the reference's."""
+    step = ct.jit(function, device, strict=True, certified=False, **options)
+    found, wanted = (each(*arrays) for each in (step, ct.jit(function, "reference")))
+    for ours, theirs in zip(*(each if isinstance(each, tuple) else (each,) for each in (found, wanted)), strict=True):
+        scale = np.abs(np.asarray(theirs)).max(initial=0) if theirs.dtype.floating else 0
+        assert ours.dtype is theirs.dtype
+        np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), 0, tolerance * float(scale))
+    return step.plan(*arrays)
+
+
+def ops(plan):
+    return [node.op.name for node in plan.graph.nodes]
+
+
+def arena_bytes(plan):
+    results = {view.storage for view in plan.graph.outputs}
+    return sum(
+        {
+            view.storage: view.storage.nbytes
+            for node in plan.graph.nodes
+            for view in node.outputs
+            if view.storage not in results
+        }.values()
+    )
+
+
+def layer_norm(x, axis=-1):
+    centred = x - ct.mean(x, axis, keepdims=True)
+    return centred / ct.sqrt(ct.mean(centred * centred, axis, keepdims=True) + 1e-5)
+
+
+def softmax(x, axis=-1):
+    weights = ct.exp(x - ct.max(x, axis, keepdims=True))
+    return weights / ct.sum(weights, axis, keepdims=True)
+
+
+ONE_REDUCTION = {
+    "layer norm": (layer_norm, (5, 100)),
+    "layer norm of a sum": (lambda x: layer_norm(x + x[0]) * x[1], (5, 100)),
+    "layer norm of columns": (lambda x: layer_norm(x, 1), (2, 24, 70)),
+    "layer norm over two axes": (lambda x: layer_norm(x, (0, 2)), (3, 4, 50)),
+    "softmax": (softmax, (5, 100)),
+    "softmax of long rows": (softmax, (2, 9000)),
+    "softmax of long columns": (lambda x: softmax(x, 0), (9000, 20)),
+    "sum of squares": (lambda x: ct.sum(x * x), (300, 100)),
+    "mean of halves": (lambda x: ct.mean(x.astype(ct.f16), 0), (1500, 40)),
+    "sum of a slice": (lambda x: ct.sum(x[1:, 2:]), (200, 50)),
+    "distances": (lambda x: ct.sum((x[:, None] - x[None]) ** 2, -1), (20, 32)),
+    "max pool": (lambda x: ct.max_pool(x, 3, stride=2), (2, 3, 15, 41)),
+    "mean and deviation": (lambda x: (ct.mean(x, 1), ct.std(x, 1)), (5, 100)),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("program", ONE_REDUCTION)
+def test_maps_and_copies_join_their_reduction(device, program):
+    function, shape = ONE_REDUCTION[program]
+    assert ops(planned(device, function, normal(*shape))) == ["map_reduce"]
+
+
+@everywhere
+def test_a_sum_over_columns_copies_nothing(device):
+    assert ops(planned(device, lambda x: ct.sum(x, axis=0), normal(3000, 70))) == ["reduce"]
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ct.exp(x).T + 1,
+        lambda x: ct.exp(x)[::-2, 3:9] + 1,
+        lambda x: x.T.copy() * 2,
+        lambda x: (x + x[0]).reshape(4, 3, 10).mT.astype(ct.f16) - 1,
+        lambda x: x.T.reshape(-1) + 1,
+        lambda x: ct.exp(x).T,
+    ],
+)
+def test_maps_fuse_through_views(device, function):
+    assert ops(planned(device, function, normal(12, 10), tolerance=1e-3)) == ["map"]
+
+
+def test_work_is_not_repeated_for_each_reader_of_a_broadcast():
+    assert ops(planned("cpu", lambda x: ct.exp(x[0]) + x, normal(12, 10))) == ["map", "map"]
+
+
+def test_a_value_that_is_read_between_the_parts_is_still_written():
+    def function(x):
+        centred = x - ct.mean(x, -1, keepdims=True)
+        return centred * ct.cumulative_sum(centred, -1), ct.sum(centred * centred, -1)
+
+    assert ops(planned("cpu", function, normal(5, 100))) == ["map_reduce", "cumsum", "map"]
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_product_takes_its_epilogue(device, dtype):
+    arrays = normal(70, 50, dtype=dtype), normal(33, 50, dtype=dtype), normal(33)
+    assert ops(planned(device, lambda x, w, b: ct.relu(x @ w.T + b), *arrays)) == ["contract"]
+
+
+@everywhere
+@pytest.mark.parametrize(("groups", "outputs"), [(1, 70), (2, 6), (4, 4)])
+def test_a_convolution_reads_its_windows_where_they_lie(device, groups, outputs):
+    arrays = normal(2, 4, 9, 20), normal(outputs, 4 // groups, 3, 3), normal(outputs)
+    plan = planned(device, lambda x, w, b: ct.relu(ct.conv(x, w, b, groups=groups)), *arrays)
+    assert ops(plan) == ["contract"]
+
+
+@everywhere
+def test_einsum_copies_neither_its_operands_nor_its_result(device):
+    plan = planned(device, lambda a, b: ct.einsum("biks,sbjk->jbi", a, b), normal(2, 70, 5, 3), normal(3, 2, 20, 5))
+    assert ops(plan) == ["contract"]
+
+
+@everywhere
+def test_an_integer_product_needs_no_memory_of_its_own(device):
+    a = np.random.default_rng(0).integers(-(2**31), 2**31, (512, 512), np.int32)
+    plan = ct.jit(lambda a: a @ a, device, strict=True, certified=False).plan(a)
+    assert (ops(plan), arena_bytes(plan)) == (["matmul"], 0)
+
+
+@everywhere
+@pytest.mark.parametrize("types", [("uint8", "int8"), ("int8", "uint8")])
+def test_products_of_bytes_that_share_a_factor_read_the_bytes(device, types):
+    rng = np.random.default_rng(0)
+    a, b, c = (
+        rng.integers(0, 256, s).astype(t)
+        for s, t in zip([(9, 131), (131, 64), (131, 5)], types + types[1:], strict=True)
+    )
+    weights = ct.constant(b, types[1])
+
+    def function(a, zero, c):
+        centred = a.astype(ct.i32) - zero
+        return (centred @ (weights.astype(ct.i32) - c[0, :1])) * 0.5, centred @ c.astype(ct.i32)
+
+    plan = planned(
+        device, function, *(ct.asarray(x, x.dtype.name, device=device) for x in (a, a[:, :1], c)), tolerance=0
+    )
+    assert [node.inputs[0].dtype.bits for node in plan.graph.nodes] == [8, 8]
+
+
+def test_a_constant_matrix_is_repacked_once_for_every_length(monkeypatch):
+    device, weights, prepared = require_device("cpu"), ct.constant(normal(96, 64)), []
+    prepare = device.prepare
+    monkeypatch.setattr(
+        device, "prepare", lambda constant, layout: prepared.append(layout) or prepare(constant, layout)
+    )
+    for rows in (3, 40, 700):
+        planned("cpu", lambda x: x @ weights, normal(2, rows, 96))
+    assert len(prepared) == 1 and prepared[0].startswith("tiles")
+
+
+@pytest.mark.parametrize(
+    "tags", [{"op:map_reduce"}, {"rule:maps_into_reduction"}, {"op:reduce", "function:max", "layout:dense"}]
+)
+def test_fusing_does_not_bring_back_what_is_disabled(tags):
+    disable = [ct.Disabled(frozenset(tags), "a test says so")]
+    plan = ct.jit(lambda x: ct.max(x * x, -1), "cpu", certified=False, disable=disable).plan(normal(4, 8))
+    assert ops(plan) == ["map", "reduce"]
+
+
+@pytest.mark.parametrize(
+    ("tags", "kernels"), [({"op:contract"}, ["blocked", "generic"]), ({"kernel:blocked"}, ["generic"])]
+)
+def test_a_disabled_contraction_is_routed_round(tags, kernels):
+    disable = [ct.Disabled(frozenset(tags), "a test says so")]
+    plan = planned("cpu", lambda x: ct.relu(x @ x.T), normal(20, 30), disable=disable)
+    assert [node.kernel for node in plan.graph.nodes] == kernels
