@@ -35,9 +35,8 @@ def _mapped(node: Node, change: Callable[[View], View]) -> Node:
 
 
 def _size(node: Node) -> int:
-    return sum(
-        {view.storage: view.storage.nbytes // view.dtype.itemsize * view.dtype.block for view in node.views}.values()
-    )
+    """The oracle also holds the values that fusion has done away with."""
+    return sum({v.storage: v.storage.nbytes // v.dtype.itemsize * v.dtype.block for v in _views(node)}.values())
 
 
 def _not_loaded() -> Array:

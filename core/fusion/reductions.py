@@ -126,7 +126,7 @@ def _standardised(x: Tensor, weight: Tensor) -> Tensor:
 
 @rule(Reduce, example=example(_standardised, (4, 96), (96,)))
 def maps_into_reduction(node: Node, graph: Surroundings) -> Proposal:
-    # A step that decodes tokens is invariant, and keeps the kernels that it was tuned with.
+    # The order in which a fused kernel adds may depend on how many rows there are.
     if node.invariant or node.inputs[0].shape[-1] < 2 or graph.producer(node.outputs[0]) is not node:
         return None
     rows = _Rows(node, graph)

@@ -8,12 +8,18 @@ import crosstie as ct
 from crosstie.core.contract.capabilities import Capabilities
 from crosstie.core.contract.certificates import disabled_on
 
+_RULES_OFF = ("maps_into_reduction",)
+"""It would change the order in which a prompt's experts are added, and with that a seeded text."""
+
 
 class Executables:
     """`options` are those of `ct.jit`."""
 
     def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any]) -> None:
-        self.devices, self._options = tuple(devices), options
+        self.devices, self._options = (
+            tuple(devices),
+            {**options, "rules_off": (*options.get("rules_off", ()), *_RULES_OFF)},
+        )
         self.seconds = 0.0
         """The time spent on compiling and on loading weights."""
         self._compiled: dict[Hashable, ct.Jitted] = {}

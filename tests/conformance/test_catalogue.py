@@ -29,7 +29,7 @@ def test_the_quick_cases_reach_every_op_function_type_layout_and_rule():
         graph = Bench(device, each.rng()).record(each.family.function, **each.parameters)
         tags.update(tag for node in graph.nodes for tag in tags_of(node, ""))
     kinds = [kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Op)]
-    wanted = {f"op:{kind.name}" for kind in kinds if kind is not ops.Fused}
+    wanted = {f"op:{kind.name}" for kind in kinds if kind not in (ops.Fused, ops.MapReduce)}
     wanted |= {f"function:{name}" for name in FUNCTIONS} | {f"dtype:{each}" for each in (*ELEMENT_TYPES, *WEIGHT_TYPES)}
     wanted |= set(FIXED_TAGS) - {"size:huge", "size:empty", "mode:invariant", "extent:over_16M", "depth:over_16M"}
     assert wanted - tags == set()

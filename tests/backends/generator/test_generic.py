@@ -115,3 +115,11 @@ def test_fused_linear_and_experts(device):
         return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up, bias), ct.linear(h, other), chosen]
 
     agree(device, layer, normal(2, 70), normal(70, seed=1), normal(9), np.int32([[2, 0], [7, -1]]))
+
+
+def test_contractions_large_enough_for_tiles(device):
+    def products(x, w, a, b):
+        convolved = ct.relu(ct.conv(x, w, w[:, 0, 0, 0], stride=(1, 2), padding=1))
+        return convolved, (a @ b.astype(ct.f16) + b[0]).mT, ct.einsum("bchw,ocij->bo", x[:, :, :3, :3], w), a[:3] @ b
+
+    agree(device, products, normal(2, 5, 6, 21), normal(70, 5, 3, 3), normal(66, 37), normal(37, 70), atol=1e-4)
