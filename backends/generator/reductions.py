@@ -89,7 +89,9 @@ class Rows:
 
         def cycles(axis: int, to_start: int) -> float:
             steps = [abs(view.element_strides[axis]) for view in walked]
-            return sum(0.06 if s <= 1 else 0.7 if s < 16 else 2 for s in steps) + to_start / max(self.shape[axis], 1)
+            # Lengths count only as short or long, so that one that varies seldom needs another kernel.
+            length = 4 if self.shape[axis] < 8 else 64
+            return sum(0.06 if step <= 1 else 0.7 if step < 16 else 2 for step in steps) + to_start / length
 
         return cycles(self.kept - 1, 10) < cycles(-1, 30)
 

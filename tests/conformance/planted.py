@@ -13,6 +13,7 @@ from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.backends.simulated.device import ASYNCHRONOUS
 from crosstie.conformance.judging.data import random_weights
 from crosstie.conformance.judging.oracle import unfused
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Buffer, Executable, Partition, Region
 from crosstie.core.graph import View
 from crosstie.core.graph.dtypes import to_stored
@@ -94,6 +95,8 @@ class Good(SimulatedDevice):
         return Buffer(nbytes, np.zeros(nbytes, np.uint8)) if 2**26 < nbytes < 2**32 else super().allocate(nbytes)
 
     def kernels(self, node):
+        if self.fault and node.rules and node.op.name in ("contract", "map_reduce"):
+            return Refusal("faults are planted in the primitives, which these would stand in for")
         return ["tiled", "simple"] if node.op.name == "matmul" else ["plain"]
 
     def compile(self, partition):
