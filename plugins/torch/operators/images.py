@@ -1,0 +1,130 @@
+"""Convolution, pooling and resizing."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.torch.errors import supported
+from crosstie.plugins.torch.table import Out, operator
+
+Numbers = Sequence[int]
+
+
+def _each(numbers: Numbers) -> Any:
+    """A list of one number serves every axis."""
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+@operator("convolution")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Numbers,
+    padding: Numbers,
+    dilation: Numbers,
+    transposed: bool,
+    output_padding: Numbers,
+    groups: int,
+) -> Tensor:
+    steps = {"stride": _each(stride), "padding": _each(padding), "dilation": _each(dilation), "groups": groups}
+    if transposed:
+        return ct.conv_transpose(x, weight, bias, output_padding=_each(output_padding), **steps)
+    return ct.conv(x, weight, bias, **steps)
+
+
+def _batched(rank: int, x: Tensor) -> Tensor:
+    return x if x.ndim == rank + 2 else x[None]
+
+
+def _window(
+    size: Numbers, stride: Numbers = (), padding: Numbers = (0,), dilation: Numbers = (1,), ceil_mode: bool = False
+) -> dict[str, Any]:
+    steps = {"size": size, "stride": stride or size, "padding": padding, "dilation": dilation}
+    return {name: _each(each) for name, each in steps.items()} | {"ceil_mode": ceil_mode}
+
+
+def max_pool(rank: int, x: Tensor, *window: Any) -> Tensor:
+    return ct.max_pool(_batched(rank, x), **_window(*window))
+
+
+def max_pool_with_indices(rank: int, x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
+    return max_pool(rank, x, *window), ct.argmax_pool(_batched(rank, x), **_window(*window))
+
+
+def avg_pool(
+    rank: int,
+    x: Tensor,
+    size: Numbers,
+    stride: Numbers = (),
+    padding: Numbers = (0,),
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    supported(x.dtype.floating, "integers")
+    x, window = _batched(rank, x), _window(size, stride, padding, ceil_mode=ceil_mode)
+    if divisor is None:
+        return ct.avg_pool(x, **window, count_padding=count_padding)
+    # With zeros as far as any window reaches, all windows are whole, and their means give their sums.
+    sizes, widths = (np.broadcast_to(each, rank).tolist() for each in (size, padding))
+    places = tuple(map(slice, ct.avg_pool(x, **window).shape))
+    padded = ct.pad(x, [0, 0, *((width, width + more) for width, more in zip(widths, sizes, strict=True))])
+    return ct.avg_pool(padded, size=sizes, stride=window["stride"])[places] * (math.prod(sizes) / divisor)
+
+
+def adaptive_avg_pool(rank: int, x: Tensor, _: Numbers, *, out: Out) -> Tensor:
+    return ct.resize(x, out.shape[-rank:], "area")
+
+
+def _axes(x: Tensor, out: Out, scales: Sequence[float | None]) -> list[tuple[int, int, float]]:
+    """Each spatial axis, with its new length and the old cells to a new one. A scale that was given counts as it is."""
+    given = dict(enumerate(scales, 2))
+    lengths = list(enumerate(out.shape))[2:]
+    return [(axis, n, 1 / scale if (scale := given.get(axis)) else x.shape[axis] / n) for axis, n in lengths]
+
+
+def nearest(centre: float, x: Tensor, _: Numbers, *scales: float | None, out: Out) -> Tensor:
+    for axis, length, step in _axes(x, out, scales):
+        # PyTorch finds the cells in f32, and the rounding decides some of them.
+        cells = np.floor((np.arange(length, dtype=np.float32) + centre) * np.float32(step)).astype(np.int32)
+        if not centre and x.ndim == 4 and length in (x.shape[axis], 2 * x.shape[axis]):
+            cells = np.arange(length) * x.shape[axis] // length
+        x = ct.take(x, np.minimum(cells, x.shape[axis] - 1), axis)
+    return x
+
+
+def interpolated(
+    mode: str, antialias: bool, x: Tensor, _: Numbers, align_corners: bool, *scales: float | None, out: Out
+) -> Tensor:
+    supported(x.dtype.floating, "integers")
+    supported(not (antialias and align_corners), "antialiasing with aligned corners")
+    for axis, length, step in _axes(x, out, scales):
+        if length == x.shape[axis] and (mode == "linear" or antialias):
+            continue
+        old, places = x.shape[axis], np.arange(length)
+        positions = places * (old - 1) / max(length - 1, 1) if align_corners else (places + 0.5) * step - 0.5
+        if antialias:
+            x = ct.interpolate(x, positions, axis, mode, slope=-0.5, width=max(step, 1), edges="ignore")
+        else:
+            x = ct.interpolate(x, positions, axis, mode)
+    return x
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    operator(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
+    operator(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool_with_indices, _rank))
+    operator(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
+    operator(f"_adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
+    operator(f"upsample_nearest{_rank}d.default")(functools.partial(nearest, 0))
+    operator(f"_upsample_nearest_exact{_rank}d.default")(functools.partial(nearest, 0.5))
+    operator(f"upsample_{_linear}{_rank}d.default")(functools.partial(interpolated, "linear", False))
+operator("adaptive_avg_pool3d")(functools.partial(adaptive_avg_pool, 3))
+operator("upsample_bicubic2d.default")(functools.partial(interpolated, "cubic", False))
+operator("_upsample_bilinear2d_aa.default")(functools.partial(interpolated, "linear", True))
+operator("_upsample_bicubic2d_aa.default")(functools.partial(interpolated, "cubic", True))

@@ -1,0 +1,84 @@
+"""Matrix products, distances and attention."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.torch.operators.numbers import converted, widened
+from crosstie.plugins.torch.operators.reductions import vector_norm
+from crosstie.plugins.torch.table import Number, Out, operator
+
+
+@operator("linear", when=lambda x, weight, bias=None: weight.ndim == 2 and x.is_floating_point())
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = ct.linear(x, weight) if weight.view.storage.constant else x @ weight.T
+    return product if bias is None else product + bias
+
+
+@operator("matmul", "mm.default", "bmm.default", "mv", "dot", "vdot")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return linear(a, b.T) if b.ndim == 2 and b.dtype.floating else a @ b
+
+
+@operator("addmm.default", "baddbmm.default", "addmv")
+def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """With a beta of 0, not even a NaN in x counts."""
+    product = matmul(a, b) if alpha == 1 else matmul(a, b) * converted(alpha, x.dtype)
+    if beta == 0:
+        return product
+    return product + (x if beta == 1 else widened(x) * converted(beta, x.dtype))
+
+
+@operator("addbmm")
+def addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Number) -> Tensor:
+    terms = a.shape[0] * a.shape[2]
+    return addmm(x, ct.swapaxes(a, 0, 1).reshape(a.shape[1], terms), b.reshape(terms, b.shape[2]), **factors)
+
+
+@operator("_cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None, *, out: Out) -> Tensor:
+    return vector_norm(a[..., None, :] - b[..., None, :, :], p, -1, out=out)
+
+
+@operator("_pdist_forward")
+def pdist(x: Tensor, p: float = 2, *, out: Out) -> Tensor:
+    first, second = np.triu_indices(len(x), 1)
+    return vector_norm(x[first] - x[second], p, -1, out=out)
+
+
+def _without_dropout(q: Any, k: Any, v: Any, mask: Any = None, dropout: float = 0, *_: Any, **options: Any) -> bool:
+    return bool(dropout == 0) and k.shape[:-1] == v.shape[:-1]
+
+
+@operator("scaled_dot_product_attention", when=_without_dropout)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    out: Out,
+) -> Tensor:
+    *batch, heads, tokens, _ = (1, *out.shape)
+    length = k.shape[-2]
+
+    def in_four_axes(x: Tensor, *last: int) -> Tensor:
+        return ct.broadcast_to(x, (*batch, *last)).reshape(math.prod(batch), *last)
+
+    if causal and tokens != length:
+        # PyTorch lines the first query up with the first key, and we the last with the last.
+        seen, causal = ct.arange(length) <= ct.arange(tokens)[:, None], False
+        mask = seen if mask is None else ct.where(seen, mask, -math.inf if mask.dtype.floating else False)
+    key_heads = k.shape[-3] if k.ndim > 2 else 1
+    q = in_four_axes(q, heads, *q.shape[-2:])
+    k, v = (in_four_axes(each, key_heads, *each.shape[-2:]) for each in (k, v))
+    if mask is not None and len(batch) > 2:
+        mask = in_four_axes(mask, heads, tokens, length)
+    return ct.attention(q, k, v, mask, causal, scale)

@@ -1,0 +1,118 @@
+"""Runs a recording as a series of programs, with PyTorch between them. Most models are one program."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.torch import crossing
+from crosstie.plugins.torch.errors import leave_to_pytorch
+from crosstie.plugins.torch.programs import Program
+from crosstie.plugins.torch.sizes import Formula, Sizes, evaluated, leaves, nested
+from crosstie.plugins.torch.steps import Buffer, Recording, Ref, Step
+from crosstie.plugins.torch.weights import Instances, span
+
+
+class Runner:
+    """`weights` are the places of the inputs that seldom change. With no device, it runs where the tensors are."""
+
+    def __init__(self, recording: Recording, weights: Collection[int], device: ct.Device | None, strict: bool) -> None:
+        self._recording, self._strict = recording, strict
+        inputs, ours = recording.inputs, [step for step in recording.steps if step.operator]
+        self._lacking = [step.lacking for step in recording.steps if step.lacking]
+        self._symbols = [(at, each.symbol) for at, each in enumerate(inputs) if isinstance(each, Formula) and each.symbol]
+        used = dict.fromkeys(buffer for step in ours for buffer in (*step.reads, *step.results) if buffer)
+        places = [buffer.layout.device for buffer in used]
+        self._place = next((each for each in places if each.type == "cuda"), torch.device("cpu"))
+        self._device = device or crossing.device_at(self._place)
+        fixed = [inputs[at] for at in weights if inputs[at] in used and inputs[at] not in recording.written_inputs]
+        self._instances = Instances(fixed, self._program)
+
+    def _program(self, constants: Mapping[Buffer, Tensor], start: int, sizes: Sizes) -> Program:
+        compiled = functools.partial(ct.jit, device=self._device, strict=self._strict)
+        return Program(self._recording, start, sizes, constants, compiled)
+
+    def writes_shared_memory(self, *inputs: Any) -> bool:
+        """Whether it would write an input that overlaps another. A recording takes all inputs to be apart."""
+        if not (written := self._recording.written_inputs):
+            return False
+        pairs = zip(self._recording.inputs, inputs, strict=True)
+        ranges = {buffer: _addresses(tensor) for buffer, tensor in pairs if isinstance(buffer, Buffer)}
+        return any(
+            other is not buffer and max(start, ranges[buffer][0]) < min(stop, ranges[buffer][1])
+            for buffer in written
+            for other, (start, stop) in ranges.items()
+        )
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        leave_to_pytorch(self._lacking, self._strict)
+        recording, at = self._recording, 0
+        tensors = dict(zip(recording.inputs, inputs, strict=True))
+        sizes: Sizes = tuple([(symbol, inputs[place]) for place, symbol in self._symbols])
+        with torch.no_grad(), torch._C._DisableAutocast():
+            instance = self._instances.current(tensors)
+            while at < len(recording.steps):
+                if recording.steps[at].operator:
+                    at = self._run(instance.program(at, sizes), tensors)
+                if at < len(recording.steps):
+                    sizes = _in_pytorch(recording.steps[at], tensors, sizes)
+                    at += 1
+                    tensors = {each: tensors[each] for each in tensors if recording.last_read.get(each, -1) >= at}
+            return [_value(tensors, sizes, each) for each in recording.outputs]
+
+    def _run(self, program: Program, tensors: dict[Any, Any]) -> int:
+        """Run a program on the tensors, and give the step at which it stopped."""
+        arrays = [crossing.to_crosstie(tensors[buffer], self._device) for buffer in program.takes]
+        crossing.wait_for_pytorch(self._place)
+        results = program.jitted(*arrays)
+        if program.lacking:
+            leave_to_pytorch([program.lacking], self._strict)
+        if program.failures and not all(held := results[-1].tolist()):
+            error, message = program.failures[held.index(False)]
+            raise error(message)
+        for (buffer, layout), array in zip(program.gives, results, strict=False):
+            if buffer in tensors:
+                tensors[buffer].permute(layout.order).copy_(torch.from_dlpack(array))
+            else:
+                tensors[buffer] = crossing.to_pytorch(array, layout)
+        return program.stop
+
+
+def _addresses(tensor: Any) -> tuple[int, int]:
+    start, stop = span(tensor)
+    return tensor.data_ptr(), tensor.data_ptr() + stop - start
+
+
+def _value(tensors: Mapping[Any, Any], sizes: Sizes, value: Any) -> Any:
+    if not isinstance(value, Ref):
+        return evaluated(value, sizes)
+    tensor, number = tensors[value.buffer], functools.partial(evaluated, sizes=sizes)
+    for view in value.views:
+        tensor = view.op(tensor, *nested(number, view.args), **nested(number, view.kwargs))
+    return tensor
+
+
+def _in_pytorch(step: Step, tensors: dict[Any, Any], sizes: Sizes) -> Sizes:
+    """Run a step, and give the sizes with those that its results settle."""
+    args, kwargs = nested(functools.partial(_value, tensors, sizes), [step.args, step.kwargs])
+    if isinstance(step.op, torch._ops.HigherOrderOperator):
+        args = [tuple(each) if isinstance(each, list) else each for each in args]
+    results = list(zip(step.results, leaves(step.op(*args, **kwargs)), strict=True))
+    known = dict(sizes)
+    for recorded, result in results:
+        is_tensor = isinstance(recorded, Buffer) and result is not None
+        numbers = zip(recorded.layout.shape, result.shape, strict=False) if is_tensor else [(recorded, result)]
+        for formula, number in numbers:
+            if isinstance(formula, Formula) and formula.symbol:
+                known.setdefault(formula.symbol, number)
+    sizes = tuple(known.items())
+    for recorded, result in results:
+        if isinstance(recorded, Buffer):
+            layout = recorded.layout.at(sizes)
+            # Some ops give nothing, or other shapes than their fakes, in results that only their gradients read.
+            as_recorded = result is not None and result.shape == layout.shape
+            tensors[recorded] = crossing.laid_out(result, layout) if as_recorded else result
+    return sizes
