@@ -37,7 +37,9 @@ def backend(
     try:
         recording = _recorded(graph, examples)
         wanted = _gradients_wanted(graph, recording)
-    except Exception as error:  # Whatever fake tensors cannot do, PyTorch can. It also raises for a graph that is wrong.
+    except (
+        Exception
+    ) as error:  # Whatever fake tensors cannot do, PyTorch can. It also raises for a graph that is wrong.
         cause = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}".splitlines()[0]
         return functools.partial(_all_in_pytorch, graph, cause, strict)
     runner = Runner(recording, [at for at, each in enumerate(examples) if _is_weight(each)], device, strict)
@@ -111,6 +113,7 @@ def _recorded(graph: Any, examples: Sequence[Any]) -> Recording:
     fake_mode = next((each.fake_mode for each in fakes if isinstance(each, FakeTensor)), None) or detect_fake_mode()
     # Autocast acts on the parts of a composite op, which it sees only if PyTorch takes the op apart.
     casts = "_enter_autocast" in names or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    torch.clear_autocast_cache()  # It holds the casts that were made of these fakes when the graph was captured.
     recording = record(graph.forward, _fake_inputs(graph), fake_mode, whole=not casts)
     for output, fake in zip(recording.outputs, _fake_outputs(graph), strict=True):
         agrees = not (isinstance(output, Ref) and torch.is_tensor(fake)) or output.layout.dtype is fake.dtype

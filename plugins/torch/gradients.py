@@ -14,7 +14,9 @@ def with_gradients(
 ) -> Callable[..., Any]:
     """`run` and `graph` compute the same. `wanted` says which of their results have gradients."""
     users = Counter(each.buffer for each in recording.outputs if isinstance(each, Ref))
-    alone = [isinstance(each, Ref) and users[each.buffer] == 1 and not each.buffer.is_input for each in recording.outputs]
+    alone = [
+        isinstance(each, Ref) and users[each.buffer] == 1 and not each.buffer.is_input for each in recording.outputs
+    ]
     casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     for kind, dtype in casts:
         graph = torch.autocast(kind, dtype)(graph)

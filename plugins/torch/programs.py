@@ -146,7 +146,9 @@ class _Tracer:
             supported(part.view.storage is whole.view.storage, "a write through such a view")
             part[...] = value
         else:
-            whole = ct.broadcast_to(value, out.shape) if isinstance(value, Tensor) else ct.full(out.shape, value, out.dtype)
+            whole = (
+                ct.broadcast_to(value, out.shape) if isinstance(value, Tensor) else ct.full(out.shape, value, out.dtype)
+            )
         self.arrays[buffer], self.changed[buffer] = whole, None
 
 
@@ -154,8 +156,9 @@ def _promoted(operands: Sequence[Any], common: ct.DType, result: ct.DType) -> li
     found = [None if each is None else converted(each, common) for each in operands]
     if not any(isinstance(each, Tensor) for each in found):
         found[0] = ct.full((), found[0], common)
-    if result is ct.boolean:
-        return found
+    if result is ct.boolean and common in (ct.f16, ct.bf16):
+        # A comparison rounds a number to the tensor's type, and arithmetic does not.
+        return [each if isinstance(each, Tensor) else ct.constant(each, common) for each in found]
     return [widened(each) if isinstance(each, Tensor) else each for each in found]
 
 

@@ -1,6 +1,6 @@
 """Runs a function on fake tensors, which have no values, and records the ATen ops that it comes down to.
 
-An op that the table has is kept whole. Any other is decomposed if all of its parts can be run, and else left to PyTorch.
+An op in the table is kept whole. Any other is decomposed if all of its parts can be run, and else left to PyTorch.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _PURE_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_sca
 
 
 def record(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, whole: bool = True) -> Recording:
-    """`whole` is inference mode, in which ops such as `linear` and `layer_norm` arrive before PyTorch takes them apart."""
+    """`whole` is inference mode, in which ops such as `linear` arrive before PyTorch takes them apart."""
     recorder = _Recorder()
     given = [recorder.add_input(each) for each in inputs]
     with (

@@ -41,6 +41,12 @@ def unbind(x: Any, dim: int = 0) -> list[Any]:
     return [x.select(dim, at) for at in range(x.shape[dim])]
 
 
+@_rewrite("index_reduce.default")
+def index_reduce(x: Any, dim: int, ids: Any, source: Any, reduce: str, *, include_self: bool = True) -> Any:
+    along = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+    return x.scatter_reduce(dim, ids.long().view(along).expand(source.shape), source, reduce, include_self=include_self)
+
+
 @_rewrite("native_dropout.default")
 def native_dropout(x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
     if train is False:
@@ -86,7 +92,9 @@ def encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
 
     def attend(x: Any) -> Any:
         weight, bias, out_weight, out_bias = projections
-        both = multi_head_attention(x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type)
+        both = multi_head_attention(
+            x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type
+        )
         return both[0]
 
     def feed_forward(x: Any) -> Any:

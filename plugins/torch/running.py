@@ -23,7 +23,9 @@ class Runner:
         self._recording, self._strict = recording, strict
         inputs, ours = recording.inputs, [step for step in recording.steps if step.operator]
         self._lacking = [step.lacking for step in recording.steps if step.lacking]
-        self._symbols = [(at, each.symbol) for at, each in enumerate(inputs) if isinstance(each, Formula) and each.symbol]
+        self._symbols = [
+            (at, each.symbol) for at, each in enumerate(inputs) if isinstance(each, Formula) and each.symbol
+        ]
         used = dict.fromkeys(buffer for step in ours for buffer in (*step.reads, *step.results) if buffer)
         places = [buffer.layout.device for buffer in used]
         self._place = next((each for each in places if each.type == "cuda"), torch.device("cpu"))

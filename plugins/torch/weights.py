@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,7 +33,8 @@ def _stamps(tensors: Sequence[Any]) -> list[tuple[int, int]]:
 
 
 def _read(samples: Sequence[Any]) -> bytes:
-    return bytes(torch.cat(samples).cpu().numpy().data)
+    joined = np.concatenate(samples) if isinstance(samples[0], np.ndarray) else torch.cat(samples).cpu().numpy()
+    return bytes(joined.data)
 
 
 class _Weight:
@@ -43,7 +45,8 @@ class _Weight:
         start, stop = span(tensor)
         # An odd step visits every byte of an element in turn.
         step = 1 if stop - start <= COMPARED_WHOLE else (stop - start) // BYTES_SAMPLED | 1
-        self.sample = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:stop:step]
+        sample = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:stop:step]
+        self.sample = sample if sample.is_cuda else np.from_dlpack(sample)  # numpy joins them several times as fast.
         self._stamp, self._seen = self._stamp_of(tensor), _read([self.sample])
 
     @staticmethod

@@ -132,7 +132,9 @@ def scatter_add(x: Tensor, dim: int, ids: Tensor, source: Tensor, *, check: Chec
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, out: Out, check: Check) -> Tensor:
     chosen = ct.broadcast_to(mask, out.shape).reshape(-1)
     counts = ct.cumulative_sum(chosen.astype(ct.i32))
-    check(counts[-1] <= source.size, RuntimeError, "masked_scatter: the source has fewer elements than the mask chooses")
+    check(
+        counts[-1] <= source.size, RuntimeError, "masked_scatter: the source has fewer elements than the mask chooses"
+    )
     return ct.where(chosen, ct.gather(source.reshape(-1), counts - 1), ct.broadcast_to(x, out.shape).reshape(-1))
 
 
@@ -164,5 +166,7 @@ def embedding_bag(
     counts = ct.zeros((out.shape[0], 1), ct.i32)
     ct.scatter(counts, bags, 1, accumulate="add")
     totals = ct.full(out.shape, -math.inf if mode == 2 else 0.0, rows.dtype).copy()
-    ct.scatter(totals, bags, rows if weights is None else rows * weights[:, None], accumulate="max" if mode == 2 else "add")
+    ct.scatter(
+        totals, bags, rows if weights is None else rows * weights[:, None], accumulate="max" if mode == 2 else "add"
+    )
     return ct.where(counts > 0, totals / counts if mode == 1 else totals, 0)

@@ -110,3 +110,22 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, in_order: bool 
     else:
         order = ct.take(ct.argsort(x, dim, descending=largest), list(range(k)), dim)
     return ct.take_along_axis(x, order, dim), order
+
+
+@operator("searchsorted.Tensor", when=lambda ordered, values, **_: ordered.dtype is values.dtype)
+def searchsorted(
+    ordered: Tensor,
+    values: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """The last axis is sorted. Any others match those of the values."""
+    ordered = ordered if sorter is None else ct.take_along_axis(ordered, sorter)
+    right = right or side == "right"
+    if ordered.ndim == 1:
+        return ct.searchsorted(ordered, values, side="right" if right else "left")
+    rows, values = ordered[..., None, :], values[..., None]
+    return ct.count_nonzero(~(rows > values if right else rows >= values), -1)

@@ -1,0 +1,50 @@
+"""Tensors that PyTorch holds on a GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+from crosstie.plugins.torch import crossing
+from tests.plugins.torch.support import assert_near, compiled
+
+pytestmark = [
+    pytest.mark.needs_device("cuda"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch sees no GPU"),
+]
+SLOW_CYCLES = 200_000_000
+
+
+def test_tensors_cross_without_a_copy():
+    x = torch.randn(4, 6, device="cuda")[1:, ::2]
+    array = crossing.to_crosstie(x)
+    assert array.device is crossing.device_at(x.device) and array.device.name.startswith("cuda")
+    assert torch.from_dlpack(array).data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_results_stay_on_the_gpu_and_follow_the_weights(device, dtype):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU()).to("cuda", dtype), torch.randn(3, 64).to("cuda", dtype)
+    run = compiled(model, device)
+    for _ in range(2):
+        assert run(x).device == x.device
+        assert_near(run(x), model(x), 2e-2)
+        model[0].weight.data.mul_(2)
+
+
+def test_a_call_waits_for_pytorchs_stream():
+    run, x = compiled(lambda x: x + 1, None), torch.zeros(1024, device="cuda")
+    run(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_CYCLES)
+        assert run(x.fill_(5)).eq(6).all()
+
+
+def test_a_dropped_result_is_not_reused_while_pytorch_reads_it():
+    run = compiled(lambda x: x.cuda() + 1, None)
+    result = run(torch.zeros(1024))
+    torch.cuda._sleep(SLOW_CYCLES)
+    copy = result.clone()
+    del result
+    run(torch.ones(1024))
+    assert copy.eq(1).all()
