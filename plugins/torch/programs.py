@@ -153,7 +153,7 @@ class _Tracer:
 
 
 def _promoted(operands: Sequence[Any], common: ct.DType, result: ct.DType) -> list[Any]:
-    found = [None if each is None else converted(each, common) for each in operands]
+    found: list[Any] = [None if each is None else converted(each, common) for each in operands]
     if not any(isinstance(each, Tensor) for each in found):
         found[0] = ct.full((), found[0], common)
     if result is ct.boolean and common in (ct.f16, ct.bf16):

@@ -92,7 +92,7 @@ def _axes(x: Tensor, out: Out, scales: Sequence[float | None]) -> list[tuple[int
 def nearest(centre: float, x: Tensor, _: Numbers, *scales: float | None, out: Out) -> Tensor:
     for axis, length, step in _axes(x, out, scales):
         # PyTorch finds the cells in f32, and the rounding decides some of them.
-        cells = np.floor((np.arange(length, dtype=np.float32) + centre) * np.float32(step)).astype(np.int32)
+        cells = np.floor((np.arange(length, dtype=np.float32) + centre) * np.float32(step)).astype(int)
         if not centre and x.ndim == 4 and length in (x.shape[axis], 2 * x.shape[axis]):
             cells = np.arange(length) * x.shape[axis] // length
         x = ct.take(x, np.minimum(cells, x.shape[axis] - 1), axis)

@@ -56,4 +56,4 @@ def iota(length: int, *, start: int, step: int, out: Out, **settled: Any) -> Ten
 
 @operator("eye")
 def eye(*_: int, out: Out, **settled: Any) -> Tensor:
-    return ct.eye(*out.shape[:2], dtype=out.dtype)
+    return ct.eye(out.shape[0], out.shape[1], dtype=out.dtype)
