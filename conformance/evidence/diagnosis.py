@@ -5,10 +5,8 @@ naming a tag has a price, and so has every pass that a class takes in. A tag the
 spares enough passes to be more than coincidence.
 """
 
-import functools
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -59,13 +57,7 @@ def explain(chosen: Sequence[Tags], others: Sequence[Tags]) -> list[Tags]:
         open_ones = (c for c in candidates if holds(c) & left)
         step = min(open_ones, key=lambda c: bits(c, left) / (holds(c) & left).bit_count())
         taken, spent, left = [*taken, step], spent + bits(step, left), left & ~holds(step)
-    needed = list(dict.fromkeys(best[1]))
-    # A class that was taken early for a few failures may hold nothing that the later ones do not.
-    for tags in list(needed):
-        others_hold = functools.reduce(operator.or_, (holds(each) for each in needed if each != tags), 0)
-        if not wanted & ~others_hold:
-            needed.remove(tags)
-    return _widest(map(frozenset, needed))
+    return _widest(map(frozenset, best[1]))
 
 
 def _widest(classes: Iterable[Tags]) -> list[Tags]:
@@ -106,6 +98,11 @@ def _classes(failed: Sequence[tuple[Tags, str]], passed: Sequence[Tags]) -> list
     classes = explain(plain, passed) if plain else []
     odd = [tags for tags, _ in failed if not any(found <= tags for found in classes)]
     classes += _about_values(odd, passed) if odd else []
+    classes = _widest(classes)
+    for tags in list(classes):
+        # A class that was chosen for a few failures may hold none that the others do not.
+        if all(any(other <= each for other in classes if other != tags) for each, _ in failed):
+            classes.remove(tags)
     for tags in list(classes):
         larger = tags - {"size:large"} | {"size:huge"}
         if "size:large" in tags and not any(larger <= each for each in passed):

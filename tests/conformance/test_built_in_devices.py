@@ -2,6 +2,7 @@
 
 import pytest
 
+import crosstie as ct
 from tests.support.devices import BACKENDS, on_devices
 from tests.support.effort import WHOLE
 
@@ -12,8 +13,7 @@ PARTS = {"opencl": ("--quick", "--shard", "1/3"), "vulkan": ("--quick", "--shard
 @on_devices(*(name for name in BACKENDS if name != "reference"))
 def test_the_suite(device, conform):
     """Drivers that run on the processor are slow, so they get a part of it."""
-    on_the_processor = device.info.software or device.backend == "openvino"
-    status, out, err = conform(
-        "--device", device, *(PARTS.get(device.backend, ()) if on_the_processor and not WHOLE else ())
-    )
+    on_the_processor = device == "openvino" or ct.find_device(device).info.software
+    part = PARTS.get(device, ()) if on_the_processor and not WHOLE else ()
+    status, out, err = conform("--device", device, *part)
     assert status == 0, out + err

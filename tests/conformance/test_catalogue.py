@@ -75,7 +75,10 @@ def test_a_bad_id_is_refused_with_its_cause_and_disables_nothing(case, words, ca
 def test_no_case_is_dead(planted):
     """A device that declares nearly everything runs every case, and passes. The full run on `cpu` has all the ops."""
     device = planted()
-    cases = [each for each in catalogue(device) if WHOLE or not each.family.traced or not each.family.quick]
+    cases = catalogue(device)
+    if not WHOLE:
+        one_of_each = {(each.family, each.feature): each for each in reversed(cases)}
+        cases = [each for each in cases if not each.family.traced or each in one_of_each.values()]
     run = run_suite(device, Options(cases=tuple(each.id for each in catalogue(device, True) + cases), supervised=False))
     skipped = {result.case.partition("/")[0] for result in run.results if result.outcome != "pass"}
     assert skipped == {
