@@ -121,7 +121,8 @@ class VulkanDevice(Device):
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
         if any(low < view.offset and high - low > BACKWARD_REACH for view in node.views for low, high in [view.span]):
             return Refusal(f"a reversed view covers more than {BACKWARD_REACH:,} bytes")
-        return (self.adapter.limits_loops and loops.refusal(node)) or self._generator.kernels(node)
+        kernels = self._generator.kernels(node)
+        return loops.within_limit(node, kernels) if self.adapter.limits_loops else kernels
 
     def layout(self, node: Node, index: int) -> str:
         return self._generator.layout(node, index)

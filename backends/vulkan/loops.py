@@ -4,6 +4,8 @@ Some releases, Mesa 22 among them, let all the loops of one thread make 65,535 t
 ends in its first turn. So a shader ends with a loop of two turns, and raises a flag if it makes fewer.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from crosstie import DeviceLost
@@ -11,7 +13,8 @@ from crosstie.backends import Node, Refusal, ops
 from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.queue import Queue
 
-_LONGEST_ROW = 2**22
+_BY_ONE_GROUP = (ops.Matmul, ops.Linear, ops.ExpertLinear, ops.RmsNorm, ops.L2Norm)
+_LONGEST_ROW, _LONGEST_TUNED_ROW = 2**22, 2**16
 _LOW, _HIGH = 997, 998
 _ENDING = f"""
 layout(constant_id = {_LOW}) const int GUARD_LOW = 0;
@@ -27,12 +30,17 @@ void main() {{
 """
 
 
-def refusal(node: Node) -> Refusal | None:
-    """These ops share a row among one group at most, whose threads may each pass over their part three times."""
-    by_one_group = ops.Matmul | ops.Linear | ops.ExpertLinear | ops.RmsNorm | ops.L2Norm
-    if isinstance(node.op, by_one_group) and node.inputs[0].shape[-1] > _LONGEST_ROW:
-        return Refusal(f"its driver ends loops after 65,535 turns, so it takes rows of at most {_LONGEST_ROW:,}")
-    return None
+def within_limit(node: Node, kernels: Sequence[str] | Refusal) -> Sequence[str] | Refusal:
+    """The kernels whose threads stay within the limit.
+
+    A tuned product gives a row to one thread. The generic kernels share it among a group, and pass over it up to three
+    times.
+    """
+    if isinstance(kernels, Refusal) or not isinstance(node.op, _BY_ONE_GROUP):
+        return kernels
+    length = node.inputs[0].shape[-1]
+    kept = [name for name in kernels if length <= (_LONGEST_ROW if name == "generic" else _LONGEST_TUNED_ROW)]
+    return kept or Refusal(f"its driver ends loops after 65,535 turns, which a row of {length:,} would pass")
 
 
 def guarded(source: str) -> str:

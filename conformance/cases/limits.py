@@ -241,7 +241,9 @@ def shaped_rows(bench: Bench, op: str = "softmax", shape: str = "2x3", layout: s
     "linear f32",
     "Weights",
     grid(shape=["3x37x5", "2x65537x3"]),
-    grid(shape=[*_along_each_axis(3, 4097, 2**16 + 1, 2**18 + 1), "1x300x70", "40x70x40", "17x100001x17"]),
+    grid(
+        shape=[*_along_each_axis(3, 4097, 2**16 + 1, 2**18 + 1), "1x300x70", "40x70x40", "17x100001x17", "1x524288x2"]
+    ),
 )
 def shaped_linear(bench: Bench, shape: str = "1x2x3") -> Tensor:
     rows, depth, n = shape_of(shape)

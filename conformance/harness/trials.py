@@ -120,7 +120,7 @@ class Trial:
                     outputs, unjudged = outputs + view.size, unjudged + oracle.unjudged(view)
                     oracle.adopt(view, view.numpy(theirs[view.storage]))
             waiting = [(writer, view) for writer, view in waiting if last_writer[view.storage] is not node]
-        self.unjudged = unjudged / max(outputs, 1)
+        self.unjudged = 0.0 if self.expected else unjudged / max(outputs, 1)
         return self._stray(found, wanted) or ("" if decoy else self._unexpected(theirs))
 
     def _stray(self, found: Bytes, wanted: Bytes) -> str:
@@ -142,9 +142,12 @@ class Trial:
             oracle = Oracle({storage: memory.copy() for storage, memory in self.contents.items()}, self.decoded)
             oracle.run(self.original.nodes)
             kept = {view.storage for view in self.original.outputs} | self.contents.keys()
-            for view in (view for node in self.original.nodes for view in node.outputs if view.storage in kept):
+            results = [view for node in self.original.nodes for view in node.outputs if view.storage in kept]
+            for view in results:
                 if fault := oracle.departure(view, view.numpy(theirs[view.storage])):
                     return f"its decomposition: {fault}"
+            share = sum(map(oracle.unjudged, results)) / max(sum(view.size for view in results), 1)
+            self.unjudged = min(self.unjudged, share)
         return ""
 
     def steps(self) -> Iterator["Trial"]:

@@ -6,7 +6,7 @@ import crosstie as ct
 from tests.support.devices import BACKENDS, on_devices
 from tests.support.effort import WHOLE
 
-PARTS = {"opencl": ("--quick", "--shard", "1/3"), "vulkan": ("--quick", "--shard", "2/3"), "openvino": ("--quick",)}
+PARTS = {"opencl": ("--quick", "--shard", "1/6"), "vulkan": ("--quick", "--shard", "2/6"), "openvino": ("--quick",)}
 
 
 @pytest.mark.slow

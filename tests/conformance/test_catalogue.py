@@ -77,7 +77,7 @@ def test_no_case_is_dead(planted):
     device = planted()
     cases = catalogue(device)
     if not WHOLE:
-        one_of_each = {(each.family, each.feature): each for each in reversed(cases)}
+        one_of_each = {key: each for each in reversed(cases) for key in (each.family, each.feature)}
         cases = [each for each in cases if not each.family.traced or each in one_of_each.values()]
     run = run_suite(device, Options(cases=tuple(each.id for each in catalogue(device, True) + cases), supervised=False))
     skipped = {result.case.partition("/")[0] for result in run.results if result.outcome != "pass"}

@@ -158,7 +158,7 @@ def test_a_loop_past_the_drivers_limit_is_right_or_an_error(monkeypatch):
         return step(np.ones((1, depth), "f"), np.ones((2, depth), "f"))
 
     assert np.asarray(product(2**22)).tolist() == [[2**22] * 2]
-    monkeypatch.setattr("crosstie.backends.generator.products._DEEP", 2**30)
+    monkeypatch.setattr("crosstie.backends.vulkan.loops._LONGEST_TUNED_ROW", 2**30)
     deep = product(2**19)
     for _ in range(2):
         try:
