@@ -69,7 +69,7 @@ def typed_function(
     for name in _FAMILIES.get(functions, (functions,)):
         if name not in expr.FUNCTIONS:
             raise UsageError(f"there is no function {name!r}; the families are {', '.join(_FAMILIES)}")
-        if name in (expr.INTEGER_ONLY | expr.BITWISE if dtype.floating else {*expr.FLOAT_ONLY, *_OPTIONAL_FUNCTIONS}):
+        if name in (expr.INTEGER_ONLY | expr.BITWISE if dtype.floating else expr.FLOAT_ONLY):
             raise UsageError(f"{name} does not take {dtype}")
         count = 2 if name in _BINARY else 1
         formula = expr.apply(name, *(expr.arg(place, dtype) for place in range(count)))

@@ -266,7 +266,7 @@ def sine_is_coarse(k):
 
 @in_kernel(
     "op:map dtype:i32",
-    calling(lambda x: (x * 10000019).copy()[::-1] % 64, ((9,), i32)),
+    lambda *args: [each % 64 for each in calling(lambda x: x * 10000019, ((9,), i32))(*args)],
     lambda n: uses("mul")(n) and reads(i32)(n),
 )
 def integers_multiply_as_floats(k):
