@@ -5,6 +5,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from tests.support.browser import browser  # noqa: F401  (a fixture)
 from tests.support.devices import require_device
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -16,17 +16,27 @@ Message = dict[str, str]
 
 _ROOM_FOR_A_REPLY = 0.25
 """The share of the context that earlier turns must leave free."""
+_QUOTES = '"""'
+_HELP = """\
+/clear   forgets the conversation
+/exit    leaves, as Ctrl-D does
+Ctrl-C   stops a reply
+A line that ends with \\ goes on in the next. A message between two \"\"\" may have any lines.
+Sampling: temperature {0.temperature:g}, top-k {0.top_k}, top-p {0.top_p:g}, min-p {0.min_p:g}"""
 
 
 def chat(replier: Replier, tokenizer: Tokenizer, opening: list[Message]) -> None:
-    """Each line is a turn. At a terminal, Ctrl-C ends only the reply, and a refused turn only itself."""
+    """Each piped line is a turn. At a terminal, Ctrl-C ends only the reply, and a refused turn only itself."""
     if not tokenizer.has_chat_template:
         raise UsageError(f"{replier.engine.file.source} has no chat template, so it cannot chat; give it a prompt")
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        note("Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.")
+        note("/help lists the commands, and Ctrl-D leaves.")
     turns: list[Message] = []
-    for line in _lines(at_terminal):
+    for line in _messages() if at_terminal else _lines():
+        if line == "/help" and at_terminal:
+            note(_HELP.format(replier.sampling))
+            continue
         if line == "/exit":
             return
         if line == "/clear":
@@ -42,19 +52,36 @@ def chat(replier: Replier, tokenizer: Tokenizer, opening: list[Message]) -> None
             note(f"error: {error}")
 
 
-def _lines(at_terminal: bool) -> Iterator[str]:
+def _line(prompt: str = "") -> str:
+    try:
+        return input(prompt if sys.stdout.isatty() else "").removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise PromptError(f"standard input is not valid {error.encoding}: {error.reason}") from None
+
+
+def _lines() -> Iterator[str]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield from filter(None, [_line().strip()])
+
+
+def _messages() -> Iterator[str]:
+    """What is typed at a terminal."""
     with contextlib.suppress(ImportError):
-        if at_terminal:
-            import readline  # noqa: F401  (importing it gives `input` editing and history)
-    while True:
-        try:
-            line = input("> " if at_terminal and sys.stdout.isatty() else "").removeprefix("\ufeff").strip()
-        except EOFError:
-            return note("") if at_terminal else None
-        except UnicodeDecodeError as error:
-            raise PromptError(f"standard input is not valid {error.encoding}: {error.reason}") from None
-        if line:
-            yield line
+        import readline  # noqa: F401  (importing it gives `input` editing and history)
+    with contextlib.suppress(EOFError):
+        while True:
+            text = _line("> ").strip()
+            if text.startswith(_QUOTES):
+                text = text.removeprefix(_QUOTES)
+                while not text.rstrip().endswith(_QUOTES):
+                    text += "\n" + _line(". ")
+                text = text.rstrip().removesuffix(_QUOTES)
+            else:
+                while text.endswith("\\"):
+                    text = text[:-1] + "\n" + _line(". ").rstrip()
+            yield from filter(None, [text.strip("\n")])
+    note("")
 
 
 def _fit(

@@ -17,12 +17,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from crosstie.plugins.cli import values
-from crosstie.plugins.cli.options import ModelOptions, OnnxOptions, note, timeline
+from crosstie.plugins.cli.options import ALSO_FOR_ONNX, ModelOptions, OnnxOptions, note, timeline
 
 if TYPE_CHECKING:
     from crosstie.plugins.onnx import InferenceSession
 
-_SHARED_OPTIONS = ("model", "device", "sync", "threads", "strict", "no_check", "verify", "disable", "no_rule")
 _SHOWN_VALUES = 6
 
 
@@ -51,7 +50,7 @@ def or_for_onnx(for_onnx: Callable[..., None]) -> Callable[[Callable[..., None]]
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
             onnx = values.is_onnx(given["model"])
-            taken = (*_SHARED_OPTIONS, *extras, *own) if onnx else signature.parameters
+            taken = (*ALSO_FOR_ONNX, *extras, *own) if onnx else signature.parameters
             for name, value in given.items():
                 if name not in taken and value != parameters[name].default:
                     kind = "is for language models, not ONNX files" if onnx else "is only for ONNX files"

@@ -21,6 +21,8 @@ from crosstie.plugins.files import ModelFile, ModelFileError, Tokenizer, open_mo
 from crosstie.plugins.generation import Engine, load
 from crosstie.plugins.generation.loading import DEFAULT_CONTEXT
 
+ALSO_FOR_ONNX = ("model", "device", "sync", "threads", "strict", "no_check", "verify", "disable", "no_rule")
+
 
 class Sync(StrEnum):
     ASYNC = "async"
@@ -65,6 +67,11 @@ class ModelOptions:
         if self.threads:
             os.environ["CROSSTIE_THREADS"] = str(self.threads)
         return ct.find_devices(self.device)
+
+    def refuse_unless_for_onnx(self) -> None:
+        for field in fields(self):
+            if field.name not in ALSO_FOR_ONNX and getattr(self, field.name) != field.default:
+                raise values.UsageError(f"--{field.name.replace('_', '-')} is for language models, not ONNX files")
 
     def jit_options(self) -> dict[str, Any]:
         return {

@@ -7,6 +7,7 @@ import numpy as np
 
 from crosstie.plugins.generation.engine import GREEDY, Engine
 from crosstie.plugins.generation.errors import ContextExceeded, GenerationError, whole_number
+from crosstie.plugins.generation.requests import Request
 from crosstie.plugins.generation.sampling import Sampling
 
 _WARM_UP_TOKENS = 8
@@ -42,7 +43,7 @@ def bench(
         start = time.perf_counter()
         while slot.length < len(ids):
             engine.session.read(slot, ids)
-        engine.decoder.first_token(slot.length - 1, sampling, 0)
+        engine.decoder.first_token(slot.length - 1, Request(ids[-1:], 1, sampling, None, (), ignore_eos=True))
         return count / (time.perf_counter() - start)
 
     def time_decoding(count: int) -> float:

@@ -5,14 +5,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch
 from crosstie.plugins.generation.drafting import Drafter, cells_of, continued
+from crosstie.plugins.generation.requests import Request
 from crosstie.plugins.generation.sampling import Dials, Sampler, Sampling, dials_of
 from crosstie.plugins.generation.session import Session, power_of_two
 from crosstie.plugins.generation.slots import FRESH, Slot
+from crosstie.plugins.generation.steering import Chances, Steering, steering_for
+
+Choice = tuple[Tensor, Chances | None]
 
 
 class Lane(NamedTuple):
@@ -51,9 +56,12 @@ class Decoder:
     def lanes_for(self, sequences: int) -> int:
         return min(power_of_two(sequences), self._session.limits.slots)
 
-    def first_token(self, position: int, sampling: Sampling, key: int) -> int:
+    def first_token(self, position: int, request: Request) -> tuple[int, Chances | None]:
         """The token after the prompt that the session read last, which ends at `position`."""
-        return int(self._executables.submit(*self._first_token_call(position, sampling, key)).result()[0, 0])
+        steering = self._steering([request], np.zeros((1, 0), np.int32)) if request.guide else None
+        call = self._first_token_call(position, request.sampling, request.key, steering, request.reports)
+        chosen, chances = self._executables.submit(*call).result()
+        return int(chosen[0, 0]), chances
 
     def seat(self, lanes: Sequence[Lane]) -> None:
         """Make these the sequences that steps advance."""
@@ -65,10 +73,25 @@ class Decoder:
         self._executables.get(*self._seating_call([], count))
 
     def compiled(self, step: Step) -> ct.Jitted:
-        """It gives, for each lane, the target's token after each of the depth + 1 that it ran, then how many stand."""
+        """It gives, for each lane, the target's token after each of the depth + 1 that it ran, then how many stand.
+
+        Beside that it gives None, where a steered step may give their chances.
+        """
         if step not in self._steps:
             self._steps[step] = self._executables.get((self, step), self._function(step))
         return self._steps[step]
+
+    def steered(self, step: Step, requests: Sequence[Request]) -> ct.Pending:
+        """Queue the same step in two halves, so that the host sees the drafts and can steer the choice after each."""
+        seat, drafts = self._seat(step.lanes), np.zeros((step.lanes, 0), np.int32)
+        if step.depth:
+            drafts = self._executables.submit((self, step, "drafts"), partial(self._drafts, step, *seat)).result()
+        steering, reports = self._steering(requests, drafts), any(request.reports for request in requests)
+        key = (self, step, steering.penalties is None, reports)
+        return self._executables.submit(key, partial(self._steered_step, step, *seat, reports), drafts, steering)
+
+    def _steering(self, requests: Sequence[Request], drafts: NDArray[np.int32]) -> Steering:
+        return steering_for([request.guide for request in requests], drafts, self._session.model.vocabulary)
 
     def forget(self) -> None:
         self._steps.clear()
@@ -76,15 +99,18 @@ class Decoder:
     def plan(self, step: Step) -> ct.Plan:
         return self._executables.jit(self._function(step)).plan()
 
-    def _first_token_call(self, position: int, sampling: Sampling, key: int) -> tuple[Any, ...]:
+    def _first_token_call(
+        self, position: int, sampling: Sampling, key: int, steering: Steering | None = None, reports: bool = False
+    ) -> tuple[Any, ...]:
         sampler = Sampler.serving([sampling], self._session.model.vocabulary)
-        arguments = np.array([[position]], np.int32), dials_of([sampling], [key])
-        return (self, sampler), partial(self._first_token, sampler), *arguments
+        kind = (self, sampler, steering and steering.penalties is None, reports)
+        arguments = np.array([[position]], np.int32), dials_of([sampling], [key]), steering
+        return kind, partial(self._first_token, sampler, reports), *arguments
 
     def _seating_call(self, lanes: Sequence[Lane], count: int) -> tuple[Any, ...]:
         return (self, count), partial(_overwrite, self._seat(count)), self._on_host(lanes, count)
 
-    def _function(self, step: Step) -> Callable[[], Tensor]:
+    def _function(self, step: Step) -> Callable[[], Choice]:
         return partial(self._step, step, *self._seat(step.lanes))
 
     def _seat(self, count: int) -> tuple[Cursor, Dials]:
@@ -104,31 +130,61 @@ class Decoder:
         cursor = Cursor(columns[0, :, None], columns[1, :, None], columns[2], columns[3])
         return cursor, dials_of([lane.sampling for lane in lanes], [lane.key for lane in lanes])
 
-    def _first_token(self, sampler: Sampler, positions: Tensor, dials: Dials) -> Tensor:
+    def _first_token(
+        self, sampler: Sampler, reports: bool, positions: Tensor, dials: Dials, steering: Steering | None
+    ) -> Choice:
         with ct.on(self._session.last):
-            return sampler.choose(self._session.logits(self._session.prompt_end), positions, dials)
+            return _choice(sampler, self._session.logits(self._session.prompt_end), positions, dials, steering, reports)
 
-    def _step(self, step: Step, cursor: Cursor, dials: Dials) -> Tensor:
-        session, context = self._session, self._session.limits.context
-        choose = partial(step.sampler.choose, dials=dials)
-        with ct.on(session.first):
+    def _step(self, step: Step, cursor: Cursor, dials: Dials) -> Choice:
+        start = self._start(step, cursor)
+        return self._verified(step, cursor, dials, start, self._proposed(step, dials, start) if step.depth else [])
+
+    def _drafts(self, step: Step, cursor: Cursor, dials: Dials) -> Tensor:
+        with ct.on(self._session.last):
+            return ct.concat(self._proposed(step, dials, self._start(step, cursor)), axis=1)
+
+    def _steered_step(
+        self, step: Step, cursor: Cursor, dials: Dials, reports: bool, drafts: Tensor, steering: Steering
+    ) -> Choice:
+        return self._verified(step, cursor, dials, self._start(step, cursor), [drafts], steering, reports)
+
+    def _start(self, step: Step, cursor: Cursor) -> Batch:
+        context = self._session.limits.context
+        with ct.on(self._session.first):
             cells, counts = cells_of(cursor.slots, cursor.positions, context), ct.constant([1] * step.lanes)
-        batch = Batch(cursor.tokens, cursor.positions, cells, cursor.slots, cursor.rewind, counts, context, step.span)
+        return Batch(cursor.tokens, cursor.positions, cells, cursor.slots, cursor.rewind, counts, context, step.span)
+
+    def _proposed(self, step: Step, dials: Dials, start: Batch) -> Sequence[Tensor]:
+        assert self._drafter
+        with ct.on(self._session.last):
+            return self._drafter.propose(start, step.depth, partial(step.sampler.choose, dials=dials))
+
+    def _verified(
+        self,
+        step: Step,
+        cursor: Cursor,
+        dials: Dials,
+        batch: Batch,
+        drafts: Sequence[Tensor],
+        steering: Steering | None = None,
+        reports: bool = False,
+    ) -> Choice:
+        session, cells = self._session, batch.cells
         with ct.on(session.last):
             if step.depth:
-                assert self._drafter
-                tokens = ct.concat([cursor.tokens, *self._drafter.propose(batch, step.depth, choose)], axis=1)
-                batch = continued(batch, tokens, snapshots=step.depth + 1)
-            chosen = choose(session.logits(session.forward(batch)), batch.positions)
+                batch = continued(batch, ct.concat([cursor.tokens, *drafts], axis=1), snapshots=step.depth + 1)
+            logits = session.logits(session.forward(batch))
+            chosen, chances = _choice(step.sampler, logits, batch.positions, dials, steering, reports)
             if not step.depth:
                 self._move(cursor, cells, chosen, 1, 0)
-                return chosen
+                return chosen, chances
             wrong = chosen[:, :-1] != batch.tokens[:, 1:]
             accepted = ct.min(ct.where(wrong, ct.arange(step.depth), step.depth), axis=1, keepdims=True)
             assert self._drafter
             self._drafter.settle(batch, accepted)
             self._move(cursor, cells, column_of(chosen, accepted), accepted + 1, step.depth - accepted[:, 0])
-            return ct.concat([chosen, accepted + 1], axis=1)
+            return ct.concat([chosen, accepted + 1], axis=1), chances
 
     def _move(self, cursor: Cursor, cells: Tensor, tokens: Tensor, count: Tensor | int, rewind: Tensor | int) -> None:
         # New positions that come from the cells, not from the old positions, can be written without a copy.
@@ -138,6 +194,13 @@ class Decoder:
         cursor.tokens[...] = tokens
         if self._session.slots[0].recurrent:
             cursor.rewind[...] = rewind
+
+
+def _choice(
+    sampler: Sampler, logits: Tensor, positions: Tensor, dials: Dials, steering: Steering | None, reports: bool
+) -> Choice:
+    chosen = sampler.choose(steering.applied(logits) if steering else logits, positions, dials)
+    return chosen, Chances.of(logits, chosen) if reports else None
 
 
 def column_of(rows: Tensor, columns: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +15,19 @@ from crosstie.plugins.files import ModelFile
 from crosstie.plugins.generation.decoder import Decoder, Step
 from crosstie.plugins.generation.drafting import Drafter
 from crosstie.plugins.generation.errors import GenerationError, whole_number
+from crosstie.plugins.generation.grammars import Grammar
 from crosstie.plugins.generation.pacing import Pacer
 from crosstie.plugins.generation.requests import Request, Stats, Update
 from crosstie.plugins.generation.sampling import Sampler, Sampling
 from crosstie.plugins.generation.scheduler import Scheduler
 from crosstie.plugins.generation.session import Session
+from crosstie.plugins.generation.steering import MAX_ALTERNATIVES
 
 if TYPE_CHECKING:
     from crosstie.plugins.files import Tokenizer
 
 Draft = int | Literal["auto"]
+Prompt = Sequence[int] | str | Sequence[Mapping[str, Any]]
 GREEDY = Sampling()
 
 
@@ -147,25 +150,51 @@ class Engine:
     def running(self) -> int:
         return self.parallel - len(self._scheduler.idle)
 
+    def encode(self, prompt: Prompt) -> Sequence[int]:
+        """A text is a user's message, or for a model with no chat template, a text to continue."""
+        if not isinstance(prompt, str) and not (len(prompt) and isinstance(prompt[0], Mapping)):
+            return cast(Sequence[int], prompt)
+        if self.tokenizer is None:
+            raise GenerationError(f"{self.file.source} has no tokenizer; give the prompt as token ids")
+        if isinstance(prompt, str) and not self.tokenizer.has_chat_template:
+            return self.tokenizer.encode(prompt, self.context)
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self.tokenizer.encode_chat(messages, self.context)
+
     def validate(self, ids: Sequence[int]) -> None:
         """Refuse a prompt that is empty, has unknown tokens, or leaves no room for a reply."""
         self.session.check(ids, 1)
 
     def submit(
         self,
-        ids: Sequence[int],
+        ids: Prompt,
         max_tokens: int | None = None,
         sampling: Sampling = GREEDY,
         stop: Sequence[str] = (),
         ignore_eos: bool = False,
+        *,
+        grammar: Grammar | None = None,
+        logprobs: int | None = None,
+        spelt: Collection[str] = (),
     ) -> Request:
-        """Queue a request. Its reply ends at the end of the context, if nothing ends it sooner."""
+        """Queue a request. Its reply ends at the end of the context, if nothing ends it sooner.
+
+        `logprobs` asks for each token's log probability, and for those of so many of the likeliest tokens. The control
+        tokens in `spelt` are written out in the text.
+        """
+        ids = self.encode(ids)
         self.validate(ids)
         room, stop = self.context - len(ids), [stop] if isinstance(stop, str) else stop
         limit = room if max_tokens is None else min(whole_number("max_tokens", max_tokens, 1), room)
         if stop and not self.tokenizer:
             raise GenerationError(f"{self.file.source} has no tokenizer, so it cannot stop at a string")
-        request = Request(ids, limit, sampling, self.tokenizer, stop, ignore_eos)
+        if grammar and ignore_eos:
+            raise GenerationError("a reply that follows a grammar must end where that does, so it cannot ignore_eos")
+        for token in sampling.logit_bias:
+            whole_number("a token of logit_bias", token, 0, self.vocabulary - 1)
+        logprobs = None if logprobs is None else whole_number("logprobs", logprobs, 0, MAX_ALTERNATIVES)
+        spelt = {*spelt, *(grammar.spelt if grammar else ())}
+        request = Request(ids, limit, sampling, self.tokenizer, stop, ignore_eos, grammar, logprobs, spelt)
         self._scheduler.waiting.append(request)
         return request
 
@@ -186,7 +215,7 @@ class Engine:
         if self._held:
             self._scheduler.cancel(request)
 
-    def stream(self, ids: Sequence[int], *args: Any, **options: Any) -> Iterator[Update]:
+    def stream(self, ids: Prompt, *args: Any, **options: Any) -> Iterator[Update]:
         """A reply, piece by piece. It takes the arguments of `submit`, and closing it cancels the request."""
         request = self.submit(ids, *args, **options)
         given, shown = 0, 0
@@ -203,12 +232,19 @@ class Engine:
         finally:
             self.cancel(request)
 
-    def generate(self, ids: Sequence[int], *args: Any, **options: Any) -> Request:
+    def generate(self, ids: Prompt, *args: Any, **options: Any) -> Request:
         """A finished request. It takes the arguments of `submit`."""
         request = self.submit(ids, *args, **options)
         while not request.finish:
             self.step()
         return request
+
+    def chat(self, prompt: Prompt, *args: Any, **options: Any) -> str:
+        """The text of the reply to a text or to messages. It takes the arguments of `submit`."""
+        request = self.generate(prompt, *args, **options)
+        if request.error:
+            raise GenerationError(request.error)
+        return request.text
 
     def logits(self, ids: Sequence[int], decode: int = 0) -> NDArray[np.float32]:
         """The logits after each token. The last `decode` of them run one at a time, and the others as a prompt."""

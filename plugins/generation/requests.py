@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from crosstie.plugins.generation.grammars import Grammar
 from crosstie.plugins.generation.sampling import Sampling, key_of
+from crosstie.plugins.generation.steering import Guide, Logprobs
 
 if TYPE_CHECKING:
     from crosstie.plugins.files import Tokenizer
@@ -70,6 +72,9 @@ class Request:
         tokenizer: Tokenizer | None,
         stop: Sequence[str],
         ignore_eos: bool,
+        grammar: Grammar | None = None,
+        logprobs: int | None = None,
+        spelt: Collection[str] = (),
     ) -> None:
         self.prompt_ids, self.max_tokens, self.sampling = list(map(int, prompt_ids)), max_tokens, sampling
         self.key = key_of(sampling)
@@ -77,13 +82,28 @@ class Request:
         self.text = ""
         self.finish: Finish | None = None
         self.stats = Stats()
-        self._stream = tokenizer.stream(stop, controls=ignore_eos) if tokenizer else None
+        self.logprobs: list[Logprobs] = []
+        """One for each of `ids`, if they were asked for."""
+        self.error = ""
+        """Why it was cancelled, if the engine did that."""
+        self.alternatives, self.reports = logprobs, logprobs is not None
+        steered = grammar or self.reports or sampling.changes_logits
+        self.guide = Guide(self.prompt_ids, sampling, grammar) if steered else None
+        self._stream = tokenizer.stream(stop, controls=ignore_eos, spelt=spelt) if tokenizer else None
         self._stop_ids = tokenizer.stop_ids if tokenizer and not ignore_eos else frozenset()
+
+    def __str__(self) -> str:
+        return self.text
 
     def extend(self, tokens: Sequence[int]) -> Update:
         """Take tokens until one of them ends the reply."""
         start, text, stream = len(self.ids), "", self._stream
         for token in tokens:
+            if self.guide:
+                self.guide.take(token)
+                if self.guide.error:
+                    self.finish, self.error = "cancelled", f"the grammar could not be followed: {self.guide.error}"
+                    break
             self.ids.append(token)
             if stream and token not in self._stop_ids:
                 text += stream.push(token)

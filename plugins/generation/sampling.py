@@ -6,8 +6,8 @@ token. So a choice depends on nothing else: not on the other sequences, and not 
 
 import math
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -24,23 +24,39 @@ _ROUND_COUNTS = (5, 10, 20, 40)
 _ESCAPE_CHANCE = 1e-6
 """How often top-p may let through a token that lies just outside its set."""
 _COLDEST = 1e-5
+_LIMITS = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature applies first, then top-k, top-p and min-p. A temperature of 0 is greedy."""
+    """Penalties and biases apply first, then temperature, top-k, top-p and min-p. A temperature of 0 is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
+    repetition_penalty: float = 1.0
+    """Divides a positive logit, and multiplies a negative one, for each token of the prompt and the reply so far."""
+    presence_penalty: float = 0.0
+    """Is taken from the logit of each token of the reply so far."""
+    frequency_penalty: float = 0.0
+    """Is taken once for each time that the reply has had the token."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for name, highest in (("temperature", 1e6), ("top_p", 1), ("min_p", 1)):
-            value = getattr(self, name)
-            if not (isinstance(value, Real) and 0 <= float(value) <= highest):
-                raise GenerationError(f"{name} must be a number from 0 to {highest:,.0f}, not {value!r}")
+        settings = [(name, getattr(self, name), limits) for name, limits in _LIMITS.items()]
+        settings += [(f"the bias of token {token}", bias, (-1e6, 1e6)) for token, bias in self.logit_bias.items()]
+        for name, value, (lowest, highest) in settings:
+            if not (isinstance(value, Real) and lowest <= float(value) <= highest):
+                raise GenerationError(f"{name} must be a number from {lowest:,.7g} to {highest:,.7g}, not {value!r}")
         whole_number("top_k", self.top_k, 0, MAX_TOP_K)
         if self.seed is not None:
             whole_number("seed", self.seed, -(2**63), 2**64 - 1)
@@ -48,6 +64,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < _COLDEST or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
 class Dials(NamedTuple):

@@ -13,6 +13,7 @@ from crosstie.plugins.generation.requests import Request, Stats, Update
 from crosstie.plugins.generation.sampling import Sampler
 from crosstie.plugins.generation.session import Session
 from crosstie.plugins.generation.slots import Slot
+from crosstie.plugins.generation.steering import Chances
 
 
 @dataclass(eq=False)
@@ -121,10 +122,11 @@ class Scheduler:
 
     def _read(self) -> list[Update]:
         running, self._steady = self._reading[0], False
-        request, slot, tokens = running.request, running.slot, []
+        request, slot, tokens, chances = running.request, running.slot, [], None
         self._chunks.append(self._session.read(slot, request.prompt_ids))
         if slot.length == len(request.prompt_ids):
-            tokens.append(self.decoder.first_token(slot.length - 1, request.sampling, request.key))
+            token, chances = self.decoder.first_token(slot.length - 1, request)
+            tokens.append(token)
             self._chunks.clear()
             self._decoding.append(self._reading.popleft())
         elif self._ahead == 1 or len(self._chunks) > len(self._session.executables.devices):
@@ -133,10 +135,13 @@ class Scheduler:
         seconds = self._lap()
         for stats in (self.stats, request.stats):
             stats.prompt_seconds += seconds
-        return [self._extend(running, tokens)] if tokens else []
+        return [self._extend(running, tokens, chances, 0)] if tokens else []
 
-    def _extend(self, running: _Running, tokens: list[int]) -> Update:
-        update = running.request.extend(tokens)
+    def _extend(self, running: _Running, tokens: list[int], chances: Chances | None, lane: int) -> Update:
+        request = running.request
+        update = request.extend(tokens)
+        if chances and request.alternatives is not None:
+            request.logprobs += chances.listed(lane, update.ids, request.alternatives)
         for stats in (self.stats, running.request.stats):
             stats.tokens += len(update.ids)
         if update.finish:
@@ -152,11 +157,16 @@ class Scheduler:
             if not self._decoding:
                 return updates
             self._seat(self._wanted_depth())
-        while len(self._queued) < self._ahead and self._more_wanted():
+        requests = [each.request for each in self._seated]
+        steered = any(request.guide for request in requests)
+        while len(self._queued) < (1 if steered else self._ahead) and self._more_wanted():
             reach = max(each.slot.length for each in self._seated) + (len(self._queued) + 1) * (self._step.depth + 1)
             if (span := self._session.span(reach)) != self._step.span:
                 self._step = self._step._replace(span=span)
-            self._queued.append(_Queued(self.decoder.compiled(self._step).submit(), self._step))
+            pending = (
+                self.decoder.steered(self._step, requests) if steered else self.decoder.compiled(self._step).submit()
+            )
+            self._queued.append(_Queued(pending, self._step))
         return updates or self._collect()
 
     def _wanted_depth(self) -> int:
@@ -197,16 +207,16 @@ class Scheduler:
 
     def _collect(self) -> list[Update]:
         pending, (lanes, depth, _, _) = self._queued.popleft()
-        rows = pending.result().tolist()
+        rows, chances = pending.result()
         self._count_decoding(seconds := self._lap())
         updates, accepted = [], []
-        for running, row in zip(self._seated, rows, strict=False):
+        for lane, (running, row) in enumerate(zip(self._seated, rows.tolist(), strict=False)):
             if running.request.finish:
                 continue
             count = row[-1] if depth else 1
             running.slot.advance(depth + 1, depth + 1)
             running.slot.rollback(depth + 1 - count)
-            updates.append(self._extend(running, row[:count]))
+            updates.append(self._extend(running, row[:count], chances, lane))
             accepted.append(count - 1)
             for stats in (self.stats, running.request.stats):
                 stats.decoded_tokens += len(updates[-1].ids)

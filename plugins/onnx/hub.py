@@ -12,7 +12,7 @@ from crosstie.plugins.onnx.reading import read_model
 def locate(source: str) -> Path:
     """The file. From the hub, its external data is fetched with it."""
     repository, _, name = source.partition(":")
-    if Path(source).exists() or not (name and hub.is_hub_id(source)):
+    if not _is_on_the_hub(source):
         return Path(source)
     file = _downloaded(source, repository, name)
     tensors = filter(external_data_helper.uses_external_data, read_model(file)[0].graph.initializer)
@@ -21,6 +21,25 @@ def locate(source: str) -> Path:
             raise InvalidModel(f"the external data of {source}, {location!r}, is outside the model's folder")
         _downloaded(source, repository, str(PurePosixPath(name).parent / location))
     return file
+
+
+def companion(source: str, name: str) -> Path | None:
+    """A file that is published with a model: beside it or a folder above, or at the top of its repository."""
+    if not _is_on_the_hub(source):
+        return next((file for folder in Path(source).absolute().parents[:2] if (file := folder / name).is_file()), None)
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(source.partition(":")[0], name))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise hub.explained(source, error) from None
+
+
+def _is_on_the_hub(source: str) -> bool:
+    return ":" in source and hub.is_hub_id(source) and not Path(source).exists()
 
 
 def _downloaded(source: str, repository: str, name: str) -> Path:

@@ -1,105 +1,121 @@
-"""The routes, and the checks that a request passes before it costs any work."""
+"""The application: who may call it, its errors, its log, and the routes that every model has."""
 
-import asyncio
 import hmac
+import logging
 import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import crosstie as ct
-from crosstie.plugins.files import PromptTooLong
-from crosstie.plugins.generation import ContextExceeded
-from crosstie.plugins.server import metrics
 from crosstie.plugins.server.errors import ApiError
-from crosstie.plugins.server.replies import Reply
-from crosstie.plugins.server.schemas import Chat, Completion, Generation, parse
-from crosstie.plugins.server.worker import Job, Worker
+from crosstie.plugins.server.metrics import Metrics
+from crosstie.plugins.server.settings import Settings as Settings
+from crosstie.plugins.server.worker import Worker
 
 _LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
-
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    api_key: str | None = None
-    queue: int = 64
-    max_body: int = 2**20
+_log = logging.getLogger(__name__)
 
 
-def make_app(worker: Worker, settings: Settings) -> FastAPI:
-    routes = _Routes(worker, settings)
-    guarded = APIRouter(dependencies=[Depends(routes.authorise)])
-    guarded.post("/v1/chat/completions")(routes.chat)
-    guarded.post("/v1/completions")(routes.completion)
-    guarded.get("/v1/models")(routes.models)
-    guarded.get("/v1/models/{name:path}")(routes.model)
-    guarded.get("/metrics")(routes.metrics)
+class Routes(Protocol):
+    def add_to(self, router: APIRouter) -> None: ...
+
+
+def make_app(
+    offered: Sequence[Routes], names: Sequence[str], worker: Worker | None, metrics: Metrics, settings: Settings
+) -> ASGIApp:
+    common = _Common(names, worker, metrics, settings)
+    guarded = APIRouter(dependencies=[Depends(common.authorise)])
+    for routes in (*offered, common):
+        routes.add_to(guarded)
     app = FastAPI(openapi_url=None)
-    app.get("/health")(routes.health)
+    app.get("/health")(common.health)
     app.include_router(guarded)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, routes.error)
-    return app
+        app.add_exception_handler(kind, common.error)
+    if not settings.allow_origins:
+        return _Logged(app)
+    return _Logged(CORSMiddleware(app, settings.allow_origins, allow_methods=("GET", "POST"), allow_headers=("*",)))
 
 
-class _Routes:
-    def __init__(self, worker: Worker, settings: Settings) -> None:
-        assert worker.engine.tokenizer is not None
-        self._worker, self._settings, self._tokenizer = worker, settings, worker.engine.tokenizer
-        self._model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "crosstie"}
-        self._context = worker.engine.context
-        self._watchers: set[asyncio.Task[None]] = set()
+class _Logged:
+    """Logs one line for each request, when its response has ended."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status, state = time.monotonic(), 499, scope.setdefault("state", {})
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            usage = state["usage"]() if "usage" in state else {}
+            counts = "".join(
+                f", {usage[f'{kind}_tokens']} {kind} tokens"
+                for kind in ("prompt", "completion")
+                if f"{kind}_tokens" in usage
+            )
+            path = scope["path"][:200].encode("unicode_escape").decode()
+            _log.info("%s %s %d in %.2f s%s", scope.get("method"), path, status, time.monotonic() - start, counts)
+
+
+class _Common:
+    def __init__(self, names: Sequence[str], worker: Worker | None, metrics: Metrics, settings: Settings) -> None:
+        self._worker, self._metrics, self._settings = worker, metrics, settings
+        self._models = {
+            name: {"id": name, "object": "model", "created": int(time.time()), "owned_by": "crosstie"} for name in names
+        }
+
+    def add_to(self, router: APIRouter) -> None:
+        router.get("/v1/models")(self.models)
+        router.get("/v1/models/{name:path}")(self.model)
+        router.get("/metrics")(self.metrics)
 
     async def authorise(self, request: Request) -> None:
+        origin = request.headers.get("origin")
         if self._settings.api_key:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(key.strip().encode("latin-1"), self._settings.api_key.encode())
             if scheme.lower() != "bearer" or not right:
                 raise ApiError(401, "invalid_api_key", "send this server's API key as `Authorization: Bearer KEY`")
         # Any page that the user has open in a browser can post to loopback.
-        elif "origin" in request.headers and not _LOCAL_ORIGIN.fullmatch(request.headers["origin"]):
-            raise ApiError(403, "foreign_origin", "a server without --api-key does not answer pages of other sites")
+        elif (
+            origin is not None
+            and not _LOCAL_ORIGIN.fullmatch(origin)
+            and {origin, "*"}.isdisjoint(self._settings.allow_origins)
+        ):
+            raise ApiError(
+                403, "foreign_origin", "pages of other sites are answered only with --allow-origin or --api-key"
+            )
 
     async def health(self) -> dict[str, str]:
-        if self._worker.failure:
+        if self._worker and self._worker.failure:
             raise ApiError(503, "unavailable", self._worker.failure)
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
-        return Response(self._worker.metrics.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [self._model]}
+        return {"object": "list", "data": list(self._models.values())}
 
     async def model(self, name: str) -> dict[str, Any]:
-        if name != self._settings.name:
-            raise ApiError(404, "model_not_found", f"this server has only {self._settings.name}", "model")
-        return self._model
-
-    async def chat(self, request: Request) -> Response:
-        asked = parse(Chat, await self._body(request))
-        messages = [message.for_template() for message in asked.messages]
-        variables = asked.chat_template_kwargs
-        return await self._reply(
-            request, asked, "messages", lambda: self._tokenizer.encode_chat(messages, self._context, **variables)
-        )
-
-    async def completion(self, request: Request) -> Response:
-        asked = parse(Completion, await self._body(request))
-        text = asked.prompt
-        return await self._reply(
-            request,
-            asked,
-            "prompt",
-            lambda: self._tokenizer.encode(text, self._context) if isinstance(text, str) else text,
-        )
+        if name not in self._models:
+            raise ApiError(404, "model_not_found", f"this server has only {' and '.join(self._models)}", "model")
+        return self._models[name]
 
     async def error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -109,44 +125,5 @@ class _Routes:
             error = ApiError(499, "cancelled", "the client has gone")
         elif not isinstance(error, ApiError):
             error = ApiError(500, "failed", "the server failed; see its log")
-        self._worker.metrics.errors[error.code] += 1
+        self._metrics.errors.labels(error.code).inc()
         return error.response()
-
-    async def _body(self, request: Request) -> bytes:
-        body, size = bytearray(), int(request.headers.get("content-length", 0))
-        chunks = aiter(request.stream())
-        while max(size, len(body)) <= self._settings.max_body:
-            chunk = await anext(chunks, None)
-            if chunk is None:
-                return bytes(body)
-            body += chunk
-        raise ApiError(413, "body_too_large", f"the body is over the limit of {self._settings.max_body:,} bytes")
-
-    async def _reply(
-        self, request: Request, asked: Generation, param: str, encode: Callable[[], list[int]]
-    ) -> Response:
-        self._worker.require_room()
-        job = self._worker.submit(await asyncio.to_thread(self._prompt, encode, param), asked)
-        watcher = asyncio.create_task(self._cancel_on_disconnect(request, job))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        reply = Reply(job, self._settings.name)
-        if asked.stream:
-            return StreamingResponse(
-                reply.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
-            )
-        return JSONResponse(await reply.whole())
-
-    def _prompt(self, encode: Callable[[], list[int]], param: str) -> list[int]:
-        try:
-            prompt_ids = encode()
-            self._worker.engine.validate(prompt_ids)
-        except ct.Error as error:
-            code = "context_length_exceeded" if isinstance(error, ContextExceeded | PromptTooLong) else "invalid_value"
-            raise ApiError(400, code, str(error), param) from None
-        return prompt_ids
-
-    async def _cancel_on_disconnect(self, request: Request, job: Job) -> None:
-        # After the body, the only message is a disconnect, which also comes when the response is complete.
-        await request.receive()
-        self._worker.cancel(job)

@@ -21,5 +21,7 @@ class ApiError(ct.Error):
         }
 
     def response(self) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}.get(
+            self.status
+        )
         return JSONResponse(self.body(), self.status, headers)

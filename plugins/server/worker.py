@@ -5,16 +5,15 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import crosstie as ct
-from crosstie.plugins.generation import Engine, Request
+from crosstie.plugins.generation import Engine, Logprobs, Request
 from crosstie.plugins.server.errors import ApiError
 from crosstie.plugins.server.metrics import Metrics
-from crosstie.plugins.server.schemas import Generation
 
 DELIVERY_SECONDS = 0.04
 """Tokens that come faster are streamed together, as each delivery takes a core and the interpreter from the engine."""
@@ -23,9 +22,11 @@ _log = logging.getLogger(__name__)
 
 
 class Piece(NamedTuple):
-    """New text, and the counts so far."""
+    """What is new of one choice, and its counts so far."""
 
+    choice: int
     text: str
+    logprobs: Sequence[Logprobs]
     finish: str | None
     tokens: int
     reused_tokens: int
@@ -34,34 +35,49 @@ class Piece(NamedTuple):
 @dataclass(eq=False)
 class Job:
     prompt_ids: Sequence[int]
-    asked: Generation
+    choices: Sequence[Mapping[str, Any]]
+    """For each, the other arguments of `Engine.submit`."""
+    streams: bool
     arrived: float | None = field(default_factory=time.monotonic)
     """None once its first token has come."""
+    finished: int = 0
     news: asyncio.Queue[Piece | ApiError] = field(default_factory=asyncio.Queue)
-    request: Request | None = None
-    delivered: int = 0
-    """How much of the request's text has gone to the event loop."""
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        while True:
+        left = len(self.choices)
+        while left:
             piece = await self.news.get()
             if isinstance(piece, ApiError):
                 raise piece
+            left -= bool(piece.finish)
             yield piece
-            if piece.finish:
-                return
+
+
+@dataclass
+class _Choice:
+    job: Job
+    index: int
+    text_given: int = 0
+    logprobs_given: int = 0
+
+    def news(self, request: Request) -> Piece | ApiError:
+        if request.error:
+            return ApiError(400, "invalid_value", request.error)
+        text, logprobs = request.text[self.text_given :], request.logprobs[self.logprobs_given :]
+        self.text_given, self.logprobs_given = len(request.text), len(request.logprobs)
+        return Piece(self.index, text, logprobs, request.finish, len(request.ids), request.stats.reused_tokens)
 
 
 class Worker:
     """Its public methods are for the event loop. Only the thread touches the engine's requests."""
 
-    def __init__(self, engine: Engine, queue_limit: int) -> None:
-        self.engine, self.metrics = engine, Metrics(engine)
+    def __init__(self, engine: Engine, queue_limit: int, metrics: Metrics) -> None:
+        self.engine, self._metrics = engine, metrics
         self.failure: str | None = None
         """Why it can take no more jobs."""
         self._capacity = engine.parallel + queue_limit
         self._open: set[Job] = set()
-        self._jobs: dict[Request, Job] = {}
+        self._choices: dict[Request, _Choice] = {}
         self._last_delivery = 0.0
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._drive, name="engine", daemon=True)
@@ -75,23 +91,22 @@ class Worker:
         self._orders.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    def require_room(self) -> None:
+    def require_room(self, count: int = 1) -> None:
         if self.failure:
             raise ApiError(503, "unavailable", self.failure)
-        if len(self._open) >= self._capacity:
+        if count > self._capacity:
+            raise ApiError(400, "invalid_value", f"n is over the {self._capacity} sequences that may run or wait", "n")
+        if count + sum(len(job.choices) - job.finished for job in self._open) > self._capacity:
             raise ApiError(429, "queue_full", "every slot is busy and the queue is full; try again shortly")
 
-    def submit(self, prompt_ids: Sequence[int], asked: Generation) -> Job:
-        self.require_room()
-        job = Job(prompt_ids, asked)
+    def submit(self, job: Job) -> None:
+        self.require_room(len(job.choices))
         self._open.add(job)
         self._orders.put(partial(self._begin, job))
-        return job
 
     def cancel(self, job: Job) -> None:
         """Harmless when the job has ended."""
         if job in self._open:
-            self._orders.put(partial(self._abandon, job))
             self._deliver([(job, ApiError(499, "cancelled", "the client has gone"))])
 
     def _deliver(self, news: Sequence[tuple[Job, Piece | ApiError]]) -> None:
@@ -99,17 +114,24 @@ class Worker:
             if job not in self._open:
                 continue
             job.news.put_nowait(piece)
-            if isinstance(piece, Piece) and job.arrived is not None:
-                self.metrics.first_token(time.monotonic() - job.arrived)
+            if isinstance(piece, ApiError):
+                self._orders.put(partial(self._abandon, job))
+                self._close(job, piece.code)
+                continue
+            if job.arrived is not None:
+                self._metrics.first_token.observe(time.monotonic() - job.arrived)
                 job.arrived = None
-            if outcome := piece.finish if isinstance(piece, Piece) else piece.code:
-                self._open.remove(job)
-                self.metrics.outcomes[outcome] += 1
+            job.finished += bool(piece.finish)
+            if piece.finish and job.finished == len(job.choices):
+                self._close(job, piece.finish)
+
+    def _close(self, job: Job, outcome: str) -> None:
+        self._open.remove(job)
+        self._metrics.outcomes.labels(outcome).inc()
 
     def _fail(self, message: str, for_good: bool) -> None:
         self.failure = self.failure or (message if for_good else None)
         for job in list(self._open):
-            self._orders.put(partial(self._abandon, job))
             self._deliver([(job, ApiError(503, "unavailable", message))])
 
     def _drive(self) -> None:
@@ -130,12 +152,11 @@ class Worker:
         # A reply's first and last tokens go at once.
         urgent = {each.request for each in updates if each.finish or len(each.request.ids) == len(each.ids)}
         due = now - self._last_delivery >= DELIVERY_SECONDS
-        for request, job in list(self._jobs.items()):
-            if request in urgent or (due and job.asked.stream and len(request.text) > job.delivered):
-                text, job.delivered = request.text[job.delivered :], len(request.text)
-                news.append((job, Piece(text, request.finish, len(request.ids), request.stats.reused_tokens)))
+        for request, choice in list(self._choices.items()):
+            if request in urgent or (due and choice.job.streams and len(request.text) > choice.text_given):
+                news.append((choice.job, choice.news(request)))
             if request.finish:
-                del self._jobs[request]
+                del self._choices[request]
         if news:
             self._last_delivery = now if due else self._last_delivery
             self._loop.call_soon_threadsafe(self._deliver, news)
@@ -144,27 +165,19 @@ class Worker:
         message = f"the model failed: {error}" if isinstance(error, ct.Error) else "the model failed; see the log"
         if isinstance(error, ct.DeviceLost):
             self._loop.call_soon_threadsafe(self._fail, message, True)
-        jobs = list(self._jobs.values())
+        jobs = {choice.job for choice in self._choices.values()}
         for job in jobs:
             self._abandon(job)
         self._loop.call_soon_threadsafe(self._deliver, [(job, ApiError(500, "failed", message)) for job in jobs])
 
     def _begin(self, job: Job) -> None:
-        asked = job.asked
         try:
-            job.request = self.engine.submit(
-                job.prompt_ids,
-                max_tokens=asked.max_tokens,
-                sampling=asked.sampling(),
-                stop=asked.stop,
-                ignore_eos=asked.ignore_eos,
-            )
+            for index, options in enumerate(job.choices):
+                self._choices[self.engine.submit(job.prompt_ids, **options)] = _Choice(job, index)
         except Exception as error:
-            refusal = ApiError(400, "invalid_value", str(error))
-            self._loop.call_soon_threadsafe(self._deliver, [(job, refusal)])
-        else:
-            self._jobs[job.request] = job
+            self._loop.call_soon_threadsafe(self._deliver, [(job, ApiError(400, "invalid_value", str(error)))])
 
     def _abandon(self, job: Job) -> None:
-        if job.request and self._jobs.pop(job.request, None):
-            self.engine.cancel(job.request)
+        for request in [request for request, choice in self._choices.items() if choice.job is job]:
+            del self._choices[request]
+            self.engine.cancel(request)

@@ -27,6 +27,10 @@ class Pipeline:
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def encode_whole(self, text: str) -> list[int]:
+        """With the tokens that the description puts round a text, as an encoder needs them."""
+        return list(self._tokenizer.encode(text, add_special_tokens=True).ids)
+
     def spelling(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""
 
@@ -44,7 +48,7 @@ class Pipeline:
 
     def leading_tokens(self) -> list[int]:
         """What the description's own post-processor adds to any text."""
-        return list(self._tokenizer.encode("", add_special_tokens=True).ids)
+        return self.encode_whole("")
 
 
 def _load(description: str) -> tuple[Any, dict[int, Any]]:

@@ -1,8 +1,5 @@
 """The page in a real browser: playwright, with the system's chromium."""
 
-import os
-import shutil
-
 import pytest
 
 from crosstie.conformance.matrix import page as html
@@ -21,19 +18,6 @@ CONTRAST = """(element) => {
   const [own, table] = [element, element.closest("table")].map((each) => getComputedStyle(each));
   return luminance(own.color) / luminance(table.backgroundColor, own.backgroundColor);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        chromium = None
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs playwright, and chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

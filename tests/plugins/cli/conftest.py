@@ -25,7 +25,9 @@ def crosstie(capsys, monkeypatch):
     """Runs a command line in this process. A command with a model gets the reference device unless it names one."""
 
     def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8") if isinstance(stdin, bytes) else stdin
+        )
         device = ["--device", "reference"] * (arguments[0] in ("run", "bench", "plan", "serve"))
         try:
             main([arguments[0], *device, *map(str, arguments[1:])])

@@ -1,5 +1,7 @@
 import contextlib
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -12,16 +14,16 @@ from tests.support.text_models import write_chat_model
 class Running:
     """A server on a thread and a loopback port of its own. Clearing `moving` holds its engine before the next step."""
 
-    def __init__(self, engine, **settings):
-        from crosstie.plugins.server.app import Settings
+    def __init__(self, engine, encoder=None, **settings):
         from crosstie.plugins.server.hosting import Server
+        from crosstie.plugins.server.settings import Settings
 
         self.engine, self.moving, self.fault = engine, threading.Event(), None
         self.moving.set()
         engine.step = self._step
         listener = socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()
-        self.server = Server(engine, Settings("tiny", **settings))
+        self.server = Server(engine, Settings("tiny", **settings), encoder)
         self.thread = threading.Thread(target=self.server.run, args=([listener],))
         self.thread.start()
 
@@ -54,7 +56,7 @@ class Running:
 
 @contextlib.contextmanager
 def _starter(folder):
-    for name in ("fastapi", "uvicorn", "openai"):
+    for name in ("fastapi", "uvicorn", "openai", "llguidance", "prometheus_client"):
         pytest.importorskip(name)
     with contextlib.ExitStack() as stack:
 
@@ -75,3 +77,17 @@ def start(tmp_path):
 def served(tmp_path_factory):
     with _starter(tmp_path_factory.mktemp("served")) as start:
         yield start(max_body=10_000)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """SmolLM2 and MiniLM, as `crosstie serve` runs them. Gives the base URL."""
+    for name in ("fastapi", "uvicorn", "openai", "llguidance", "prometheus_client", "onnx"):
+        pytest.importorskip(name)
+    models = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--embeddings", "Xenova/all-MiniLM-L6-v2:onnx/model.onnx"]
+    command = [sys.executable, "-m", "crosstie", "serve", *models, "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.terminate()
