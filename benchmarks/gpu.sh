@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
 #
-# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [start] [splitting] [speculation] [copies]     (default: all)
-# It needs the cuda, vulkan and opencl extras, pytest-xdist and torch. Logs and certificates go to $RESULTS, and
+# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [start] [splitting] [speculation] [copies] [onnx] [general] [models]
+# By default it runs every part. It needs the cuda, vulkan, opencl and onnx extras, pytest-xdist, array-api-strict,
+# expecttest, onnxruntime, torch and transformers. Logs and certificates go to $RESULTS, and
 # 25 GB of model files with random weights to $MODELS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -34,10 +35,11 @@ part_suite() {
 }
 
 part_tests() {
-    # The whole suite is a part of its own, and the golden tokens need the hub's weights.
+    # The whole suite is a part of its own, and the golden tokens and real models need the hub's weights.
     CROSSTIE_REQUIRE_DEVICES=cuda,vulkan,opencl CROSSTIE_CUDA_STREAMS=2 CROSSTIE_THREADS=1 \
         python3 -m pytest -q -n "$JOBS" -m "" --tb=short -k "${TESTS:-cuda or vulkan or opencl or torch}" \
-        --ignore tests/conformance --ignore tests/peers --ignore tests/plugins/generation/test_golden.py
+        --ignore tests/conformance --ignore tests/peers --ignore tests/plugins/generation/test_golden.py \
+        --ignore-glob '*/test_real_models.py'
 }
 
 part_sanitizer() {
@@ -74,7 +76,17 @@ part_speculation() {
 
 part_copies() { python3 benchmarks/copies.py cuda; }
 
-[ $# -gt 0 ] || set -- suite tests sanitizer speed start splitting speculation copies
+part_onnx() {
+    local failed=0
+    for device in cuda vulkan opencl; do crosstie conform --device $device --onnx -j "$JOBS" || failed=1; done
+    return $failed
+}
+
+part_general() { python3 benchmarks/general_speed.py cuda vulkan opencl; }
+
+part_models() { python3 benchmarks/torch_models.py; }
+
+[ $# -gt 0 ] || set -- suite tests sanitizer speed start splitting speculation copies onnx general models
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
 done
