@@ -1,6 +1,6 @@
 """Further contents for a node's operands, each chosen to expose one kind of fault.
 
-Only the primitives and plain f32 products get them, since only their definitions say what becomes of every value.
+Only the primitives and f32 products get them, since only their definitions say what becomes of every value.
 """
 
 import itertools
@@ -12,14 +12,16 @@ import numpy as np
 from crosstie.conformance.judging.data import Array, random_values
 from crosstie.conformance.judging.oracle import unfused
 from crosstie.core import ops
+from crosstie.core.arrays.products import Contract
 from crosstie.core.graph import Bytes, Node, Shape, Storage, View
 from crosstie.core.graph.dtypes import DType, f16, f32, f64, to_stored
 
 LEVEL = 1 + 2.0**-8
 """Up to 2^16 of these add up exactly in f32. A longer serial sum loses the fraction of every further one."""
 _NOT_FINITE = (np.nan, np.inf, -np.inf)
-_ADDING = (ops.Reduce, ops.CumSum, ops.Matmul, ops.Linear)
+_ADDING = (ops.Reduce, ops.CumSum, ops.Matmul, Contract, ops.Linear)
 _MOVING = (ops.Copy, ops.Gather, ops.Scatter)
+_DEFINED = (ops.Map, ops.Reduce, ops.CumSum, ops.Matmul, Contract, ops.TopK, *_MOVING)
 _ENOUGH_DRAWS, _MOST_EDGE_ROUNDS = 1024, 16
 _BUDGET, _FEWEST_ROUNDS = 2**23, 3
 """The rounds of one node stop once they have drawn this many elements, and number at least this."""
@@ -120,7 +122,7 @@ def _for_elements(rng: np.random.Generator, views: Sequence[View], parts: Sequen
 def _defined_everywhere(parts: Sequence[Node]) -> bool:
     if len(parts) == 1 and isinstance(parts[0].op, ops.Linear):
         return all(view.dtype is f32 for view in parts[0].views)
-    return all(isinstance(part.op, (ops.Map, ops.Reduce, ops.CumSum, ops.Matmul, ops.TopK, *_MOVING)) for part in parts)
+    return all(isinstance(part.op, _DEFINED) for part in parts)
 
 
 def rounds(nodes: Sequence[Node], contents: Mapping[Storage, Bytes], rng: np.random.Generator) -> list[Round]:

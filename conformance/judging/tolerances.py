@@ -13,6 +13,7 @@ import numpy as np
 from crosstie.backends.reference.oracles import ORACLES, scalar
 from crosstie.conformance.judging.data import Array
 from crosstie.core import ops
+from crosstie.core.arrays.products import Contract
 from crosstie.core.graph import Node, Op
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, from_stored, to_stored
 from crosstie.core.graph.expr import Expr
@@ -258,6 +259,11 @@ BOUNDS: dict[type[Op], Callable[..., Slack]] = {
 def bound(node: Node, y: Array, operands: Sequence[Array]) -> Slack:
     """The slack of one output: what the op itself states, or what is listed here."""
     stated = node.op.tolerance(y, *operands)
+    if isinstance(node.op, Contract) and y.dtype.kind == "f":
+        # As in any product, terms may be flushed, and small integers add exactly.
+        exact = _whole_numbers(*operands) and node.op.oracle(*map(np.abs, operands)) <= 2**24
+        terms = math.prod(operands[0].shape[operands[0].ndim - node.op.depth :])
+        return np.where(exact, 0.0, np.asarray(stated) + terms * float(np.finfo(node.outputs[0].dtype.stored_as).tiny))
     if stated is not None:
         return stated
     if type(node.op) in ORACLES:
