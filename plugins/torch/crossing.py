@@ -49,6 +49,8 @@ def _token(place: Any) -> Any:
 
 def to_crosstie(tensor: Any, device: ct.Device | None = None) -> Tensor:
     """It shares the memory if the device can use that. On CUDA, our stream then waits for PyTorch's current one."""
+    if tensor.is_cuda and device and not device.dlpack_device:
+        tensor = tensor.cpu()
     with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
         return ct.from_dlpack(tensor.detach().resolve_neg(), device=device)
 

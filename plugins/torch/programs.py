@@ -37,7 +37,7 @@ class Program:
         steps = recording.steps
         self._recording, self._start, self._sizes, self._constants = recording, start, sizes, constants
         self._limit = next((at for at in range(start, len(steps)) if not steps[at].operator), len(steps))
-        made = {each for step in steps[start : self._limit] for each in step.results}
+        made = {each for step in steps[start : self._limit] for each in step.makes}
         read = dict.fromkeys(each for step in steps[start : self._limit] for each in step.reads)
         self.takes = [each for each in read if each not in made and each not in constants]
         self.gives: list[tuple[Buffer, Layout]] = []
@@ -80,8 +80,7 @@ class _Tracer:
             self._write(step.args[0], self._value(step.args[1]))
             return
         assert step.operator
-        buffers = [each for each in step.results if each]
-        outs = [self._out(each.layout) for each in buffers]
+        outs = [self._out(each.layout) for each in step.makes]
         if not any(math.prod(out.shape) for out in outs) and outs:
             results = [ct.zeros(*out) for out in outs]
         else:
@@ -90,9 +89,9 @@ class _Tracer:
                 args[:count] = _promoted(args[:count], TYPES[step.common_type], outs[0].dtype)
             found = self._call(step.operator, args, step.kwargs, outs[0] if outs else None)
             results = [_fitted(each, out) for each, out in zip(leaves(found), outs, strict=False)]
-        left_out = buffers[len(results) :]
+        left_out = step.makes[len(results) :]
         supported(not any(each in self._needed for each in left_out), "a result that is meant for gradients")
-        made = dict(zip(buffers, results, strict=False))
+        made = dict(zip(step.makes, results, strict=False))
         self.arrays.update(made)
         self.changed.update(dict.fromkeys(made))
 

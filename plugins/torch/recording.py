@@ -140,8 +140,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _ours(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], operator: Operator) -> Any:
         step, result = self._add(op, args, kwargs, _faker(op))
-        made = [each.layout for each in step.results if isinstance(each, Buffer)]
-        if found := next(filter(None, map(obstacle, made)), ""):
+        made = [each.layout for each in step.makes]
+        if made and (found := obstacle(made[0])):
             step.lacking = f"{op} {found}"
             return result
         step.operator = operator

@@ -26,7 +26,7 @@ class Runner:
         self._symbols = [
             (at, each.symbol) for at, each in enumerate(inputs) if isinstance(each, Formula) and each.symbol
         ]
-        used = dict.fromkeys(buffer for step in ours for buffer in (*step.reads, *step.results) if buffer)
+        used = dict.fromkeys(buffer for step in ours for buffer in (*step.reads, *step.makes))
         places = [buffer.layout.device for buffer in used]
         self._place = next((each for each in places if each.type == "cuda"), torch.device("cpu"))
         self._device = device or crossing.device_at(self._place)
@@ -68,7 +68,8 @@ class Runner:
     def _run(self, program: Program, tensors: dict[Any, Any]) -> int:
         """Run a program on the tensors, and give the step at which it stopped."""
         arrays = [crossing.to_crosstie(tensors[buffer], self._device) for buffer in program.takes]
-        crossing.wait_for_pytorch(self._place)
+        if self._device.dlpack_device:
+            crossing.wait_for_pytorch(self._place)
         results = program.jitted(*arrays)
         if program.lacking:
             leave_to_pytorch([program.lacking], self._strict)

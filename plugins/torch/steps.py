@@ -93,6 +93,10 @@ class Step:
     """What to report, if PyTorch does it only because crosstie cannot."""
 
     @cached_property
+    def makes(self) -> list[Buffer]:
+        return [each for each in self.results if isinstance(each, Buffer)]
+
+    @cached_property
     def reads(self) -> list[Buffer]:
         return [each.buffer for each in leaves([self.args, self.kwargs]) if isinstance(each, Ref)]
 

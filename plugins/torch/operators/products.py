@@ -1,6 +1,7 @@
 """Matrix products, distances and attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -82,3 +83,51 @@ def attention(
     if mask is not None and len(batch) > 2:
         mask = in_four_axes(mask, heads, tokens, length)
     return ct.attention(q, k, v, mask, causal, scale)
+
+
+def _dropout_at(place: int) -> Callable[..., bool]:
+    return lambda *args, **options: len(args) <= place or bool(args[place] == 0)
+
+
+def _square_without_dropout(
+    q: Any, k: Any, v: Any, dropout: float = 0, causal: bool = False, *_: Any, **more: Any
+) -> bool:
+    """This one kernel lines the last query up with the last key."""
+    return bool(dropout == 0) and (not causal or bool(q.shape[-2] == k.shape[-2]))
+
+
+# Under autocast, attention arrives as the kernel that PyTorch chose. Their further results are for gradients.
+
+
+@operator("_scaled_dot_product_flash_attention.default", when=_square_without_dropout)
+@operator("_scaled_dot_product_flash_attention_for_cpu", when=_dropout_at(3))
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0,
+    causal: bool = False,
+    debug: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+    out: Out,
+) -> Tensor:
+    return attention(q, k, v, attn_mask, causal=causal, scale=scale, out=out)
+
+
+@operator("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention", when=_dropout_at(5))
+def attention_with_bias(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    for_gradients: bool,
+    dropout: float = 0,
+    causal: bool = False,
+    debug: bool = False,
+    *,
+    scale: float | None = None,
+    out: Out,
+) -> Tensor:
+    return attention(q, k, v, bias, causal=causal, scale=scale, out=out)

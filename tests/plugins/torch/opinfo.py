@@ -82,7 +82,7 @@ def outcome(op, sample, device):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
-            torch.manual_seed(1)
+            torch.manual_seed(42)
             want = function(*theirs)
         except Exception as error:
             return "invalid", str(error)

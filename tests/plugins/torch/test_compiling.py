@@ -256,3 +256,18 @@ def test_training_that_cannot_be_repeated_runs_in_pytorch(layer, cause):
     assert model[0].weight.grad.any()
     with pytest.raises(Unsupported, match=cause):
         compiled(model)(x)
+
+
+@pytest.mark.parametrize(("causal", "keys"), [(False, 6), (True, 4), (True, 6)])
+def test_attention_runs_under_autocast(causal, keys):
+    def f(q, k):
+        return functional.scaled_dot_product_attention(q, k, k, is_causal=causal)
+
+    q, k = torch.randn(2, 2, 4, 8), torch.randn(2, 2, keys, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(compiled(f)(q, k), f(q, k), atol=0.03, rtol=0.03)
+
+
+def test_a_literal_starts_afresh_on_each_call():
+    run = compiled(lambda x: x + torch.tensor([1.0]).add_(1))
+    assert [run(torch.zeros(1)).item() for _ in range(2)] == [2, 2]

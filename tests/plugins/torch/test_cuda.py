@@ -32,6 +32,17 @@ def test_results_stay_on_the_gpu_and_follow_the_weights(device, dtype):
         model[0].weight.data.mul_(2)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_runs_under_autocast(masked):
+    q, mask = torch.randn(2, 4, 16, 32, device="cuda"), torch.randn(16, 16, device="cuda") if masked else None
+
+    def f(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    with torch.autocast("cuda"):
+        assert_near(compiled(f, None)(q), f(q), 2e-2)
+
+
 def test_a_call_waits_for_pytorchs_stream():
     run, x = compiled(lambda x: x + 1, None), torch.zeros(1024, device="cuda")
     run(x)
