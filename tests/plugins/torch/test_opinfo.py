@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 
+import hypothesis
 import pytest
 import torch
 
@@ -19,10 +20,11 @@ COARSER_IN_EAGER = {"nn.functional.soft_margin_loss", "nn.functional.grid_sample
 
 @pytest.fixture(scope="module")
 def opinfo():
-    """Imported late, since that takes seconds, and it freezes some of PyTorch's settings."""
+    """Imported late, since that takes seconds. It also loads PyTorch's own settings for hypothesis."""
     pytest.importorskip("expecttest")
     from tests.plugins.torch import opinfo
 
+    hypothesis.settings.load_profile("repeatable")
     return opinfo
 
 
