@@ -23,6 +23,8 @@ _SUMS = 72 * 1024
 """How many are in hand at once. They share the second-level cache with a stretch of their rows."""
 _IN_PLACE_ROWS = 64
 """With no more rows than this, a copy of the columns costs more than it saves."""
+_CROWDING_STRIDE = 4096
+"""Lines this far apart share a few sets of a cache, and so are worth copying for more rows."""
 _FEWEST_LINEAR_ROWS = 16
 _NATIVE, _TYPES = 3, {f32: 0, f16: 1, bf16: 2, u8: 4, i8: 5}
 _AXES = struct.Struct(f"{1 + 2 * MAX_AXES}q")
@@ -121,7 +123,7 @@ def _contract(node: Node, binding: Binding) -> list[Step]:
     panels = pieces(width, panel)
     band = _band(rows.shape, panels, binding.threads)
     together = min(_SUMS // band, MAX_COLUMNS) // panel
-    in_place = bool(tiled) or height <= _IN_PLACE_ROWS
+    in_place = bool(tiled) or height <= _IN_PLACE_ROWS or columns.depth[-1][1] % _CROWDING_STRIDE != 0
     parameters = [height, width, depth, band, together, in_place, bool(tiled), turned, runs[-1] if runs else 1]
     numbers = (panel + MAX_ROWS + 1) * MAX_DEPTH + (band + 16) * (together + 1) * panel
     kernel = Symbol("contract", f'#define SUM_IN_{"BYTES" if op.zeros else sums.name.upper()}\n#include "blocked.c"')

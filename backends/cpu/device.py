@@ -21,14 +21,21 @@ from crosstie.backends import (
     generator,
     host_memory_bytes,
 )
-from crosstie.backends.cpu import attention, blocked, linear, recurrent, rows, tiles
+from crosstie.backends.cpu import attention, blocked, linear, recurrent, rows, sorting, tiles
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
 from crosstie.backends.cpu.steps import Binding, Field, Step, Within, address_of
 from crosstie.backends.ops import Contract, Matmul
 
-VARIANTS = (*blocked.VARIANTS, *linear.VARIANTS, *attention.VARIANTS, *rows.VARIANTS, *recurrent.VARIANTS)
+VARIANTS = (
+    *blocked.VARIANTS,
+    *linear.VARIANTS,
+    *attention.VARIANTS,
+    *rows.VARIANTS,
+    *recurrent.VARIANTS,
+    *sorting.VARIANTS,
+)
 
 
 class CpuDevice(HostMemory, Device):

@@ -1,6 +1,7 @@
 """How rows are shared out among groups and threads."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from crosstie.backends import Shape
@@ -18,6 +19,15 @@ _MOST_PARTS = 4096
 def items_per_group(k: Builder, lanes: int, work: int) -> int:
     """For the macro `each_item`, given the steps that an item takes."""
     return k.threads // lanes if k.target.dialect.grouped else ceil_div(_WORK_PER_CALL, max(work, 1))
+
+
+def cycles_along(length: int, steps: Iterable[int], to_start: int) -> float:
+    """Roughly what an element costs a processor whose innermost loop has this length, and its operands these steps.
+
+    A length counts only as short or long, so that one that varies seldom needs another kernel.
+    """
+    loads = sum(0.06 if abs(step) <= 1 else 0.7 if abs(step) < 16 else 2 for step in steps)
+    return loads + to_start / (64 if length >= 8 else 4 if length > 1 else 0.1)
 
 
 class Cut(NamedTuple):

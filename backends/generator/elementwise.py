@@ -8,29 +8,41 @@ from crosstie.backends import FORMATS, Node, Shape, View, merge_axes
 from crosstie.backends.dtypes import DType
 from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
+from crosstie.backends.generator.cuts import cycles_along, items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
 from crosstie.backends.ops import Dequantize, Embed, Gather, Map, Scatter
 
 _ELEMENTS_PER_CALL = 1 << 14
+_TILE, _TILE_WIDTH = 1 << 12, 32
 _MOVES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}
 
 
 def each(k: Builder, body: str, shape: Shape, **strides: Shape) -> Launch:
     """Run `body` for each element of `shape`. Each keyword names an offset that moves by those strides."""
+    if k.target.dialect.grouped:
+        count = math.prod(shape)
+        return k.launch("each", ceil_div(count, k.threads), body=body, shape=shape, strides=strides, count=count)
     lengths, merged = merge_axes(shape, *strides.values())
-    steps = {name: found or (0,) for name, found in zip(strides, merged, strict=True)}
-    batch, count = k.threads if k.target.dialect.grouped else _ELEMENTS_PER_CALL, math.prod(shape)
-    outer = {f"{name}_row": found[:-1] for name, found in steps.items()}
+    axes = [(1, *[0] * len(strides))] * (2 - len(lengths)) + list(zip(lengths, *merged, strict=True))
+    inner = axes.pop(min(reversed(range(len(axes))), key=lambda axis: cycles_along(axes[axis][0], axes[axis][1:], 10)))
+    # Where an operand is strided along the inner axis, a tile's other axis is the one along which it is not.
+    strided = [place for place, step in enumerate(inner) if place and abs(step) > 1]
+    second = axes.pop(min(reversed(range(len(axes))), key=lambda axis: sum(abs(axes[axis][i]) for i in strided)))
+    crosses = any(0 < abs(second[place]) < abs(inner[place]) for place in strided)
+    width = min(inner[0], max(_TILE_WIDTH, _TILE // second[0]) if crosses else _ELEMENTS_PER_CALL)
+    height = min(second[0], (_TILE if crosses else _ELEMENTS_PER_CALL) // width)
+    tiles = math.prod(axis[0] for axis in axes) * ceil_div(inner[0], width) * ceil_div(second[0], height)
+    batch = items_per_group(k, 1, width * height)
     context: dict[str, Any] = {
-        "body": body,
-        "shape": lengths or (1,),
-        "strides": steps,
-        "outer": outer,
-        "count": count,
-        "batch": batch,
+        "sizes": (second[0], inner[0], height, width),
+        "shape": tuple(axis[0] for axis in axes),
+        "outer": {f"{name}_tile": tuple(axis[i] for axis in axes) for i, name in enumerate(strides, 1)},
+        "steps": {name: (second[i], inner[i]) for i, name in enumerate(strides, 1)},
     }
-    return k.launch("each", ceil_div(count, batch), **context)
+    return k.launch(
+        "each_tile", ceil_div(tiles, batch), body=body, tiles=tiles, batch=batch, crosses=crosses, **context
+    )
 
 
 def decode(name: str, dtype: DType, element: str) -> Rendered:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from crosstie.backends import Node, Shape, View, merge_axes
 from crosstie.backends.expr import COSTLY_FUNCTIONS, Expr, apply, arg, total
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic, power_of_two
-from crosstie.backends.generator.cuts import SHORT_ROW, WHOLE_ROW, Cut, cut_rows, items_per_group
+from crosstie.backends.generator.cuts import SHORT_ROW, WHOLE_ROW, Cut, cut_rows, cycles_along, items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import mapped
 from crosstie.backends.generator.expressions import TYPES, Rendered, converted, render
@@ -88,10 +88,7 @@ class Rows:
         walked = [*self.operands, *(each.view for each in self.outputs if not each.per_row)]
 
         def cycles(axis: int, to_start: int) -> float:
-            steps = [abs(view.element_strides[axis]) for view in walked]
-            # Lengths count only as short or long, so that one that varies seldom needs another kernel.
-            length = 4 if self.shape[axis] < 8 else 64
-            return sum(0.06 if step <= 1 else 0.7 if step < 16 else 2 for step in steps) + to_start / length
+            return cycles_along(self.shape[axis], [view.element_strides[axis] for view in walked], to_start)
 
         return cycles(self.kept - 1, 10) < cycles(-1, 30)
 
@@ -155,7 +152,8 @@ def _launch(target: Target, rows: Rows, cut: Cut, across: bool = False, part_ste
     columns = rows.shape[leading]
     items = cut.items // columns * ceil_div(columns, _BLOCK)
     batch = items_per_group(k, 1, cut.span * min(columns, _BLOCK))
-    sideways = {name: k.step(own[leading]) for name, own in steps.items()}
+    # Windows that move by 2 are common, and a compiler that sees the 2 reads them as whole vectors.
+    sideways = {name: "2" if own[leading] == 2 else k.step(own[leading]) for name, own in steps.items()}
     context |= {"items": items, "batch": batch, "block": _BLOCK, "sideways": sideways}
     return k.launch("reduce_across", ceil_div(items, batch), **context)
 

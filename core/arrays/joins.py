@@ -10,8 +10,8 @@ from crosstie.core.arrays.gathers import take
 from crosstie.core.arrays.logic import where
 from crosstie.core.arrays.shapes import along, broadcast_to, expand_dims
 from crosstie.core.errors import require
-from crosstie.core.graph import View, views
-from crosstie.core.graph.dtypes import boolean, promote
+from crosstie.core.graph import Shape, View, views
+from crosstie.core.graph.dtypes import DType, boolean, promote
 from crosstie.core.graph.views import Axes
 from crosstie.core.tracing.constants import as_tensor, as_tensors
 from crosstie.core.tracing.eager import eager
@@ -133,11 +133,29 @@ def pad(x: Operand, widths: Widths, mode: str = "constant", *, value: Operand = 
     require(min(shape, default=0) >= 0, f"pad: widths {widths} cut off more than shape {x.shape} holds")
     if mode != "constant":
         return _padded_from_itself(x, pairs, mode)
-    padded = inside = full(shape, value, x.dtype)
+    padded = inside = _surroundings(tuple(shape), pairs, value, x.dtype)
     for axis, (before, after) in enumerate(pairs):
         x = along(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
         inside = along(inside, axis, max(before, 0), max(before, 0) + x.shape[axis])
     inside[...] = x
+    return padded
+
+
+def _surroundings(shape: Shape, pairs: Sequence[tuple[int, int]], value: Operand, dtype: DType) -> Tensor:
+    """An array with the value in its padding. Where one view covers all of that, the rest is left unwritten."""
+    padded = Tensor(View.temporary(shape, dtype))
+    widened = [(axis, *pair) for axis, pair in enumerate(pairs) if max(pair) > 0]
+    if not widened:
+        return padded
+    (axis, before, after), *others = widened
+    if others or min(before, after) < 0 or (before and after and before != after):
+        return full(shape, value, dtype)
+    ends = along(padded, axis, 0, before).view if before else along(padded, axis, shape[axis] - after).view
+    if before and after:
+        ends = ends._replace(
+            shape=(2, *ends.shape), strides=((shape[axis] - after) * ends.strides[axis], *ends.strides)
+        )
+    Tensor(ends)[...] = full(ends.shape, value, dtype)
     return padded
 
 

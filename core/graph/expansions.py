@@ -7,8 +7,10 @@ from crosstie.core.graph.dtypes import f32, i32
 from crosstie.core.graph.expr import Expr, apply, arg, cast, const, where
 
 _INFINITY_BITS, _NAN_BITS, _SIGN_BIT = 0x7F800000, 0x7FC00000, 1 << 31
-_SCALED_ERFC = (0.255395677, 0.854371979, 0.9666321, 0.631746591, 0.0597857382, -0.217960584, -0.0552571993)
-"""A least-squares fit of erfc(x) exp(x^2) from 1 to 4, in powers of 2 / (2 + x) - 1/2."""
+_ERF_NUMERATOR = (1.12837911, 0.190406755, 0.0527487658, 0.00376563054, 0.000284883223, 2.05008746e-06)
+_ERF_DENOMINATOR = (1.0, 0.502076328, 0.114109233, 0.0149692437, 0.00116253912, 3.80917409e-05)
+_ERF_IS_ONE = 3.92
+"""Up to there, the two are a minimax fit of erf(x) / x in powers of x^2. Past it, erf rounds to 1."""
 _QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.5633440682570896e-12)
 """Parts that add up to pi / 2. All but the last have 11 bits, so their products with a count below 2^13 are exact."""
 
@@ -31,10 +33,9 @@ def _expm1(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11)]
-    size = apply("min", abs(x), 4)
-    tail = apply("exp", -(size * size)) * _polynomial(2 / (size + 2) - 0.5, _SCALED_ERFC)
-    return where(size < 1, x * _polynomial(x * x, taylor), _negated_if(x < 0, 1 - tail))
+    size, square = abs(x), x * x
+    ratio = x * (_polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR))
+    return where((size > _ERF_IS_ONE) | (abs(ratio) > 1), where(x < 0, const(-1, f32), 1), ratio)
 
 
 def _atan(x: Expr) -> Expr:

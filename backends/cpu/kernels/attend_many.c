@@ -1,15 +1,28 @@
 // Attention for prompts, as two small matrix products for each chunk.
 #include "attention.h"
+#define SUM_IN_F32
+#include "numbers.h"
 
-enum { WIDE = 2 * LANES };
+enum { WIDE = 2 * LANES, TALL = 2 * TILE_VECTORS };
 
 // tile[i] += the sum over j of scalars[i * i_step + j * j_step] * wide[j], where a wide value is two vectors.
-INLINE void outer_products(vfloat tile[4][2], const float *scalars, i64 i_step, i64 j_step, const vfloat (*wide)[2],
-                           i64 count) {
+INLINE void outer_products(vfloat tile[TALL][2], const float *scalars, i64 i_step, i64 j_step,
+                           const vfloat (*wide)[2], i64 count) {
     for (i64 j = 0; j < count; j++)
-        UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int i = 0; i < TALL; i++)
             UNROLL for (int h = 0; h < 2; h++)
                 tile[i][h] = multiply_add(splat(scalars[i * i_step + j * j_step]), wide[j][h], tile[i][h]);
+}
+
+// target[j * rows + i] = source[i * columns + j]. Both sizes are multiples of LANES.
+static void turn(float *target, const float *source, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i += LANES)
+        for (i64 j = 0; j < columns; j += LANES) {
+            vfloat square[LANES];
+            UNROLL for (int n = 0; n < LANES; n++) square[n] = load(source + (i + n) * columns + j);
+            transpose(square);
+            UNROLL for (int n = 0; n < LANES; n++) STORE(target + (j + n) * rows + i, square[n]);
+        }
 }
 
 // WIDE queries, one to a lane.
@@ -25,14 +38,23 @@ INLINE void attend_band(const Arguments *a, const Parameters *p, const Block *bl
     i64 first = most(band->first - start, 0), end = least(band->end - start, CHUNK);
     if (first >= end) return;
     vfloat scores[CHUNK][2], fade[2];
-    for (i64 c = first / 4 * 4; c < end; c += 4) {
-        vfloat tile[4][2] = {{{0}}};
+    for (i64 c = first / TALL * TALL; c < end; c += TALL) {
+        vfloat tile[TALL][2] = {{{0}}};
         outer_products(tile, keys + c * block->size, block->size, 1, band->q, a->q.shape[3]);
-        UNROLL for (int i = 0; i < 8; i++) scores[c + i / 2][i % 2] = tile[i / 2][i % 2] * (float)p->scale;
+        UNROLL for (int i = 0; i < 2 * TALL; i++) scores[c + i / 2][i % 2] = tile[i / 2][i % 2] * (float)p->scale;
     }
-    for (i64 i = index * WIDE; a->mask.data && i < least(block->count, (index + 1) * WIDE); i++)
+    if (a->mask.data) {
+        const Query *queries = block->queries + index * WIDE;
+        i64 count = least(WIDE, block->count - index * WIDE), step = a->mask.stride[3], differ = 0;
+        for (i64 i = 1; i < count; i++) differ |= queries[i].mask != queries[0].mask;
+        float rows[WIDE][CHUNK];
+        vfloat added[CHUNK][2];
+        for (i64 i = 0; i < (differ ? WIDE : 1); i++)
+            read_row(rows[i], queries[least(i, count - 1)].mask + start * step, TYPE_F32, step, end, CHUNK);
+        if (differ) turn((float *)added, rows[0], WIDE, CHUNK);
         for (i64 c = first; c < end; c++)
-            ((float *)scores[c])[i % WIDE] += LOAD(float, block->queries[i].mask + (start + c) * a->mask.stride[3]);
+            UNROLL for (int h = 0; h < 2; h++) scores[c][h] += differ ? added[c][h] : splat(rows[0][c]);
+    }
     for (int h = 0; h < 2; h++) {
         vfloat top = band->top[h];
         for (i64 c = first; c < end; c++) {
@@ -45,11 +67,11 @@ INLINE void attend_band(const Arguments *a, const Parameters *p, const Block *bl
         for (i64 c = first; c < end; c++) total += scores[c][h] = exponential(scores[c][h] - baseline(top));
         band->top[h] = top, band->total[h] = total;
     }
-    for (i64 d = 0; d < a->values.shape[3]; d += 4) {
-        vfloat tile[4][2];
-        UNROLL for (int i = 0; i < 8; i++) tile[i / 2][i % 2] = band->sums[d + i / 2][i % 2] * fade[i % 2];
+    for (i64 d = 0; d < a->values.shape[3]; d += TALL) {
+        vfloat tile[TALL][2];
+        UNROLL for (int i = 0; i < 2 * TALL; i++) tile[i / 2][i % 2] = band->sums[d + i / 2][i % 2] * fade[i % 2];
         outer_products(tile, values + first * block->value_size + d, 1, block->value_size, scores + first, end - first);
-        UNROLL for (int i = 0; i < 8; i++) band->sums[d + i / 2][i % 2] = tile[i / 2][i % 2];
+        UNROLL for (int i = 0; i < 2 * TALL; i++) band->sums[d + i / 2][i % 2] = tile[i / 2][i % 2];
     }
 }
 
@@ -68,8 +90,9 @@ KERNEL(attend_many, Arguments, Parameters) {
         for (i64 i = 0; i < block.count; i++) {
             const Query *query = &block.queries[i];
             Band *band = &bands[i / WIDE];
-            read_row(keys, query->q, a->q.type, a->q.stride[3], a->q.shape[3], block.size);
-            write_row((char *)band->q + i % WIDE * sizeof(float), sizeof *rest, keys, a->q.shape[3]);
+            if (i % WIDE == 0 && block.count - i < WIDE) __builtin_memset(keys, 0, WIDE * block.size * sizeof(float));
+            read_row(keys + i % WIDE * block.size, query->q, a->q.type, a->q.stride[3], a->q.shape[3], block.size);
+            if (i % WIDE == WIDE - 1 || i == block.count - 1) turn((float *)band->q, keys, WIDE, block.size);
             ((int32_t *)band->firsts)[i % WIDE] = query->first, ((int32_t *)band->ends)[i % WIDE] = query->end;
             if (query->end) band->first = least(band->first, query->first), band->end = most(band->end, query->end);
         }
@@ -84,8 +107,9 @@ KERNEL(attend_many, Arguments, Parameters) {
                 vfloat scale = reciprocal(bands[b].total[h]);
                 for (i64 d = 0; d < a->values.shape[3]; d++) bands[b].sums[d][h] *= scale;
             }
-        for (i64 i = 0; i < block.count; i++)
-            for (i64 d = 0; d < a->values.shape[3]; d++)
-                STORE(block.queries[i].output + d * a->output.stride[3], ((float *)bands[i / WIDE].sums[d])[i % WIDE]);
+        for (i64 i = 0; i < block.count; i++) {
+            if (i % WIDE == 0) turn(values, (const float *)bands[i / WIDE].sums, block.value_size, WIDE);
+            write_row(block.queries[i].output, a->output.stride[3], values + i % WIDE * block.value_size, a->values.shape[3]);
+        }
     }
 }

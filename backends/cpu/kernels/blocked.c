@@ -95,16 +95,24 @@ INLINE int adjacent(const i64 *offsets, i64 count, i64 type) {
     return !gaps;
 }
 
-INLINE void multiply_tile(int rows, int vectors, const char *const *row, const char *const *column, const char *ahead,
-                          const Offsets *at, const Offsets *end, number *sums, i64 pitch, int adds) {
+INLINE void multiply_tile(int rows, int vectors, const char *const *row_starts, const char *const *column_starts,
+                          const char *ahead, const Offsets *at, const Offsets *end, number *sums, i64 pitch, int adds) {
     vnumber tile[TILE_ROWS][TILE_VECTORS] = {{{0}}};
+    const char *row[TILE_ROWS], *column[TILE_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++) row[r] = row_starts[r];
+    UNROLL for (int v = 0; v < vectors; v++) column[v] = column_starts[v];
     do {
+        const Offsets here = *at;
         vnumber across[TILE_VECTORS];
-        __builtin_prefetch(ahead + at->column, 0, 2);
-        UNROLL for (int v = 0; v < vectors; v++) across[v] = LOAD(vnumber, column[v] + at->column);
+        __builtin_prefetch(ahead + here.column, 0, 2);
+        UNROLL for (int v = 0; v < vectors; v++) across[v] = LOAD(vnumber, column[v] + here.column);
         UNROLL for (int r = 0; r < rows; r++) {
-            vnumber value = spread(LOAD(number, row[r] + at->row));
+            vnumber value = spread(LOAD(number, row[r] + here.row));
             UNROLL for (int v = 0; v < vectors; v++) tile[r][v] = add_product(value, across[v], tile[r][v]);
+#ifdef X86
+            // Or the compiler loads every row's value first, and has to spill sums to hold them.
+            UNROLL for (int v = 0; v < vectors; v++) __asm__ volatile("" : "+" REGISTER(tile[r][v]) : : "memory");
+#endif
         }
     } while (++at < end);
     UNROLL for (int r = 0; r < rows; r++)

@@ -39,7 +39,8 @@ KERNEL(softmax, RowArguments, void) {
     i64 count = a->x.shape[3], padded = round_up(count, LANES);
     for (i64 row = begin; row < end; row++) {
         float *values = take_row(&a->x, row, (float *)worker->scratch);
-        for (i64 i = count; i < padded; i++) values[i] = -INFINITE;
+        float *tail = values + padded - LANES;
+        STORE(tail, choose(LANE_NUMBERS < (int32_t)(count + LANES - padded), load(tail), splat(-INFINITE)));
         vfloat tops = splat(-INFINITE), totals = {0};
         for (i64 i = 0; i < padded; i += LANES) tops = larger(load(values + i), tops);
         float top = largest_lane(tops) == -INFINITE ? 0 : largest_lane(tops);

@@ -160,14 +160,20 @@ INLINE void read_row(float *target, const char *source, i64 type, i64 stride, i6
         for (; i + LANES <= count; i += LANES) STORE(target + i, load(source + i * 4));
     else if (type == TYPE_F16 && stride == 2)
         for (; i + LANES <= count; i += LANES) STORE(target + i, load_as(source + i * 2, TYPE_F16));
-    for (; i < padded; i += LANES) STORE(target + i, load_some(source + i * stride, type, stride, count - i));
+    if (type == TYPE_F32 && stride == 4 && i && i < count) {
+        STORE(target + i, splat(0));
+        STORE(target + count - LANES, load(source + (count - LANES) * 4));
+        i += LANES;
+    }
+    for (; i < padded; i += LANES) STORE(target + i, i < count ? load_some(source + i * stride, type, stride, count - i) : splat(0));
 }
 
 INLINE void write_row(char *target, i64 stride, const float *source, i64 count) {
     i64 i = 0;
     if (stride == 4)
         for (; i + LANES <= count; i += LANES) STORE(target + i * 4, load(source + i));
-    for (; i < count; i++) STORE(target + i * stride, source[i]);
+    if (i && i < count) STORE(target + (count - LANES) * 4, load(source + count - LANES));
+    else for (; i < count; i++) STORE(target + i * stride, source[i]);
 }
 
 INLINE float sum_of_squares(const float *row, i64 padded) {

@@ -13,12 +13,11 @@ typedef struct { uint x, y, z, w; } uint4;
 #define FUNCTION static inline __attribute__((always_inline, unused))
 #define UNROLL
 #if !defined(__clang__)
-#define WHOLE_VECTORS _Pragma("GCC ivdep")
+#define VECTORS _Pragma("GCC ivdep")
 #else
 #pragma clang diagnostic ignored "-Wpass-failed"
-#define WHOLE_VECTORS _Pragma("clang loop vectorize(assume_safety)")
+#define VECTORS _Pragma("clang loop vectorize(assume_safety)")
 #endif
-#define VECTORS WHOLE_VECTORS
 #define FLOAT4(a, b, c, d) ((float4){a, b, c, d})
 #define UINT2(a, b) ((uint2){a, b})
 #define UINT4(a, b, c, d) ((uint4){a, b, c, d})
@@ -58,6 +57,10 @@ FUNCTION uint as_uint(float x) { return (union { float x; uint bits; }){x}.bits;
 FUNCTION double as_double(uwide_t bits) { return (union { uwide_t bits; double x; }){bits}.x; }
 FUNCTION uwide_t as_ulong(double x) { return (union { double x; uwide_t bits; }){x}.bits; }
 
+#if defined(__SSE4_1__) || defined(__aarch64__)
+#define rint __builtin_rintf
+#define floor __builtin_floorf
+#else
 // Adding 2^23 leaves no room for a fraction.
 #define rint ct_rint
 #define floor ct_floor
@@ -65,6 +68,7 @@ FUNCTION float rint(float x) {
     return fabs(x) < 8388608.0f ? __builtin_copysignf(fabs(x) + 8388608.0f - 8388608.0f, x) : x;
 }
 FUNCTION float floor(float x) { return rint(x) > x ? rint(x) - 1.0f : rint(x); }
+#endif
 
 FUNCTION float half_to_float(uint bits) {
     uint magnitude = bits & 0x7fffu;

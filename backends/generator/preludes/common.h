@@ -24,10 +24,9 @@
 #ifndef AFRESH
 #define AFRESH(integer) (integer)
 #endif
-// Stands before a loop whose turns do not depend on each other. The second is for a count that is a multiple of 16.
+// Stands before a loop whose turns do not depend on each other.
 #ifndef VECTORS
 #define VECTORS
-#define WHOLE_VECTORS
 #endif
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
