@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -184,8 +185,8 @@ class Builder:
         return self.number(value) if self.target.software else str(value)
 
     def step(self, value: int) -> str:
-        """The stride of an innermost loop. A C compiler needs to see a 0 or a 1 there, to vectorise."""
-        return str(value) if value in (0, 1) and not self.target.dialect.grouped else self.number(value)
+        """The stride of an innermost loop. A C compiler needs to see a 0, a 1 or a 2 there, to vectorise."""
+        return str(value) if value in (0, 1, 2) and not self.target.dialect.grouped else self.number(value)
 
     def offsets(self, index: str, shape: Shape, **strides: Shape) -> str:
         """Statements that define, for each keyword, the offset of element number `index` of `shape`."""
@@ -220,7 +221,10 @@ class Builder:
             shared.append(f"uint exchange[{self.threads}];")
         wide = max(groups * self.threads, *map(reach, views.values())) >= NARROW_LIMIT
         pointers = [Pointer(a.name, a.written, a.view.span[0] < a.view.offset) for a in self._arguments]
-        signature = Signature(pointers, [f"p{i}" for i in range(len(self._parameters))], self.threads, shared, wide)
+        pairs = itertools.combinations(self._arguments, 2)
+        apart = not any((a.written or b.written) and a.view.overlaps(b.view) for a, b in pairs)
+        parameters = [f"p{i}" for i in range(len(self._parameters))]
+        signature = Signature(pointers, parameters, self.threads, shared, wide, apart)
         source = self.target.dialect.wrap(_NAME, signature, _ACCESS.sub(typed, _SHARED.sub("", body)))
         kernel = _kernel(template, source, self.threads, wide)
         return Launch(kernel, tuple(self._arguments), tuple(self._parameters), groups, self.target.dialect.grid(groups))

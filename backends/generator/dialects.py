@@ -40,6 +40,8 @@ class Signature(NamedTuple):
     """Declarations of shared arrays, such as `float tile[64];`. Collectives add `uint exchange[threads];`."""
     wide: bool
     """Whether `index_t` has 64 bits."""
+    apart: bool = False
+    """Whether nothing that it writes is also reached through another argument."""
 
 
 @dataclass(frozen=True)
@@ -115,13 +117,17 @@ class C(Dialect):
 
     def wrap(self, name: str, signature: Signature, body: str) -> str:
         head = f"void {name}(char *const *arguments, const wide_t *parameters, wide_t begin, wide_t end)"
+        # Compilers heed `restrict` only on a function's own parameters.
+        pointers = [f"char *{'restrict ' if signature.apart else ''}{each.name}" for each in signature.arguments]
+        inputs = ", ".join([*pointers, "const wide_t *parameters", "wide_t begin", "wide_t end"])
         opening = [
-            *(f"char *const {each.name} = arguments[{i}];" for i, each in enumerate(signature.arguments)),
             *(f"const wide_t {each} = parameters[{i}];" for i, each in enumerate(signature.parameters)),
             *signature.shared,
         ]
         loop = f"for (wide_t GROUP = begin; GROUP < end; GROUP++) {{\n{body}\n}}"
-        return _wrapped(head, opening, signature._replace(wide=True), loop)
+        inner = _wrapped(f"static inline void {name}_groups({inputs})", opening, signature._replace(wide=True), loop)
+        passed = [*(f"arguments[{i}]" for i in range(len(pointers))), "parameters", "begin", "end"]
+        return f"{inner}{head} {{ {name}_groups({', '.join(passed)}); }}\n"
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,15 @@ from crosstie.backends.ops import Dequantize, Embed, Gather, Map, Scatter
 
 _ELEMENTS_PER_CALL = 1 << 14
 _TILE, _TILE_WIDTH = 1 << 12, 32
+_LONG_LINE = 128
 _MOVES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}
 
 
-def each(k: Builder, body: str, shape: Shape, **strides: Shape) -> Launch:
-    """Run `body` for each element of `shape`. Each keyword names an offset that moves by those strides."""
+def each(k: Builder, body: str, shape: Shape, masks: bool = False, /, **strides: Shape) -> Launch:
+    """Run `body` for each element of `shape`. Each keyword names an offset that moves by those strides.
+
+    With `masks`, the body is long enough that C had better end a short line with a masked vector.
+    """
     if k.target.dialect.grouped:
         count = math.prod(shape)
         return k.launch("each", ceil_div(count, k.threads), body=body, shape=shape, strides=strides, count=count)
@@ -35,14 +39,13 @@ def each(k: Builder, body: str, shape: Shape, **strides: Shape) -> Launch:
     tiles = math.prod(axis[0] for axis in axes) * ceil_div(inner[0], width) * ceil_div(second[0], height)
     batch = items_per_group(k, 1, width * height)
     context: dict[str, Any] = {
+        "hint": "" if crosses else "SHORT_VECTORS" if masks and width < _LONG_LINE and not strided else "VECTORS",
         "sizes": (second[0], inner[0], height, width),
         "shape": tuple(axis[0] for axis in axes),
         "outer": {f"{name}_tile": tuple(axis[i] for axis in axes) for i, name in enumerate(strides, 1)},
         "steps": {name: (second[i], inner[i]) for i, name in enumerate(strides, 1)},
     }
-    return k.launch(
-        "each_tile", ceil_div(tiles, batch), body=body, tiles=tiles, batch=batch, crosses=crosses, **context
-    )
+    return k.launch("each_tile", ceil_div(tiles, batch), body=body, tiles=tiles, batch=batch, **context)
 
 
 def decode(name: str, dtype: DType, element: str) -> Rendered:

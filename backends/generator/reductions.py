@@ -1,5 +1,6 @@
 """One kernel for a `MapReduce`, and for the ops that are cases of it: reductions, layer norms and plain products."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from crosstie.backends.expr import COSTLY_FUNCTIONS, Expr, apply, arg, total
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic, power_of_two
 from crosstie.backends.generator.cuts import SHORT_ROW, WHOLE_ROW, Cut, cut_rows, cycles_along, items_per_group
 from crosstie.backends.generator.dialects import Target
+from crosstie.backends.generator.elementwise import each as each_element
 from crosstie.backends.generator.elementwise import mapped
 from crosstie.backends.generator.expressions import TYPES, Rendered, converted, render
 from crosstie.backends.generator.folds import fold_of
@@ -19,6 +21,7 @@ from crosstie.backends.ops import LayerNorm, MapReduce, Reduce
 _BLOCK = 1024
 """The adjacent rows that C folds together."""
 _WHOLE_ROW_ACROSS = 1024
+_MOST_TAPS = 49
 _ENOUGH_ROWS = 2**14
 """To fill a GPU with a thread for each."""
 
@@ -152,8 +155,7 @@ def _launch(target: Target, rows: Rows, cut: Cut, across: bool = False, part_ste
     columns = rows.shape[leading]
     items = cut.items // columns * ceil_div(columns, _BLOCK)
     batch = items_per_group(k, 1, cut.span * min(columns, _BLOCK))
-    # Windows that move by 2 are common, and a compiler that sees the 2 reads them as whole vectors.
-    sideways = {name: "2" if own[leading] == 2 else k.step(own[leading]) for name, own in steps.items()}
+    sideways = {name: k.step(own[leading]) for name, own in steps.items()}
     context |= {"items": items, "batch": batch, "block": _BLOCK, "sideways": sideways}
     return k.launch("reduce_across", ceil_div(items, batch), **context)
 
@@ -165,6 +167,36 @@ def _worth_saving(rows: Rows) -> int | None:
         if term.functions & COSTLY_FUNCTIONS and any(term in each.steps for each in later[place + 1 :]):
             return place
     return None
+
+
+def _is_of_windows(rows: Rows) -> bool:
+    """Whether each row is a small window, whose size is the program's own and not that of its input."""
+    lengths = rows.shape[: rows.kept]
+    slides = any(
+        step and step in view.strides[: rows.kept] for view in rows.operands for step in view.strides[rows.kept :]
+    )
+    return 0 < rows.flat[-1] <= _MOST_TAPS and lengths[-1] > 1 and (slides or len(rows.row) > 1)
+
+
+def _over_windows(target: Target, rows: Rows) -> Launch:
+    """One fold, as a map in which every cell of the window is spelled out."""
+    k, how, term = Builder(target), fold_of(rows.kinds[0], rows.terms[0].dtype), rows.terms[0]
+    used = sorted({i for each in (term, *(output.formula for output in rows.outputs)) for i in each.reads if i >= 0})
+    views = {f"x{i}": rows.operands[i] for i in used} | {f"y{i}": each.view for i, each in enumerate(rows.outputs)}
+    for name, view in views.items():
+        (k.read if name.startswith("x") else k.write)(name, _compact(view))
+    steps = {i: [k.step(step) for step in rows.operands[i].element_strides[rows.kept :]] for i in term.reads}
+    body = [f"{how.word} total = {how.start};"]
+    for tap in itertools.product(*map(range, rows.row)):
+        places = {i: " + ".join(f"{n} * {step}" for n, step in zip(tap, own, strict=True)) for i, own in steps.items()}
+        statements, value = render(term, {i: f"GET(x{i}, x{i}_at + {place})" for i, place in places.items()})
+        body.append(f"{{\n{statements}\ntotal = {how.pair}({how.kind}, total, {how.to_bits}({value}));\n}}")
+    reads = {i: f"GET(x{i}, x{i}_at)" for i in used} | {-1: f"{how.to_value}(total)"}
+    for place, (view, formula, _) in enumerate(rows.outputs):
+        statements, value = render(formula, reads)
+        body.append(f"{{\n{statements}\nSET(y{place}, y{place}_at, {converted(value, formula.dtype, view.dtype)});\n}}")
+    strides = {f"{name}_at": view.element_strides[: rows.kept] for name, view in views.items()}
+    return each_element(k, "\n".join(body), rows.shape[: rows.kept], True, **strides)
 
 
 def _in_stages(target: Target, rows: Rows, cut: Cut, across: bool) -> list[Launch]:
@@ -219,6 +251,8 @@ def reduced(target: Target, rows: Rows, free: bool, whole: int = WHOLE_ROW, lane
         apart, across = across and lanes != 1 and not one_pass, False
         if len(rows.row) > 1:
             lanes = min(lanes or target.threads, power_of_two(rows.row[-1]))
+    elif across and one_pass and _is_of_windows(rows):
+        return [_over_windows(target, rows)]
     elif across and one_pass and math.prod(leading) < _ENOUGH_ROWS:
         whole = _WHOLE_ROW_ACROSS  # Few rows make few blocks, and parts give the threads more to share.
     cut = cut_rows(rows.flat, target, whole, lanes)

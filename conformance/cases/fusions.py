@@ -161,3 +161,17 @@ def product_of_bytes(
     codes = ct.constant(b, right) if fixed else bench.array(b, right, layout)
     row_zeros, column_zeros = bench.array(a[:, :1], left), bench.array(b[0], right)
     return (bench.array(a, left, layout).astype(i32) - row_zeros) @ (codes.astype(i32) - column_zeros)
+
+
+@case(
+    "spelled_attention",
+    "Rules",
+    grid(masked=[0, 1]),
+    rows_of("tokens length size", (3, 70, 64), (70, 197, 40), masked=[0, 1, 2]),
+)
+def spelled_attention(bench: Bench, tokens: int = 20, length: int = 33, size: int = 16, masked: int = 0) -> Tensor:
+    """Heads lie side by side in a token's row. The mask is for each key, or with 2 for each query and key."""
+    bench.rule = "spelled_attention"
+    q, k, v = (ct.moveaxis(bench.random((2, n, 3, size)), 1, 2) for n in (tokens, length, length))
+    scores = q @ k.mT * size**-0.5
+    return ct.softmax(scores + bench.random((tokens, length)[-masked:]) if masked else scores) @ v

@@ -73,7 +73,9 @@ def layer_norm(bench: Bench, rows: int = 4, n: int = 64, mean: int = 0, layout: 
     "sort",
     "Ops",
     grid(n=7, values="edges"),
-    grid(n=[1, 2, 16, 17]) + grid(dtype=[f16, i8, u8, i32, i64, f64], n=7, values="edges") + grid(n=1025, dtype=u8),
+    grid(n=[1, 2, 16, 17])
+    + grid(dtype=[f16, i8, u8, i32, i64, f64], n=7, values="edges")
+    + grid(n=1025, dtype=[u8, f32, i64]),
 )
 def sort(bench: Bench, rows: int = 3, n: int = 5, dtype: DType = f32, values: str = "normal") -> Tensor:
     return ct.argsort(bench.random((rows, n), dtype, values=values))

@@ -182,3 +182,50 @@ def test_a_disabled_contraction_is_routed_round(tags, kernels):
     disable = [ct.Disabled(frozenset(tags), "a test says so")]
     plan = planned("cpu", lambda x: ct.relu(x @ x.T), normal(20, 30), disable=disable)
     assert [node.kernel for node in plan.graph.nodes] == kernels
+
+
+@pytest.mark.parametrize(
+    ("scored", "expected"),
+    [
+        (lambda s, mask: s, ["attention"]),
+        (lambda s, mask: mask + s / 4, ["attention"]),
+        (lambda s, mask: s * -0.25, ["contract", "softmax", "matmul"]),
+        (lambda s, mask: s + s.mT, ["matmul", "map", "softmax", "matmul"]),
+        (lambda s, mask: s + s, ["contract", "softmax", "matmul"]),
+    ],
+)
+def test_attention_is_recognised_only_where_it_is_that(scored, expected):
+    def function(x, mask):
+        return ct.softmax(scored(x @ x.mT, mask)) @ x
+
+    assert ops(planned("cpu", function, normal(3, 20, 8) / 2, normal(20))) == expected
+
+
+def test_random_views_of_maps_round_reductions_and_products_keep_their_values():
+    rng, device = np.random.default_rng(0), require_device("cpu")
+
+    def step(x, draw):
+        axis = int(draw.integers(x.ndim))
+        choices = [
+            lambda: ct.permute_dims(x, draw.permutation(x.ndim).tolist()),
+            lambda: ct.moveaxis(ct.moveaxis(x, axis, 0)[:: int(draw.choice([-1, 2]))], 0, axis),
+            lambda: x.reshape(x.shape[::-1]),
+            lambda: x.reshape(-1, x.shape[-1])[:, None],
+            lambda: ct.maximum(x, -1) + 1,
+            lambda: x.copy(),
+            lambda: x - ct.max(x, axis, keepdims=True),
+            lambda: x + ct.sum(x, (0, x.ndim - 1), keepdims=True),
+            lambda: x @ x.mT,
+        ]
+        return choices[draw.integers(len(choices))]()
+
+    def programs(x):
+        results = []
+        for seed in range(40):
+            y, draw = x + seed, np.random.default_rng(seed)
+            for _ in range(6):
+                y = step(y, draw)
+            results.append(y)
+        return tuple(results)
+
+    planned(device, programs, rng.integers(-3, 4, (4, 6, 10), np.int32))

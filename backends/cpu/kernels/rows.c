@@ -35,28 +35,41 @@ KERNEL(norm, RowArguments, NormParameters) {
     }
 }
 
+// The last vector of a row, filled up with minus infinity.
+INLINE vfloat load_last(const float *row, i64 count) {
+    i64 first = (count - 1) / LANES * LANES;
+    if (first + LANES == count) return load(row + first);
+    vfloat last = splat(-INFINITE);
+    for (i64 i = first; i < count; i++) last = choose(LANE_NUMBERS == (int32_t)(i - first), splat(row[i]), last);
+    return last;
+}
+
 KERNEL(softmax, RowArguments, void) {
-    i64 count = a->x.shape[3], padded = round_up(count, LANES);
+    i64 count = a->x.shape[3], last = (count - 1) / LANES * LANES;
+    float *weights = (float *)worker->scratch;
     for (i64 row = begin; row < end; row++) {
-        float *values = take_row(&a->x, row, (float *)worker->scratch);
-        float *tail = values + padded - LANES;
-        STORE(tail, choose(LANE_NUMBERS < (int32_t)(count + LANES - padded), load(tail), splat(-INFINITE)));
-        vfloat tops = splat(-INFINITE), totals = {0};
-        for (i64 i = 0; i < padded; i += LANES) tops = larger(load(values + i), tops);
+        const float *values = a->x.stride[3] == 4 ? (const float *)row_of(&a->x, row) : take_row(&a->x, row, weights);
+        vfloat tail = load_last(values, count), tops = tail, totals = {0};
+        for (i64 i = 0; i < last; i += LANES) tops = larger(load(values + i), tops);
         float top = largest_lane(tops) == -INFINITE ? 0 : largest_lane(tops);
         // Two levels of sums keep a row as long as a vocabulary accurate.
-        for (i64 start = 0; start < padded; start += 1024) {
+        for (i64 start = 0; start <= last; start += 1024) {
             vfloat some = {0};
-            for (i64 i = start; i < least(start + 1024, padded); i += LANES) {
-                vfloat weights = exponential(load(values + i) - top);
-                STORE(values + i, weights);
-                some += weights;
+            _Pragma("GCC unroll 2") for (i64 i = start; i < least(start + 1024, last); i += LANES) {
+                vfloat weight = exponential(load(values + i) - top);
+                STORE(weights + i, weight);
+                some += weight;
             }
+            if (start + 1024 > last) some += tail = exponential(tail - top);
             totals += some;
         }
         float total = sum_lanes(totals), scale = total == 0 ? 0 : 1 / total;
-        for (i64 i = 0; i < padded; i += LANES) STORE(values + i, load(values + i) * scale);
-        give_row(&a->output, row, values);
+        char *output = row_of(&a->output, row);
+        i64 step = a->output.stride[3], direct = step == 4 ? last : 0;
+        for (i64 i = 0; i < direct; i += LANES) STORE(output + 4 * i, load(weights + i) * scale);
+        for (i64 i = direct; i < last; i += LANES) STORE(weights + i, load(weights + i) * scale);
+        STORE(weights + last, tail * scale);
+        write_row(output + direct * step, step, weights + direct, count - direct);
     }
 }
 

@@ -18,6 +18,12 @@ typedef struct { uint x, y, z, w; } uint4;
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define VECTORS _Pragma("clang loop vectorize(assume_safety)")
 #endif
+// The same for a loop of few turns, whose last ones should be a masked vector.
+#if defined(__clang__) && defined(__AVX512F__)
+#define SHORT_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_predicate(enable)")
+#else
+#define SHORT_VECTORS VECTORS
+#endif
 #define FLOAT4(a, b, c, d) ((float4){a, b, c, d})
 #define UINT2(a, b) ((uint2){a, b})
 #define UINT4(a, b, c, d) ((uint4){a, b, c, d})
