@@ -37,11 +37,10 @@ def _packed(*groups: Axes) -> bytes:
 
 
 def _less_zeros(op: Contract, rows: Factor, columns: Factor, turned: bool) -> Expr:
-    """The sum of (r - y)(c - z), from the sums of r c, of r and of c. The kernel has moved some bytes by 128."""
-    row_zero = op.zeros[rows.side] + (128 if rows.dtype is i8 else 0)
-    column_zero = op.zeros[columns.side] - (128 if columns.dtype is u8 else 0)
-    row_total, column_total = (total(each, i32) for each in ((2, 1) if turned else (1, 2)))
-    return total(0, i32) - column_zero * row_total - row_zero * (column_total - column_zero * total(3, i32))
+    """The kernel makes rows unsigned and columns signed, and gives the sums of lines before those of cells."""
+    moves = {rows.side: 128 if rows.dtype is i8 else 0, columns.side: -128 if columns.dtype is u8 else 0}
+    formula = op.less_zeros((moves[0], moves[1]))
+    return formula.substitute({-2: total(2, i32), -3: total(1, i32)}) if (columns if turned else rows).side else formula
 
 
 @functools.lru_cache(1024)

@@ -21,13 +21,15 @@ from crosstie.backends import (
     Partition,
     Refusal,
     expr,
+    formulas_in,
     host_memory_bytes,
 )
-from crosstie.backends.openvino import scalars, weights
+from crosstie.backends.dtypes import BASIC_TYPES, i8
+from crosstie.backends.openvino import products, scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.backends.ops import CachedAttention, L2Norm, Linear, Map, RmsNorm, Softmax
+from crosstie.backends.ops import CachedAttention, L2Norm, LayerNorm, Linear, RmsNorm, Softmax
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
@@ -48,9 +50,12 @@ class OpenVinoDevice(HostMemory, GraphDevice):
         )
         # The compiler for NPUs takes only static shapes.
         live_context = not target.startswith("NPU")
-        # It accepts 64-bit types, but computes them in 32 bits. Its erf has few good digits near zero.
-        functions = expr.BASIC_FUNCTIONS | {"tan", "atan"}
-        self.capabilities = Capabilities(strided_copy=True, replay=True, live_context=live_context, functions=functions)
+        # It accepts 64-bit types, but computes them in 32 bits.
+        functions = expr.BASIC_FUNCTIONS | {"tan", "atan", "erf"}
+        dtypes = frozenset({*BASIC_TYPES, i8})
+        self.capabilities = Capabilities(
+            strided_copy=True, replay=True, live_context=live_context, dtypes=dtypes, functions=functions
+        )
 
     def _keep_threads_out(self) -> None:
         """A daemon thread that returns from OpenVINO while Python is shutting down aborts the process."""
@@ -82,14 +87,16 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             return Refusal(f"OpenVINO has no {node.op.name} op")
         if any(view.dtype.quantised and not view.whole_constant for view in node.inputs):
             return Refusal("OpenVINO keeps weights compressed only when they are whole constants")
-        if isinstance(node.op, RmsNorm | L2Norm | Softmax | Linear) and node.inputs[0].shape[-1] > _LONGEST_ROW:
+        if (
+            isinstance(node.op, RmsNorm | L2Norm | LayerNorm | Softmax | Linear)
+            and node.inputs[0].shape[-1] > _LONGEST_ROW
+        ):
             return Refusal("OpenVINO's own kernel would lose digits in the sum of so long a row")
         if node.rules and not all(view.size for view in node.inputs):
             return Refusal("it does not fuse work on empty operands")
-        formulas = (
-            node.op.results if isinstance(node.op, Linear) else [node.op.expr] if isinstance(node.op, Map) else []
-        )
-        for name in filter(None, map(scalars.missing_function, formulas)):
+        if refusal := products.refusal(node):
+            return refusal
+        for name in filter(None, map(scalars.missing_function, formulas_in(node))):
             return Refusal(f"OpenVINO has no {name} on this type")
         return ["compressed" if any(view.dtype.quantised for view in node.inputs) else "graph"]
 
@@ -108,7 +115,7 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             return self._core.compile_model(model, self.target, self.settings())
 
         with self.reporting("compile"):
-            return _Guarded(self, Model(partition, compiler, self.capabilities.live_context))
+            return _Guarded(self, Model(partition, compiler, self.capabilities.live_context, self.target == "CPU"))
 
     @contextmanager
     def reporting(self, action: str) -> Iterator[None]:

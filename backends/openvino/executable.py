@@ -102,8 +102,10 @@ def _inside(ids: Array, length: int) -> tuple[Any, Any]:
 
 
 class Model(Executable):
-    def __init__(self, partition: Partition, compiler: Compiler, dynamic_shapes: bool) -> None:
-        self._partition, memory = partition, Memory(partition)
+    def __init__(
+        self, partition: Partition, compiler: Compiler, dynamic_shapes: bool, on_processor: bool = False
+    ) -> None:
+        self._partition, memory = partition, Memory(partition, on_processor)
         self._windows: list[Window] = []
         for node in partition.nodes:
             if isinstance(node.op, CachedAttention):

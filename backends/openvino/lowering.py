@@ -7,11 +7,14 @@ import numpy as np
 
 from crosstie.backends import Node, Op, View, ops
 from crosstie.backends.dtypes import i32
-from crosstie.backends.openvino import scalars, sums
-from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, spread
+from crosstie.backends.openvino import products, scalars, sums, weights
+from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
-from crosstie.backends.openvino.weights import Matrix, products
+from crosstie.backends.openvino.weights import Matrix
+
+_SHORT_ROW = 32
+"""Rows up to this length are reduced faster side by side."""
 
 
 def _last_axis() -> Value:
@@ -20,22 +23,34 @@ def _last_axis() -> Value:
 
 def _map(node: Node, spec: ops.Map, memory: Memory) -> None:
     operands = [memory.load(view, repeats=False) for view in node.inputs]
-    memory.store(node.outputs[0], scalars.translate(spec.expr, operands, memory.number), spec.expr.dtype)
+    # OpenVINO adds a constant bias inside its product. Other constants stay hidden, or it would regroup them.
+    for step in spec.expr.steps:
+        if step.op == "add" and all(each.op == "arg" for each in step.args):
+            for product, bias in (step.args, step.args[::-1]):
+                if products.is_product(operands[product.value]) and node.inputs[bias.value].storage.constant:
+                    operands[bias.value] = products.weights(node.inputs[bias.value], memory)
+    memory.store(
+        node.outputs[0],
+        scalars.translate(spec.expr, operands, memory.number, on_processor=memory.on_processor),
+        spec.expr.dtype,
+    )
 
 
 def _copy(node: Node, spec: ops.Copy, memory: Memory) -> None:
     memory.put(node.outputs[0], memory.fetch(node.inputs[0]))
 
 
-def _nan_in_row(x: Value) -> Value:
+def _nan_in_row(x: Value, axis: int = -1) -> Value:
     """NaN for a row that holds one, else 0."""
-    return op.reduce_sum(op.select(scalars.is_nan(x), x, floats(0)), _last_axis(), True)
+    return op.reduce_sum(op.select(scalars.is_nan(x), x, floats(0)), integers([axis]), True)
 
 
 def _extreme(x: Value, reduce: Callable[..., Value], start: float) -> Value:
     """OpenVINO starts from the largest finite number, and drops NaNs."""
-    any_other = op.reduce_logical_or(op.not_equal(x, floats(start)), _last_axis(), True)
-    return op.add(op.select(any_other, reduce(x, _last_axis(), True), floats(start)), _nan_in_row(x))
+    axis = 0 if shape_of(x)[1] <= _SHORT_ROW else 1
+    x = x if axis else op.transpose(x, integers([1, 0]))
+    any_other = op.reduce_logical_or(op.not_equal(x, floats(start)), integers([axis]), True)
+    return op.add(op.select(any_other, reduce(x, integers([axis]), True), floats(start)), _nan_in_row(x, axis))
 
 
 def _integer_extreme(x: Value, reduce: Callable[..., Value], start: int) -> Value:
@@ -57,20 +72,6 @@ def _reduce(node: Node, spec: ops.Reduce, memory: Memory) -> None:
         reduce, side = (op.reduce_max, -1) if spec.kind == "max" else (op.reduce_min, 1)
         value = _integer_extreme(x, reduce, side * 2**16) if exact else _extreme(x, reduce, side * INFINITY)
     memory.put(target, reshape(value, target.shape))
-
-
-def _matmul(node: Node, spec: ops.Matmul, memory: Memory) -> None:
-    def operand(view: View) -> tuple[Value, bool]:
-        flipped = view._replace(
-            shape=(*view.shape[:-2], *view.shape[:-3:-1]), strides=(*view.strides[:-2], *view.strides[:-3:-1])
-        )
-        is_flipped = flipped.rows_contiguous and not view.rows_contiguous
-        view = flipped if is_flipped else view
-        value = memory.load(view, repeats=False)
-        return spread(value, (*shape_of(value)[:-2], *view.shape[-2:])), is_flipped
-
-    (a, a_flipped), (b, b_flipped) = map(operand, node.inputs)
-    memory.store(node.outputs[0], sums.product(a, b, a_flipped, b_flipped))
 
 
 def _clamped(ids: View, length: int, memory: Memory) -> Value:
@@ -139,6 +140,12 @@ def _l2_norm(node: Node, spec: ops.L2Norm, memory: Memory) -> None:
     memory.put(node.outputs[0], _normed(memory.load(node.inputs[0]), op.reduce_sum, spec.eps))
 
 
+def _layer_norm(node: Node, spec: ops.LayerNorm, memory: Memory) -> None:
+    x, weight, bias = map(memory.load, node.inputs)
+    normed = op.mvn(x, _last_axis(), True, spec.eps, "inside_sqrt")
+    memory.put(node.outputs[0], op.add(op.multiply(normed, weight), bias))
+
+
 def _softmax_of(x: Value) -> Value:
     sees = op.reduce_logical_or(op.not_equal(x, floats(-INFINITY)), _last_axis(), True)
     return op.add(op.select(sees, op.softmax(x, -1), floats(0)), _nan_in_row(x))
@@ -152,15 +159,15 @@ def _softmax(node: Node, spec: ops.Softmax, memory: Memory) -> None:
 def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
     parts = spec.parts(node)
     x = memory.load(parts.x) if spec.eps is None else _rms_normed(parts.x, parts.norm, spec.eps, memory)
-    arguments = products(x, [Matrix(weight, memory) for weight in parts.weights])
+    arguments = weights.products(x, [Matrix(weight, memory) for weight in parts.weights])
     arguments += [memory.load(view, repeats=False) for view in parts.operands]
     for target, result in zip(node.outputs, spec.results, strict=True):
         memory.store(target, scalars.translate(result, arguments, memory.number, epilogue=True))
 
 
 def _expert_linear(node: Node, spec: ops.ExpertLinear, memory: Memory) -> None:
-    (x, weights, ids), (target,) = node.inputs, node.outputs
-    (experts, height, width), matrix = weights.shape, Matrix(weights, memory)
+    (x, table, ids), (target,) = node.inputs, node.outputs
+    (experts, height, width), matrix = table.shape, Matrix(table, memory)
     chosen = reshape(_clamped(ids, experts, memory), (ids.size,))
     if ids.size <= experts:
         value = op.matmul(reshape(memory.load(x), (ids.size, 1, width)), matrix.rows(chosen, height), False, True)
@@ -221,7 +228,10 @@ LOWERINGS: dict[type[Op], Callable[[Node, Any, Memory], None]] = {
     ops.Map: _map,
     ops.Copy: _copy,
     ops.Reduce: _reduce,
-    ops.Matmul: _matmul,
+    ops.Matmul: products.matmul,
+    ops.Contract: products.bytes_product,
+    ops.Conv: products.conv,
+    ops.LayerNorm: _layer_norm,
     ops.Gather: _gather,
     ops.Scatter: _scatter,
     ops.CumSum: _cumsum,

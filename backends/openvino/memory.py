@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie.backends import Partition, Storage, View
-from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, i32, u8
+from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, i8, i32, u8
 from crosstie.backends.openvino import scalars, views
 from crosstie.backends.openvino.library import Value, integers, op, ov, reshape, shape_of, spread, zeros
 
@@ -25,6 +25,7 @@ ELEMENTS = {
     bf16: ov.Type.bf16,
     i32: ov.Type.i32,
     u8: ov.Type.u8,
+    i8: ov.Type.i8,
     boolean: ov.Type.u8,
 }
 
@@ -62,8 +63,8 @@ def as_numbers(value: Value, dtype: DType) -> Value:
 
 
 class Memory:
-    def __init__(self, partition: Partition) -> None:
-        self.partition = partition
+    def __init__(self, partition: Partition, on_processor: bool = False) -> None:
+        self.partition, self.on_processor = partition, on_processor
         self.feeds: list[Feed] = []
         self.constants: list[NDArray[Any]] = []
         """Arrays that the model reads in place. OpenVINO does not keep them alive."""
@@ -99,7 +100,7 @@ class Memory:
 
         def widened() -> Value:
             value = as_numbers(self._read(narrow, self.pending(view), bits=False), view.dtype)
-            if view.dtype in (u8, boolean):
+            if view.dtype in (u8, i8, boolean):
                 return scalars.cast(op.convert(value, ov.Type.i32), i32, view.dtype.compute)
             return value
 
@@ -113,8 +114,8 @@ class Memory:
     def store(self, view: View, value: Value, source: DType = f32) -> None:
         """Write a value of the compute type `source`, which is broadcast and rounded to fit."""
         value = scalars.cast(value, source, view.dtype)
-        if view.dtype in (u8, boolean):
-            value = op.convert(scalars.cast(value, view.dtype.compute, i32), ov.Type.u8)
+        if view.dtype in (u8, i8, boolean):
+            value = op.convert(scalars.cast(value, view.dtype.compute, i32), ELEMENTS[view.dtype])
         self.put(view, spread(value, view.shape))
 
     def put(self, view: View, value: Value, ids: Value | None = None, unrounded: Value | None = None) -> None:

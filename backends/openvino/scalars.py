@@ -5,12 +5,13 @@ them. So those are built from operations that it does exactly.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, from_stored, i32, u8
-from crosstie.backends.expr import Expr, apply, evaluate
+from crosstie.backends.dtypes import DType, bf16, boolean, f16, f32, from_stored, i8, i32, u8
+from crosstie.backends.expr import Expr, apply, const, evaluate
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov
 
 INFINITY = float("inf")
@@ -92,6 +93,16 @@ def _exp(x: Value) -> Value:
     return op.multiply(reduced, op.select(large, floats(np.e), floats(1)))
 
 
+def _erf(x: Value) -> Value:
+    """OpenVINO's own has few good digits near zero."""
+    square, series = op.multiply(x, x), floats(0)
+    for n in reversed(range(5)):
+        series = op.add(
+            op.multiply(series, square), floats(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)))
+        )
+    return op.select(op.less(square, floats(0.16)), op.multiply(series, x), op.erf(x))
+
+
 def _log1p(x: Value) -> Value:
     near_zero = floats(0)
     for power in range(7, 0, -1):
@@ -151,6 +162,8 @@ def cast(value: Value, source: DType, target: DType) -> Value:
         value = op.convert(value, ov.Type.f32 if target.floating else ov.Type.i32)
     if target is u8:
         return op.bitwise_and(value, integers(255))
+    if target is i8:
+        return op.subtract(op.bitwise_and(op.bitwise_xor(value, integers(128)), integers(255)), integers(128))
     return rounded(value, target) if target in (f16, bf16) else value
 
 
@@ -166,6 +179,7 @@ _ON_FLOATS: _Functions = {
     "cos": op.cos,
     "tan": op.tan,
     "atan": op.atan,
+    "erf": _erf,
     "tanh": _keeping_nan(op.tanh),
     "floor": op.floor,
     "add": op.add,
@@ -229,8 +243,19 @@ def _literal(step: Expr) -> Value:
     return floats(step.number) if step.dtype is f32 else integers(step.number)
 
 
+def _bound(step: Expr) -> int | None:
+    """Which operand is a float constant other than NaN."""
+    numbers = (i for i, each in enumerate(step.args) if each.op == "const" and not math.isnan(each.number))
+    return next(numbers, None) if step.dtype is f32 else None
+
+
 def translate(
-    expr: Expr, arguments: Sequence[Value], hidden: Callable[[float], Value], *, epilogue: bool = False
+    expr: Expr,
+    arguments: Sequence[Value],
+    hidden: Callable[[float], Value],
+    *,
+    epilogue: bool = False,
+    on_processor: bool = False,
 ) -> Value:
     """`hidden` gives a number that OpenVINO cannot see. It would regroup the others: (x - a) * b as x * b - a * b."""
     done: dict[Expr, Value] = {}
@@ -245,6 +270,12 @@ def translate(
         elif epilogue and step.op == "div" and step.args[1] is apply("exp", -step.args[0]) + 1:
             # OpenVINO's own SiLU is one kernel instead of six, but gives 0 for results below 1e-36.
             done[step] = op.swish(operands[0])
+        elif on_processor and step.op in ("max", "min") and (bound := _bound(step)) is not None:
+            # The processor's instructions give their second operand where that is a NaN.
+            done[step] = (op.maximum if step.op == "max" else op.minimum)(operands[bound], operands[1 - bound])
+        elif step.op == "shl" and step.args[1].op == "const":
+            # OpenVINO has no fast shifts.
+            done[step] = op.multiply(operands[0], _literal(const(1 << (int(step.args[1].number) & 31), i32)))
         else:
             if step.dtype is f32 and step.op == "neg":
                 operands.append(hidden(-1.0))

@@ -54,7 +54,8 @@ def trunc(x: Expr) -> Expr:
 def nearest(x: Expr) -> Expr:
     below = apply("floor", abs(x))
     rest, odd = abs(x) - below, apply("floor", below * 0.5) * 2 < below
-    return copysign(where((rest > 0.5) | (equal(rest, 0.5) & odd), below + 1, below), x)
+    size = where((rest > 0.5) | (equal(rest, 0.5) & odd), below + 1, below)
+    return where(x > 0, size, where(x < 0, -size, x))
 
 
 def log2(x: Expr) -> Expr:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from crosstie.core.arrays.shapes import broadcast_to, moveaxis
 from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Node, Op, Shape, View, views
-from crosstie.core.graph.dtypes import DType, f32, f64, promote
+from crosstie.core.graph.dtypes import DType, f32, f64, i32, promote
 from crosstie.core.graph.expr import Expr, total
 from crosstie.core.graph.primitives import Map, Matmul
 from crosstie.core.graph.rounding_errors import sum_tolerance
@@ -60,6 +60,12 @@ class Contract(Op):
     def epilogue(self, factors: DType) -> Expr:
         """`result`, or the bare sum of factors of this type."""
         return self.result or total(0, factors)
+
+    def less_zeros(self, moves: tuple[int, int]) -> Expr:
+        """The sum with `zeros`, from totals 0 to 3: the sums of a b, a, b and 1, for bytes raised by `moves`."""
+        products, of_a, of_b, count = (total(index, i32) for index in range(4))
+        a_zero, b_zero = (zero + move for zero, move in zip(self.zeros, moves, strict=True))
+        return products - b_zero * of_a - a_zero * (of_b - b_zero * count)
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         return a[: len(a) - self.depth] + b[self.batch : len(b) - self.depth]
