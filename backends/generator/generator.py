@@ -22,6 +22,7 @@ from crosstie.backends import (
 )
 from crosstie.backends.dtypes import f64
 from crosstie.backends.generator import (
+    accumulation,
     attention,
     copies,
     elementwise,
@@ -54,6 +55,7 @@ GENERIC = (
     *reductions.VARIANTS,
     *ranking.VARIANTS,
     *products.VARIANTS,
+    *accumulation.VARIANTS,
 )
 TUNED = (*tiles.VARIANTS, *matvec.VARIANTS, *planes.VARIANTS, *attention.VARIANTS, *rope.VARIANTS, *recurrent.VARIANTS)
 TUNED_RULES: tuple[Rule, ...] = rope.RULES

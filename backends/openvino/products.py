@@ -34,7 +34,7 @@ def is_product(value: Value) -> bool:
 
 
 def _held(array: np.ndarray, memory: Memory) -> Value:
-    memory.constants.append(np.require(array, np.float32, "CW"))
+    memory.constants.append(np.require(array, np.float32, ["C", "W"]))
     return ov.op.Constant(shared(memory.constants[-1], ov.Type.f32), shared_memory=True)
 
 

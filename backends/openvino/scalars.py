@@ -15,6 +15,8 @@ from crosstie.backends.expr import Expr, apply, const, evaluate
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov
 
 INFINITY = float("inf")
+_SMALL_ERF = (1.12837902, -0.376115152, 0.112696084, -0.0262322534, 0.00403715764)
+"""A Chebyshev fit of erf(x) / x in powers of x^2, up to 0.64."""
 
 
 def is_nan(x: Value) -> Value:
@@ -95,12 +97,10 @@ def _exp(x: Value) -> Value:
 
 def _erf(x: Value) -> Value:
     """OpenVINO's own has few good digits near zero."""
-    square, series = op.multiply(x, x), floats(0)
-    for n in reversed(range(5)):
-        series = op.add(
-            op.multiply(series, square), floats(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)))
-        )
-    return op.select(op.less(square, floats(0.16)), op.multiply(series, x), op.erf(x))
+    square, series = op.multiply(x, x), floats(_SMALL_ERF[-1])
+    for coefficient in reversed(_SMALL_ERF[:-1]):
+        series = op.add(op.multiply(series, square), floats(coefficient))
+    return op.select(op.less(square, floats(0.64)), op.multiply(series, x), op.erf(x))
 
 
 def _log1p(x: Value) -> Value:
