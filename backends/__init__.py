@@ -1,7 +1,7 @@
 """The public names that a backend needs. The built-in backends, and the generator that they share, are subpackages."""
 
 from crosstie.backends import dtypes, expr, ops
-from crosstie.core import cache
+from crosstie.core import cache, system
 from crosstie.core.cache import cached
 from crosstie.core.contract.capabilities import FASTEST_COPY, Capabilities, Refusal, formulas_in
 from crosstie.core.contract.device import (
@@ -85,5 +85,6 @@ __all__ = [
     "ops",
     "progress",
     "rule",
+    "system",
     "to_stored",
 ]

@@ -3,10 +3,8 @@
 from crosstie.conformance.pytest_plugin import suite; test_conformance = suite("NAME")
 """
 
-import fcntl
 import functools
 import hashlib
-import os
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +21,7 @@ from crosstie.core.contract.certificates import FAILURES
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.registry import find_device
+from crosstie.core.system import locked
 
 
 def suite(
@@ -50,12 +49,11 @@ def suite(
         chosen = {item.nodeid: str(item.callspec.params["case"]) for item in ours}
         # Each process of pytest-xdist sees every item. The first to get here runs them all, and the others wait.
         folder = folder.parent if hasattr(session.config, "workerinput") else folder
-        with open(folder / hashlib.sha256(min(chosen).encode()).hexdigest(), "a+b") as shared:
-            fcntl.flock(shared, fcntl.LOCK_EX)
-            if not shared.seek(0, os.SEEK_END):
-                shared.write(pickle.dumps(run_suite(device, Options(cases=tuple(chosen.values())))))
-            shared.seek(0)
-            return cast(Run, pickle.load(shared))
+        shared = folder / hashlib.sha256(min(chosen).encode()).hexdigest()
+        with locked(shared.with_suffix(".lock")):
+            if not shared.exists():
+                shared.write_bytes(pickle.dumps(run_suite(device, Options(cases=tuple(chosen.values())))))
+            return cast(Run, pickle.loads(shared.read_bytes()))
 
     @pytest.mark.parametrize("case", [each.id for each in (matching(cases, match) if match else cases)])
     def test(case: str, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> None:

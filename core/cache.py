@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import platformdirs
 
 from crosstie.core.errors import Error
+from crosstie.core.system import replace_file
 
 DEFAULT_MEGABYTES = 1000
 """For each kind of entry."""
@@ -52,7 +53,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(data)
-        draft.replace(path)
+        replace_file(draft, path)
 
 
 def _entry(kind: str, key: str) -> Path:

@@ -1,9 +1,10 @@
 """Locks that a forked child can use, though the thread that held them did not come along."""
 
-import os
 import threading
 import weakref
 from contextlib import AbstractContextManager
+
+from crosstie.core.system import after_fork
 
 
 class Guarded:
@@ -26,5 +27,4 @@ def _renew_locks() -> None:
         each.forked()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+after_fork(_renew_locks)

@@ -11,9 +11,9 @@ import pluggy
 
 from crosstie.core import hooks
 from crosstie.core.contract.device import CONTRACT_VERSION, Backend, Device
-from crosstie.core.contract.host_memory import may_have_gpu
 from crosstie.core.errors import DeviceUnavailable, Error
 from crosstie.core.forks import Guarded
+from crosstie.core.system import may_have_gpu
 
 
 @dataclass(frozen=True)

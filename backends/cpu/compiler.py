@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import shlex
 import subprocess
 import tempfile
 import weakref
@@ -16,21 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crosstie import DeviceError, DeviceUnavailable
-from crosstie.backends import cache, progress
+from crosstie.backends import cache, progress, system
 from crosstie.backends.cpu.processor import Instructions
 
 KERNELS = Path(__file__).parent / "kernels"
 FLAGS = (
-    *(
-        "-O2",
-        "-g0",
-        "-std=gnu11",
-        "-shared",
-        "-fPIC",
-        "-nostdinc",
-        "-nostdlib",
-        "-Wl,-Bsymbolic",
-    ),
+    *("-O2", "-g0", "-std=gnu11", "-shared", "-fPIC", "-nostdinc"),
     *("-fno-stack-protector", "-fno-math-errno", "-fno-trapping-math"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
@@ -62,8 +52,8 @@ def _find_command() -> tuple[list[str], str]:
     """The compiler, and its version."""
     if chosen := os.environ.get("CC", "").strip():
         try:
-            command = shlex.split(chosen)
-            version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+            command = system.split_command(chosen)
+            version = subprocess.run([*command, "--version"], capture_output=True, errors="replace", check=True).stdout
         except (OSError, ValueError, subprocess.CalledProcessError) as error:
             raise DeviceUnavailable(
                 f"CC is {chosen!r}, which does not run ({error}); unset it to use ziglang"
@@ -80,9 +70,12 @@ def _find_command() -> tuple[list[str], str]:
 
 
 class Compiler:
-    def __init__(self, instructions: Instructions, processes: int) -> None:
+    """With a `CC` that builds for another system, `target` names it, and only `build` is of use."""
+
+    def __init__(self, instructions: Instructions, processes: int, target: str = system.SYSTEM) -> None:
         self._command, self.version = _find_command()
-        self._flags = [*FLAGS, *instructions.flags]
+        self._flags = [*FLAGS, *system.LIBRARY_FLAGS[target], *instructions.flags]
+        self._target = target
         self._flags += [f"-DLANES={instructions.lanes}", f"-DTILE_VECTORS={instructions.tile_vectors}"]
         self._processes = processes
         sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(KERNELS.glob("*.[ch]")))).hexdigest()
@@ -106,9 +99,9 @@ class Compiler:
     def build(self, source: str) -> bytes:
         """One translation unit as a shared library."""
         with tempfile.TemporaryDirectory(prefix="crosstie-") as folder:
-            unit, library = Path(folder, "unit.c"), Path(folder, "unit.so")
-            unit.write_text(source, encoding="utf-8")
-            command = [*self._command, *self._flags, "-I", str(KERNELS), str(unit), "-o", str(library)]
+            unit, library = Path(folder, "unit.c"), Path(folder, "unit" + system.LIBRARY_SUFFIX[self._target])
+            unit.write_text(f'#include "entry.h"\n{source}', encoding="utf-8")
+            command = [*self._command, str(unit), *self._flags, "-I", str(KERNELS), "-o", str(library)]
             # zig would keep its own copy of every build for ever.
             environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
             done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
@@ -159,13 +152,7 @@ class Compiler:
 
 
 def _open(binary: bytes) -> ctypes.CDLL:
-    """Load a private copy, which no other process can change or remove."""
     try:
-        with tempfile.NamedTemporaryFile(prefix="crosstie-", suffix=".so") as file:
-            file.write(binary)
-            file.flush()
-            library = ctypes.CDLL(file.name)
+        return system.load_library(binary)
     except OSError as error:
         raise DeviceError(f"cannot load cpu kernels ({error}); set TMPDIR to a folder that allows programs") from None
-    weakref.finalize(library, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
-    return library

@@ -20,6 +20,7 @@ from crosstie.backends import (
     Refusal,
     generator,
     host_memory_bytes,
+    system,
 )
 from crosstie.backends.cpu import attention, blocked, linear, recurrent, rows, sorting, tiles
 from crosstie.backends.cpu.compiler import Compiler, Symbol
@@ -46,8 +47,8 @@ class CpuDevice(HostMemory, Device):
     ).with_types(generator.C().dtypes)
 
     def __init__(self, index: int = 0, *, threads: int | None = None, instructions: str | None = None) -> None:
-        if sys.platform != "linux" or sys.maxsize < 2**32 or sys.byteorder != "little":
-            raise DeviceUnavailable("it needs 64-bit, little-endian Linux")
+        if system.SYSTEM not in system.LIBRARY_FLAGS or sys.maxsize < 2**32 or sys.byteorder != "little":
+            raise DeviceUnavailable("it needs 64-bit, little-endian Linux, Windows or macOS")
         processor = Processor.detect()
         self.instructions = processor.instructions(instructions or os.environ.get("CROSSTIE_INSTRUCTIONS", ""))
         self.threads = threads or thread_count()

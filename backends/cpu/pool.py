@@ -2,12 +2,11 @@
 
 import ctypes
 import itertools
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from crosstie import OutOfMemory
-from crosstie.backends import Buffer, Executable, Region, Storage
+from crosstie.backends import Buffer, Executable, Region, Storage, system
 from crosstie.backends.cpu.compiler import Compiler, tuned
 from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, address_of, pointers, round_up
 
@@ -31,7 +30,7 @@ class Pool:
         self._scratch = allocate(1)
         self._scratch_address = address_of(self._scratch)
         self._forget_threads()
-        os.register_at_fork(after_in_child=self._forget_threads)
+        system.after_fork(self._forget_threads)
 
     def _forget_threads(self) -> None:
         self._lock = threading.Lock()

@@ -1,13 +1,10 @@
 """What this machine's processor offers: its instructions, and how many threads this process may keep busy."""
 
-import math
 import os
-import platform
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from crosstie import DeviceUnavailable
+from crosstie.backends import system
 
 MAX_THREADS = 1024
 
@@ -24,7 +21,7 @@ class Instructions:
     @property
     def tile_vectors(self) -> int:
         """How wide a product's tile of sums can be: with 32 vector registers, or with 16."""
-        return 4 if self.name in ("avx512", "neon") else 2
+        return 4 if self.name in ("avx512", "i8mm", "neon") else 2
 
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
@@ -38,6 +35,7 @@ INSTRUCTIONS = (
     ),
     Instructions("avxvnni", 8, _AVX2 | {"avx_vnni"}, (*_AVX2_FLAGS, '-DVNNI="%{vex%} "', "-mavxvnni")),
     Instructions("avx2", 8, _AVX2, _AVX2_FLAGS),
+    Instructions("i8mm", 4, frozenset({"asimd", "asimddp", "i8mm"}), ("-DNEON", "-DI8MM")),
     Instructions("neon", 4, frozenset({"asimd", "asimddp"}), ("-DNEON",)),
     Instructions("portable", 4),
 )
@@ -50,15 +48,8 @@ class Processor:
     features: frozenset[str]
 
     @staticmethod
-    def detect(cpuinfo: Path = Path("/proc/cpuinfo")) -> "Processor":
-        fields = {}
-        if cpuinfo.exists():
-            with cpuinfo.open(encoding="utf-8", errors="replace") as lines:
-                for line in iter(lambda: lines.readline().strip(), ""):
-                    key, _, value = line.partition(":")
-                    fields[key.strip()] = value.strip()
-        features = fields.get("flags") or fields.get("Features", "")
-        return Processor(fields.get("model name") or platform.machine(), frozenset(features.split()))
+    def detect() -> "Processor":
+        return Processor(system.processor_name(), system.processor_features())
 
     def instructions(self, wanted: str = "") -> Instructions:
         """The best that it has, or the set with this name."""
@@ -70,32 +61,10 @@ class Processor:
         raise DeviceUnavailable(f"CROSSTIE_INSTRUCTIONS is {wanted!r}, but this processor runs only {choices}")
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """The processors' worth of time that this process's control groups and their parents allow."""
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for group in (Path(path), *Path(path).parents):
-            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-            if os.access(folder / names[0], os.R_OK):
-                quota, period = " ".join((folder / name).read_text() for name in names).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)
-
-
-def _cores(root: Path, allowed: set[int]) -> int:
-    """Threads of one core share its multipliers and its path to memory, so they count once."""
-    siblings = (root / f"sys/devices/system/cpu/cpu{index}/topology/thread_siblings_list" for index in allowed)
-    return len({path.read_text() if path.exists() else path for path in siblings})
-
-
-def thread_count(root: Path = Path("/")) -> int:
-    """CROSSTIE_THREADS, or else the cores in the affinity mask, within the CPU quota."""
+def thread_count() -> int:
+    """CROSSTIE_THREADS, or else the cores that the system lets this process use."""
     if wanted := os.environ.get("CROSSTIE_THREADS", "").strip():
         if not (wanted.isdecimal() and 1 <= int(wanted) <= MAX_THREADS):
             raise DeviceUnavailable(f"CROSSTIE_THREADS must be a whole number from 1 to {MAX_THREADS}, not {wanted!r}")
         return int(wanted)
-    return min(_cores(root, os.sched_getaffinity(0)), MAX_THREADS, *map(math.ceil, _quotas(root)))
+    return min(system.usable_cores(), MAX_THREADS)

@@ -1,6 +1,5 @@
 """Weights in the layout of kernels/tiles.h."""
 
-import contextlib
 import json
 import math
 import mmap
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crosstie import OutOfMemory
-from crosstie.backends import Buffer, Constant, Shape, View, dense_strides
+from crosstie.backends import Buffer, Constant, Shape, View, dense_strides, system
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.products import Axes, Factor
@@ -122,7 +121,7 @@ class Packer:
             step = Step(tuned("linear.c", "pack"), arguments, [first], count, count * tile_bytes // 4)
             Steps(self._pool, [[step]], data).launch()
             for pages in _file_mapping(data) if tiles > at_once else ():
-                pages.madvise(mmap.MADV_DONTNEED)
+                system.drop_pages(pages)
         return buffer
 
     def _allocate(self, nbytes: int) -> Buffer:
@@ -140,14 +139,13 @@ class Packer:
         if nbytes > self._memory_bytes:
             raise OutOfMemory(f"cpu cannot allocate {nbytes:,} bytes: it has {self._memory_bytes:,}")
         try:
-            pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            pages = system.private_pages(nbytes + HUGE_PAGE)
         except OSError as error:
             raise OutOfMemory(f"cpu cannot allocate {nbytes:,} bytes: {error.strerror}") from None
         memory = np.frombuffer(pages, np.uint8)
         start = -memory.ctypes.data % HUGE_PAGE
-        # Only whole huge pages, so that no memory is taken beyond the end. A kernel may be built without them.
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes // HUGE_PAGE * HUGE_PAGE)
+        # Only whole huge pages, so that no memory is taken beyond the end.
+        system.prefer_huge_pages(pages, start, nbytes // HUGE_PAGE * HUGE_PAGE)
         return memory[start : start + nbytes]
 
 

@@ -13,10 +13,11 @@ from functools import partial
 import pyopencl as cl
 from pyopencl._cl import _Program
 
+from crosstie.backends import system
 from crosstie.backends.generator import Bound, Launch
 from crosstie.backends.opencl.queue import Queue, handle_of
 
-_loader = ctypes.CDLL(cl._cl.__file__)
+_loader = system.library_linked_to(cl._cl.__file__, "OpenCL.dll")
 _loader.clCreateKernel.restype = c_void_p
 _enqueue = _loader.clEnqueueNDRangeKernel
 

@@ -1,10 +1,8 @@
 """Allocation, and copies of bytes. No route avoids these, so a wrong copy costs the whole device."""
 
-import mmap
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from crosstie.conformance.judging.data import poisoned
 from crosstie.core.contract.certificates import WHOLE_DEVICE
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
+from crosstie.core.system import mapped_memory
 
 _MARGIN = 300
 _DROPS = 50
@@ -101,8 +100,7 @@ def live_buffers_are_distinct(rig: Rig) -> None:
 
 def _in_use(device: Device) -> tuple[int, int]:
     """Up to a constant, the bytes taken on the device, and those that this process has mapped."""
-    pages = Path("/proc/self/statm")
-    return -device.free_memory(), int(pages.read_text().split()[0]) * mmap.PAGESIZE if pages.exists() else 0
+    return -device.free_memory(), mapped_memory()
 
 
 @promise("buffer lifetime", (), ({},))
@@ -130,7 +128,7 @@ def memory_dropped_by_another_thread_returns(rig: Rig) -> None:
 @promise("buffer lifetime", (), ({},))
 def process_exits_cleanly_with_a_live_buffer(rig: Rig) -> None:
     script = "import sys, crosstie as ct; kept = ct.ones(2**20, device=sys.argv[1]); print('allocated')"
-    ended = subprocess.run([sys.executable, "-P", "-c", script, rig.device.name], capture_output=True, text=True)
+    ended = subprocess.run([sys.executable, "-P", "-c", script, rig.device.name], capture_output=True, errors="replace")
     if "allocated" not in ended.stdout:
         raise Declined("another process cannot open it by name")
     rig.expect(ended.returncode == 0, f"the status was {ended.returncode}: {' '.join(ended.stderr.split())[-300:]}")

@@ -18,6 +18,7 @@ from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node
+from crosstie.core.system import after_fork
 
 _PLAIN_CASES = ("map_layout", "copy", "reduce", "matmul")
 _LINGER_SECONDS = 6.0
@@ -54,7 +55,7 @@ def _end_worker(device: Device) -> None:
 
 
 # A child must leave its parent's workers alone.
-os.register_at_fork(after_in_child=_lingering.clear)
+after_fork(_lingering.clear)
 
 
 def _pool(device: Device, opener: Opener | None) -> Pool:

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import queue
+import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from crosstie.conformance.errors import UsageError
@@ -23,12 +22,14 @@ from crosstie.conformance.running.execution import Execution, Interrupted, Job, 
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable
+from crosstie.core.system import children
 
 Opener = str | Callable[[], Device]
 """How a worker gets the device: by its name, or from a function that can be pickled."""
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
+_WORKER = "crosstie.conformance.running.worker"
 _START_SECONDS = 120
 _EXIT_SECONDS = 5
 _FATAL_BEFORE_AVOIDING = {"timeout": 3, "crash": 12}
@@ -128,21 +129,10 @@ class ProcessWorker(Worker):
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "CROSSTIE_CHECK": "0"}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
-            ours, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable or "", "-P", "-m", "crosstie.conformance.running.worker", str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
-                    env=environment,
-                    pass_fds=[theirs.fileno()],
-                    process_group=0,
-                )
+            self._process, self._connection = children.start(_WORKER, environment, self._log)
         except OSError as error:
             raise CannotReopen(f"a worker process for {self.device} cannot be started: {error}") from None
-        self._connection = Connection(ours.detach())
         try:
             self._send((self._opener, self._linger))
             kind, found = self._receive(_START_SECONDS)
@@ -176,11 +166,14 @@ class ProcessWorker(Worker):
             process.wait(_EXIT_SECONDS)
         status = process.returncode
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2**14, 0))
-        before, _, stack = self._log.read().decode(errors="replace").partition("Fatal Python error")
+        log = self._log.read().decode(errors="replace").replace("Windows fatal exception", "Fatal Python error")
+        before, _, stack = log.partition("Fatal Python error")
         self._kill()
-        if status == -signal.SIGKILL:
+        if children.killed_from_outside(status):
             return _Stopped("not run", "its worker was killed from outside, perhaps because the host ran out of memory")
-        frames = [line.strip().rpartition("/")[2].replace('"', "") for line in stack.splitlines() if "File " in line]
+        frames = [
+            re.split(r"[/\\]", line.strip())[-1].replace('"', "") for line in stack.splitlines() if "File " in line
+        ]
         ending = signal.strsignal(-status) if (status or 0) < 0 else f"the worker exited with status {status}"
         return _Stopped(
             "crash", "; ".join([str(ending), *map(str.strip, before.strip().splitlines()[-2:]), *frames[:1]])
@@ -190,9 +183,7 @@ class ProcessWorker(Worker):
         """End the child, and any compiler that it started."""
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            children.kill(process)
             self._connection.close()
             self._log.close()
 

@@ -1,26 +1,13 @@
-"""The process in which cases run. It talks to its supervisor over the socket whose number is its argument."""
-
-import faulthandler
-import os
-import resource
-import sys
-import threading
-import time
-from multiprocessing.connection import Connection
+"""The process in which cases run, for a supervisor."""
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.peers import fingerprint
 from crosstie.conformance.running.execution import Execution, Interrupted, settle
 from crosstie.core.registry import find_device
+from crosstie.core.system import children
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def serve(connection: Connection) -> None:
+def serve(connection: children.Connection) -> None:
     try:
         source, linger = connection.recv()
         device = find_device(source) if isinstance(source, str) else source()
@@ -40,8 +27,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # A crash is an expected outcome here: it should leave its stack, and no core file.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    faulthandler.enable(all_threads=False)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    serve(Connection(int(sys.argv[1])))
+    serve(children.join_parent())

@@ -1,7 +1,6 @@
 """What a device was seen to do, and what it must therefore not be given. The conformance suite writes these."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import re
@@ -17,6 +16,7 @@ from crosstie.core.contract.capabilities import Disabled
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceUnavailable, Error
 from crosstie.core.forks import Guarded
+from crosstie.core.system import locked
 
 VERSION = 1
 OUTCOMES = ("pass", "wrong", "crash", "timeout", "flaky", "unsupported", "not run")
@@ -234,8 +234,7 @@ def load(device: Device) -> Certificate | None:
 @contextlib.contextmanager
 def _exclusive(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with _files.lock, open(folder / ".lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _files.lock, locked(folder / ".lock"):
         yield
 
 

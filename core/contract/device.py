@@ -134,6 +134,8 @@ class Device(ABC):
     """It computes in the host's memory, and every call finishes its work before it returns."""
     survives_fork: ClassVar[bool] = True
     """A forked child can go on using it. Most drivers have threads or handles that the child does not get."""
+    shares_host_memory: bool = False
+    """What it allocates is taken from this machine's main memory, as with an integrated GPU."""
     dlpack_device: tuple[int, int] | None = None
     """The DLPack type and id of its memory, if it implements `address` and `adopt`. Host memory needs none of them."""
     stream: int | None = None

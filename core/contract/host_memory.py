@@ -1,37 +1,28 @@
 """The memory half of the contract, for devices that compute in the host's own memory."""
 
-import glob
-import mmap
-import os
-import sys
-
 import numpy as np
 
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import OutOfMemory
 from crosstie.core.graph import Bytes
+from crosstie.core.system import available_memory, total_memory
 
 _ALIGNMENT = 256
-# Through one of these a process reaches a GPU: DRM, NVIDIA, Tegra, AMD compute, WSL, Mali, Adreno and Vivante.
-_GPU_FILES = (
-    *("/dev/dri/*", "/dev/nvidia*", "/proc/driver/nvidia", "/dev/nvmap", "/dev/kfd"),
-    *("/dev/dxg", "/dev/mali*", "/dev/kgsl*", "/dev/galcore"),
-)
 
 
 def host_memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-
-
-def may_have_gpu() -> bool:
-    """Far quicker than loading the drivers to ask them."""
-    return sys.platform != "linux" or any(map(glob.glob, _GPU_FILES))
+    """The machine's memory, or the container's limit where that is less."""
+    return total_memory()
 
 
 class HostMemory(Device):
     """Mix in before `KernelDevice` or `GraphDevice`. Every call finishes its work before it returns."""
 
     synchronous = True
+    shares_host_memory = True
+
+    def free_memory(self) -> int:
+        return min(self.info.memory_bytes, available_memory())
 
     def allocate(self, nbytes: int) -> Buffer:
         # The system would grant too large a request, and kill the process when it is touched.

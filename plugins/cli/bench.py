@@ -1,15 +1,12 @@
 """`crosstie bench`."""
 
 import json
-import re
-import resource
-import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from crosstie.core.contract.host_memory import HostMemory
+from crosstie.core.system import peak_resident_memory
 from crosstie.plugins import generation
 from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, takes_a_model, timeline
@@ -35,7 +32,7 @@ def bench(
     with timeline(trace):
         rates = generation.bench(engine, prompt=prompt, tokens=tokens, depth=depth, repeats=repeats)
     memory = {device.name: max(before - device.free_memory(), 0) for device, before in free.items()}
-    memory["host"] = _peak_resident_bytes()
+    memory["host"] = peak_resident_memory()
     if as_json:
         record = {
             "model": options.model,
@@ -58,10 +55,3 @@ def bench(
     peaks = ", ".join(f"{values.size_in_words(nbytes)} on {name}" for name, nbytes in memory.items() if nbytes)
     weights, state = map(values.size_in_words, (engine.weight_bytes, engine.state_bytes))
     print(f"peak memory: {peaks} (weights {weights}, state {state})")
-
-
-def _peak_resident_bytes() -> int:
-    if sys.platform == "linux":
-        # There, getrusage would count the peak of the process that started this one.
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

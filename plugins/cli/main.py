@@ -13,6 +13,7 @@ from importlib.metadata import version
 import crosstie as ct
 from crosstie.core.hooks import Command
 from crosstie.core.registry import registry
+from crosstie.core.system import use_utf8_streams
 
 _FAILED, _MISUSED = 1, 2
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -45,6 +46,7 @@ def _set_up_process() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # it was closed when the process began
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    use_utf8_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Imports and plans make many objects that last. The collector would search them over and over, and again at exit.

@@ -23,12 +23,13 @@ class MappedFile:
         if not path.is_file():
             raise ModelFileError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            file = path.open("rb", buffering=0)
         except OSError as error:
             raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, file.close)
+        self._descriptor = file.fileno()
         self.size = os.fstat(self._descriptor).st_size
-        if os.pread(self._descriptor, len(_LFS_POINTER), 0) == _LFS_POINTER:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelFileError(f"{path} is only a Git LFS pointer; fetch the file itself with `git lfs pull`")
 
     def map(self, offset: int, nbytes: int) -> memoryview:

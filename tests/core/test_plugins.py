@@ -9,9 +9,9 @@ import pytest
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.core import cache
-from crosstie.core.contract import host_memory as host
 from crosstie.core.contract.device import Backend
 from crosstie.core.registry import registry
+from crosstie.core.system import processor
 
 PLUGINS = {
     "broken": "raise ImportError('libabacus.so is missing')",
@@ -75,7 +75,7 @@ def test_a_gpu_backend_is_opened_for_the_default_only_where_a_gpu_shows(monkeypa
         Backend("plain", lambda: [ReferenceDevice()], contract=1, priority=1),
     ]
     monkeypatch.setattr(registry(), "backends", lambda: backends)
-    monkeypatch.setattr(host, "_GPU_FILES", [f"{tmp_path}/card*"])
+    monkeypatch.setattr(processor, "_GPU_FILES", [f"{tmp_path}/card*"])
     (tmp_path / ("card0" if gpu_file else "null")).touch()
     assert (ct.find_device() is card, opened) == (gpu_file, ["card"] * gpu_file)
     assert ct.find_device("card") is card

@@ -27,9 +27,40 @@ enum { SIGNED_ZERO = 0 };
 #endif
 INLINE vuint lift(vuint weights) { return weights ^ SIGNED_ZERO * 0x01010101u; }
 
+#ifdef I8MM
+#define ARM_OP(name, lanes, a, b) \
+    ({ \
+        vuint result_; \
+        __asm__(name " %0." lanes ", %1." lanes ", %2." lanes : "=w"(result_) : "w"(a), "w"(b)); \
+        result_; \
+    })
+VECTOR(vlong, uint64_t, 2);
+
+// `dot` for even counts. One instruction multiplies eight levels of two tokens by eight weights of two rows.
+INLINE void dot_in_pairs(const vuint *weights, int count, const int8_t *levels, int pitch, int tokens, vint *totals) {
+    vuint squares[TOGETHER / 2][2] = {0};
+    UNROLL for (int i = 0; i < count; i += 2) {
+        vuint rows[2] = {ARM_OP("zip1", "4s", weights[i], weights[i + 1]), ARM_OP("zip2", "4s", weights[i], weights[i + 1])};
+        UNROLL for (int t = 0; t < tokens; t += 2) {
+            vlong x = {LOAD(uint64_t, levels + t * pitch + 4 * i), LOAD(uint64_t, levels + (t + 1) * pitch + 4 * i)};
+            UNROLL for (int half = 0; half < 2; half++)
+                __asm__(".arch_extension i8mm\n smmla %0.4s, %1.16b, %2.16b"
+                        : "+w"(squares[t / 2][half]) : "w"(x), "w"(rows[half]));
+        }
+    }
+    UNROLL for (int t = 0; t < tokens; t += 2) {
+        totals[t] = (vint)ARM_OP("zip1", "2d", squares[t / 2][0], squares[t / 2][1]);
+        totals[t + 1] = (vint)ARM_OP("zip2", "2d", squares[t / 2][0], squares[t / 2][1]);
+    }
+}
+#endif
+
 // The totals of `tokens` tokens, whose levels are `pitch` bytes apart, over `count` vectors of weights of `bits` bits.
 // The tokens take turns, so that no instruction waits for the one before it. No level is -128.
 INLINE void dot(const vuint *weights, int count, int bits, const int8_t *levels, int pitch, int tokens, vint *totals) {
+#ifdef I8MM
+    if (count % 2 == 0 && tokens % 2 == 0) return dot_in_pairs(weights, count, levels, pitch, tokens, totals);
+#endif
 #if !defined(VNNI) && !defined(NEON)
     // Sums stay in 16 bits for as long as they cannot overflow.
     const int narrow = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);

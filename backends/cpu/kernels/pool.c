@@ -2,17 +2,7 @@
 //
 // A step ends when its work is done, not when every thread has arrived, so a helper that is asleep or has lost its
 // core delays nobody. Each thread has a share of the step, takes from that first, and then from the others'.
-#include "step.h"
-
-// From the C library that Python has loaded, as on 64-bit Linux.
-typedef unsigned long pthread_t;
-typedef struct { i64 opaque[4]; } sem_t;
-struct timespec { i64 tv_sec, tv_nsec; };
-enum { CLOCK_MONOTONIC = 1 };
-int pthread_create(pthread_t *thread, const void *attributes, void *(*start)(void *), void *argument);
-int sem_init(sem_t *semaphore, int shared, unsigned value), sem_wait(sem_t *semaphore), sem_post(sem_t *semaphore);
-int sched_yield(void), clock_gettime(int clock, struct timespec *time);
-void *aligned_alloc(__SIZE_TYPE__ alignment, __SIZE_TYPE__ bytes);
+#include "threads.h"
 
 #define LINE __attribute__((aligned(128)))
 #define READ(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
@@ -45,15 +35,9 @@ typedef struct Pool {
     i64 scratch_bytes, threads;
     i64 finished LINE;  // Chunks, over all steps.
     i64 sleepers LINE;
-    sem_t alarm;
+    Alarm alarm;
     Share shares[];
 } Pool;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
 
 INLINE void relax(void) {
 #if defined(__x86_64__)
@@ -99,11 +83,11 @@ static uint64_t next_ticket(Pool *pool, uint64_t last) {
     for (;;) {
         for (int spin = 0; spin < SPINS; spin++, relax())
             if (READ(pool->ticket) != last) return READ(pool->ticket);
-        for (double until = now() + YIELD_SECONDS; now() < until; sched_yield())
+        for (double until = now() + YIELD_SECONDS; now() < until; yield_core())
             if (READ(pool->ticket) != last) return READ(pool->ticket);
         // A step that starts just now goes by without this helper, and the next one wakes it.
         __atomic_fetch_add(&pool->sleepers, 1, __ATOMIC_SEQ_CST);
-        while (sem_wait(&pool->alarm)) {}
+        sleep_on(&pool->alarm);
     }
 }
 
@@ -124,26 +108,25 @@ static void run_together(Pool *pool, const Step *step) {
     __atomic_store_n(&pool->ticket, ticket, __ATOMIC_RELEASE);
     if (READ(pool->sleepers))
         for (i64 count = __atomic_exchange_n(&pool->sleepers, 0, __ATOMIC_SEQ_CST); count; count--)
-            sem_post(&pool->alarm);
+            wake_one(&pool->alarm);
     work(pool, ticket, 0, pool->threads);
     for (i64 spin = 0; READ(pool->finished) != goal; spin++) {
         if (spin < SPINS) relax();
-        else sched_yield();
+        else yield_core();
     }
 }
 
 // The pool lasts as long as the process. The share of a helper that the system refuses is done by the others.
 EXPORT Pool *pool_start(i64 threads) {
     i64 bytes = sizeof(Pool) + threads * sizeof(Share);
-    Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
+    Pool *pool = allocate(_Alignof(Pool), bytes);
     if (!pool) return 0;
     __builtin_memset(pool, 0, bytes);
     pool->threads = threads;
-    sem_init(&pool->alarm, 0, 0);
+    make_alarm(&pool->alarm);
     for (i64 thread = 1; thread < threads; thread++) {
-        pthread_t helper;
         pool->shares[thread].pool = pool;
-        pthread_create(&helper, 0, help, &pool->shares[thread]);
+        start_thread(help, &pool->shares[thread]);
     }
     return pool;
 }

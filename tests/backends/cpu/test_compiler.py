@@ -99,7 +99,7 @@ def test_every_set_of_instructions_compiles_without_warnings(monkeypatch, instru
     package = importlib.util.find_spec("ziglang")
     if package is None:
         pytest.skip("ziglang is not installed, and only it builds for other processors")
-    machine = {"neon": "aarch64", "portable": platform.machine()}.get(instructions.name, "x86_64")
+    machine = {"neon": "aarch64", "i8mm": "aarch64", "portable": platform.machine()}.get(instructions.name, "x86_64")
     monkeypatch.setenv("CC", f"'{Path(package.origin).with_name('zig')}' cc -target {machine}-linux-gnu -Wall -Werror")
     whole = [path.name for path in KERNELS.glob("*.c") if path.stem not in ("quantised", "floats")]
     formats = (dtypes.f16, dtypes.Q8_0, dtypes.Q6_K, dtypes.IQ4_XS)
