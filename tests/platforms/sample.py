@@ -60,7 +60,7 @@ def quantised():
 
 def model():
     run = ("run", tiny, "--ids=1,2,3,4,5,6", "-n4", "--temp=0", "--ctx=32", "--ignore-eos", "--no-check")
-    found, expected = (json_of(*run, "--device", device)["tokens"] for device in ("cpu", "reference"))
+    found, expected = (json_of(*run, "--device", device)["ids"] for device in ("cpu", "reference"))
     assert len(found) == 4 and found == expected, (found, expected)
 
 
