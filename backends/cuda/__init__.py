@@ -1,15 +1,21 @@
 """The `cuda` backend: NVIDIA GPUs, with kernels compiled by NVRTC and replayed as one graph."""
 
 from crosstie import DeviceUnavailable, hookimpl
-from crosstie.backends import Backend, Device
+from crosstie.backends import Backend, Device, system
+
+_WITHOUT_A_COMPILER = "conda install -c conda-forge pycuda cuda-bindings=12 cuda-nvrtc=12"
 
 
 def _devices() -> list[Device]:
     try:
         from crosstie.backends.cuda.device import open_devices
     except ImportError as error:
-        remedy = "install an NVIDIA driver" if "libcuda" in str(error) else "install crosstie[cuda]"
-        raise DeviceUnavailable(f"{error}; {remedy}") from None
+        if "libcuda" in str(error):
+            raise DeviceUnavailable(f"{error}; install an NVIDIA driver") from None
+        raise DeviceUnavailable(
+            f"{error}; with the CUDA toolkit and a C++ compiler, run `{system.install_command('cuda')}`; "
+            f"without them, in a conda environment, run `{_WITHOUT_A_COMPILER}`"
+        ) from None
     return [*open_devices()]
 
 

@@ -30,6 +30,28 @@ def version() -> str:
     return f"NVRTC {major}.{minor}"
 
 
+def against_driver(driver: int, capability: int) -> str:
+    """Why a driver of this version, such as 12020 for CUDA 12.2, cannot run what is built here. Empty if it can."""
+    _, major, _ = nvrtc.nvrtcVersion()
+    found = f"the NVIDIA driver has CUDA {driver // 1000}.{driver % 1000 // 10}"
+    # From capability 9.0 on, launches overlap inside a graph.
+    needed, release = (12030, 545) if capability >= 90 else (12000, 525)
+    if driver < needed:
+        return f"{found}, which is too old for this GPU; install release {release} or later"
+    if driver // 1000 < major:
+        return (
+            f"{found}, which cannot load what {version()} builds; install a newer driver, "
+            f"or conda-forge's pycuda, cuda-bindings={driver // 1000} and cuda-nvrtc={driver // 1000}"
+        )
+    return ""
+
+
+def _known(architecture: str) -> str:
+    """For a GPU that is newer than NVRTC, the newest PTX that NVRTC can write. The driver compiles that further."""
+    known, wanted = _checked(nvrtc.nvrtcGetSupportedArchs()), int(architecture.removeprefix("sm_").rstrip("a"))
+    return architecture if wanted in known else f"compute_{max(each for each in known if each < wanted)}"
+
+
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
     return {path.name.encode(): path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))}
@@ -41,8 +63,8 @@ def _headers_digest() -> str:
 
 
 def build(source: str, architecture: str) -> bytes:
-    """The cubin of a source, which may include any file of `kernels/`."""
-    headers = _headers()
+    """The cubin, or failing that the PTX, of a source, which may include any file of `kernels/`."""
+    headers, architecture = _headers(), _known(architecture)
     program = _checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"k.cu", len(headers), [*headers.values()], [*headers])
     )
@@ -54,9 +76,10 @@ def build(source: str, architecture: str) -> bytes:
             raise DeviceError(
                 f"{version()} cannot build a kernel for {architecture}: {log[:-1].decode(errors='replace')}"
             )
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
+        kind = "CUBIN" if architecture.startswith("sm_") else "PTX"
+        built = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, built))
+        return bytes(built)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -25,6 +25,7 @@ from crosstie.backends import (
     Refusal,
     Region,
     generator,
+    system,
 )
 from crosstie.backends.cuda import compiler, tiles
 from crosstie.backends.cuda.binding import Binder, KernelCall
@@ -34,7 +35,7 @@ from crosstie.backends.cuda.variants import Variants
 
 _DLPACK_CUDA = 2
 _STAGING_BYTES = 32 << 20
-_OLDEST_CAPABILITY, _OLDEST_DRIVER = 75, 13000
+_OLDEST_CAPABILITY = 75
 
 
 class CudaBuffer(Buffer):
@@ -82,6 +83,7 @@ class CudaDevice(Device):
         info = DeviceInfo(context.gpu.name(), context.gpu.total_memory(), driver, compiler.version(), sources=sources)
         super().__init__("cuda", index, info)
         self.context, self.dlpack_device = context, (_DLPACK_CUDA, context.ordinal)
+        self.shares_host_memory = bool(context.gpu.get_attribute(pycuda.device_attribute.INTEGRATED))
         self._variants = Variants(self, context.chip)
         self.rules = self._variants.rules
         self._events: list[Any] = []
@@ -143,6 +145,9 @@ class CudaDevice(Device):
 
     def free_memory(self) -> int:
         self.context.release_retired()
+        if self.shares_host_memory:
+            # The driver counts cached files as taken, though they give way.
+            return min(self.info.memory_bytes, system.available_memory())
         with self.context:
             return int(pycuda.mem_get_info()[0])
 
@@ -225,12 +230,12 @@ def open_devices() -> list[CudaDevice]:
         raise DeviceUnavailable(f"CROSSTIE_CUDA_STREAMS must be a number from 1 to 16, not {streams!r}")
     try:
         pycuda.init()
-        if pycuda.get_driver_version() < _OLDEST_DRIVER:
-            raise DeviceUnavailable("the NVIDIA driver is too old for CUDA 13; install release 580 or later")
         contexts = [Context(ordinal) for ordinal in range(pycuda.Device.count())]
     except pycuda.Error as error:
         raise DeviceUnavailable(f"{error}; it needs an NVIDIA GPU and its driver") from None
     contexts = [context for context in contexts if context.chip.capability >= _OLDEST_CAPABILITY]
     if not contexts:
         raise DeviceUnavailable("there is no NVIDIA GPU of compute capability 7.5 or later")
+    if reason := compiler.against_driver(pycuda.get_driver_version(), max(each.chip.capability for each in contexts)):
+        raise DeviceUnavailable(reason)
     return [CudaDevice(index, context) for index, context in enumerate(contexts * int(streams))]

@@ -1,14 +1,14 @@
 """The `opencl` backend: the generator's kernels in OpenCL C 1.2, through pyopencl."""
 
 from crosstie import DeviceUnavailable, hookimpl
-from crosstie.backends import Backend, Device
+from crosstie.backends import Backend, Device, system
 
 
 def _devices() -> list[Device]:
     try:
         from crosstie.backends.opencl.device import open_devices
     except ImportError as error:
-        raise DeviceUnavailable(f"{error}; install it with `pip install 'crosstie[opencl]'`") from None
+        raise DeviceUnavailable(f"{error}; run `{system.install_command('opencl')}`") from None
     return [*open_devices()]
 
 

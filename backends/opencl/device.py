@@ -21,6 +21,7 @@ from crosstie.backends import (
     Partition,
     Refusal,
     Region,
+    system,
 )
 from crosstie.backends.generator import FOLDER, Generator, OpenCL, Target
 from crosstie.backends.opencl.executable import Commands
@@ -28,7 +29,7 @@ from crosstie.backends.opencl.programs import Programs
 from crosstie.backends.opencl.queue import Queue
 
 _FEWEST_THREADS = 32
-_HOW_TO_GET = "install your GPU's OpenCL driver, or PoCL for the processor (Debian: pocl-opencl-icd)"
+_AMD = 0x1002
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -94,6 +95,8 @@ class OpenCLDevice(Device):
         super().__init__("opencl", index, info)
         self.handle, self.generator = handle, Generator(self, target, driver_copies=True)
         self.rules = self.generator.rules
+        # AMD's integrated GPUs have memory set aside, which the host does not count as its own.
+        self.shares_host_memory = info.software or (bool(handle.host_unified_memory) and handle.vendor_id != _AMD)
         self.capabilities = Capabilities(
             strided_copy=True,
             async_host_copy=True,
@@ -164,16 +167,17 @@ def open_devices() -> list[OpenCLDevice]:
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     handles: list[cl.Device] = []
     faults: list[str] = []
+    remedy = "install your GPU's OpenCL driver, or one for the processor: " + system.how_to_install("opencl", "PoCL")
     try:
         platforms = cl.get_platforms()
     except cl.Error:
-        raise DeviceUnavailable(f"no OpenCL driver is registered; {_HOW_TO_GET}") from None
+        raise DeviceUnavailable(f"no OpenCL driver is registered; {remedy}") from None
     for platform in platforms:
         try:
             handles += filter(_usable, platform.get_devices())
         except cl.Error as error:
             faults.append(f" ({platform.name}: {error})")
     if not handles:
-        raise DeviceUnavailable(f"no device has OpenCL C 1.2 and a compiler{''.join(faults)}; {_HOW_TO_GET}")
+        raise DeviceUnavailable(f"no device has OpenCL C 1.2 and a compiler{''.join(faults)}; {remedy}")
     handles.sort(key=lambda handle: bool(handle.type & cl.device_type.CPU))
     return [OpenCLDevice(index, handle) for index, handle in enumerate(handles)]

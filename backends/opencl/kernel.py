@@ -13,6 +13,7 @@ from functools import partial
 import pyopencl as cl
 from pyopencl._cl import _Program
 
+from crosstie import DeviceError
 from crosstie.backends import system
 from crosstie.backends.generator import Bound, Launch
 from crosstie.backends.opencl.queue import Queue, handle_of
@@ -49,5 +50,9 @@ class BoundKernel:
         return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
     def _check(self, status: int) -> None:
+        if status == cl.status_code.OUT_OF_RESOURCES:
+            # This code also reports an earlier kernel's fault, but then the queue cannot finish either.
+            self._queue.finish()
+            raise DeviceError(f"kernel {self._name} needs more registers or local memory than {self._queue.name} has")
         if status:
             raise self._queue.failure(status, f"kernel {self._name} failed with OpenCL status {status}")

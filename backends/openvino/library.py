@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from crosstie import DeviceUnavailable
-from crosstie.backends import Shape
+from crosstie.backends import Shape, system
 
 # Without this, the import itself reports to an analytics service and stores a client id.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -15,7 +15,7 @@ try:
     import openvino as ov
     import openvino.opset15 as op
 except ImportError as error:
-    raise DeviceUnavailable(f"{error}; install it with: pip install 'crosstie[openvino]'") from error
+    raise DeviceUnavailable(f"{error}; run `{system.install_command('openvino')}`") from error
 
 __all__ = ["Value", "floats", "integers", "op", "ov", "reshape", "shape_of", "shared", "spread", "zeros"]
 

@@ -1,18 +1,17 @@
 """The `vulkan` backend: compute shaders in GLSL, on any Vulkan 1.2 device that has buffer addresses."""
 
 from crosstie import DeviceUnavailable, hookimpl
-from crosstie.backends import Backend, Device
+from crosstie.backends import Backend, Device, system
 
 
 def _devices() -> list[Device]:
     try:
         import vulkan  # noqa: F401
     except ImportError:
-        raise DeviceUnavailable("the vulkan package is missing: pip install 'crosstie[vulkan]'") from None
+        raise DeviceUnavailable(f"the vulkan package is missing; run `{system.install_command('vulkan')}`") from None
     except OSError:
-        raise DeviceUnavailable(
-            "the Vulkan loader is missing: install your GPU's driver (on Debian or Ubuntu, also apt install libvulkan1)"
-        ) from None
+        remedy = system.how_to_install("vulkan", "your GPU's driver, from its maker")
+        raise DeviceUnavailable(f"the Vulkan loader is missing; get it with {remedy}") from None
     from crosstie.backends.vulkan.adapter import find_adapters
     from crosstie.backends.vulkan.device import VulkanDevice
     from crosstie.backends.vulkan.glslang import Glslang

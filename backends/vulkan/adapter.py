@@ -1,12 +1,15 @@
 """Finds the physical devices, asks what each can do, and opens one with the features that the kernels use."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import vulkan as vk
 
 from crosstie import DeviceError, DeviceUnavailable
+from crosstie.backends import system
 from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, extension, ffi, listed, text
 from crosstie.backends.vulkan.instance import create_instance, validating
 
@@ -14,6 +17,9 @@ OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "int64
 _VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _MATRIX_EXTENSION, _BUDGET_EXTENSION = "VK_KHR_cooperative_matrix", "VK_EXT_memory_budget"
 _PUSH_EXTENSION = "VK_KHR_push_descriptor"
+_SUBSET_EXTENSION = "VK_KHR_portability_subset"
+"""A device that offers it, as MoltenVK's does, must be opened with it."""
+_NVIDIA = 0x10DE
 _SUBGROUP_OPERATIONS = (
     vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
 )
@@ -24,7 +30,10 @@ _PREFERRED_TYPES = (
     vk.VK_PHYSICAL_DEVICE_TYPE_OTHER,
     vk.VK_PHYSICAL_DEVICE_TYPE_CPU,
 )
-_GET_A_DRIVER = "install your GPU's Vulkan driver (on Debian or Ubuntu, for AMD and Intel: mesa-vulkan-drivers)"
+
+
+def how_to_get_a_driver() -> str:
+    return "install your GPU's Vulkan driver (" + system.how_to_install("vulkan", "from its maker") + ")"
 
 
 @dataclass(frozen=True)
@@ -69,8 +78,29 @@ class Adapter:
         return self.driver.startswith("llvmpipe")
 
     @property
-    def local_heap(self) -> int:
-        return next(heap for flags, heap in self.memory_types if flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+    def integrated(self) -> bool:
+        return bool(self.kind == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU)
+
+    @property
+    def usable_heaps(self) -> tuple[int, ...]:
+        """In the order in which they are filled. Only an integrated GPU reads every heap about as fast as its own."""
+        local = {heap for flags, heap in self.memory_types if flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT}
+        heaps = sorted({heap for _, heap in self.memory_types}, key=lambda heap: (heap not in local, -self.heaps[heap]))
+        return tuple(heaps if self.integrated else heaps[:1])
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """With several heaps, an integrated GPU may have memory set aside that the host does not count as its own."""
+        return self.software or (self.integrated and len(self.heaps) == 1)
+
+    @property
+    def submission_operations(self) -> float:
+        """The arithmetic that one submission may hold. Drivers reset a GPU after as little as 2 seconds in one."""
+        if self.software:
+            return math.inf
+        if self.integrated:
+            return 5e10
+        return 1e13 if "cooperative_matrix" in self.features else 2e11
 
     def unclaimed_bytes(self) -> int | None:
         """What this process could still allocate beside other programs, where the driver tells."""
@@ -78,7 +108,7 @@ class Adapter:
             return None
         memory, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
         call("vkGetPhysicalDeviceMemoryProperties2", self.handle, chained(memory, budget))
-        return max(int(budget.heapBudget[self.local_heap] - budget.heapUsage[self.local_heap]), 0)
+        return sum(max(int(budget.heapBudget[heap] - budget.heapUsage[heap]), 0) for heap in self.usable_heaps)
 
     def open(self) -> Handle:
         matrices = "cooperative_matrix" in self.features
@@ -101,7 +131,7 @@ class Adapter:
                     shaderIntegerDotProduct="integer_dot" in self.features,
                 )
             )
-        extensions = [*self.extensions & {_BUDGET_EXTENSION}, *[_PUSH_EXTENSION] * self.validated]
+        extensions = [*self.extensions & {_BUDGET_EXTENSION, _SUBSET_EXTENSION}, *[_PUSH_EXTENSION] * self.validated]
         if matrices:
             structures.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
             extensions.append(_MATRIX_EXTENSION)
@@ -122,11 +152,11 @@ def find_adapters() -> list[Adapter]:
         instance = create_instance()
         handles = list(listed("vkEnumeratePhysicalDevices", "VkPhysicalDevice", instance))
     except DeviceError as error:
-        raise DeviceUnavailable(f"{error}; {_GET_A_DRIVER}") from None
+        raise DeviceUnavailable(f"{error}; {how_to_get_a_driver()}") from None
     found = [_describe(instance, handle, switched_off) for handle in handles]
     adapters = [each for each in found if isinstance(each, Adapter)]
     if not adapters:
-        raise DeviceUnavailable(f"{'; '.join(map(str, found)) or 'no driver has a device'}; {_GET_A_DRIVER}")
+        raise DeviceUnavailable(f"{'; '.join(map(str, found)) or 'no driver has a device'}; {how_to_get_a_driver()}")
     return sorted(adapters, key=lambda adapter: _PREFERRED_TYPES.index(adapter.kind))
 
 
@@ -135,6 +165,13 @@ def _switched_off() -> set[str]:
     if unknown := sorted(names - set(OPTIONAL_FEATURES)):
         raise DeviceUnavailable(f"CROSSTIE_VULKAN_WITHOUT names {unknown[0]!r}; use {', '.join(OPTIONAL_FEATURES)}")
     return names
+
+
+def queue_family(flags: Sequence[int], vendor: int) -> int | None:
+    """One without graphics, so that long work does not hold up the desktop. NVIDIA's first is the one measured."""
+    computing = [index for index, each in enumerate(flags) if each & vk.VK_QUEUE_COMPUTE_BIT]
+    alone = [index for index in computing if not flags[index] & vk.VK_QUEUE_GRAPHICS_BIT and vendor != _NVIDIA]
+    return next(iter(alone + computing), None)
 
 
 def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapter | str:
@@ -160,7 +197,7 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
     has13 = ask("Features", "Vulkan13Features", version >= _VULKAN_1_3)
     is13 = ask("Properties", "Vulkan13Properties", version >= _VULKAN_1_3)
     families = listed("vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle)
-    family = next((i for i, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    family = queue_family([each.queueFlags for each in families], basics.vendorID)
     if family is None or not has12.bufferDeviceAddress:
         return f"{name} lacks {'a compute queue' if family is None else 'buffer device addresses'}"
 

@@ -33,6 +33,7 @@ from crosstie.backends.vulkan.memory import ALIGNMENT, Place, Pool
 from crosstie.backends.vulkan.pipelines import MAX_KEPT, Pipelines, Program
 from crosstie.backends.vulkan.queue import Point, Queue
 from crosstie.backends.vulkan.transfers import Transfers
+from crosstie.backends.vulkan.watchdog import within_watchdog
 
 _BLOCK_BYTES = 64 << 20
 _MAX_SPAN = 2**31 - 1
@@ -62,13 +63,14 @@ class VulkanDevice(Device):
         """The optional features that kernels use."""
         info = DeviceInfo(
             adapter.name,
-            adapter.heaps[adapter.local_heap],
+            sum(adapter.heaps[heap] for heap in adapter.usable_heaps),
             driver=adapter.driver,
             compiler=f"glslang {compiler.version} ({', '.join(sorted(features)) or 'no optional features'})",
             software=adapter.software,
             sources=(Path(__file__).parent, GENERATOR_FOLDER),
         )
         super().__init__("vulkan", index, info)
+        self.shares_host_memory = adapter.shares_host_memory
         self._dialect = Glsl(
             "storage8" in features,
             "storage16" in features,
@@ -133,7 +135,8 @@ class VulkanDevice(Device):
     def compile(self, partition: Partition) -> Executable:
         self._queue.check()
         steps = [self._steps(self._generator.settled(node), partition) for node in partition.nodes]
-        return Recording(self._queue, self._pipelines, self._memory, steps)
+        submissions = within_watchdog(partition.nodes, self.adapter.submission_operations)
+        return Recording(self._queue, self._pipelines, self._memory, steps, submissions)
 
     def _steps(self, node: Node, partition: Partition) -> Sequence[Step]:
         if node.kernel != "driver":

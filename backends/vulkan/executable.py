@@ -1,8 +1,9 @@
-"""A partition as one command buffer, recorded once, with a barrier only where two steps touch the same bytes."""
+"""A partition as command buffers, recorded once, with a barrier only where two steps touch the same bytes."""
 
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,9 +54,16 @@ Step = Dispatch | RegionCopy
 
 
 class Recording(Executable):
-    """`steps` has the steps of each node."""
+    """`steps` has the steps of each node, and `submissions` the nodes of each command buffer. Most have only one."""
 
-    def __init__(self, queue: Queue, pipelines: Pipelines, memory: Pool, steps: Sequence[Sequence[Step]]) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        pipelines: Pipelines,
+        memory: Pool,
+        steps: Sequence[Sequence[Step]],
+        submissions: Sequence[range],
+    ) -> None:
         self._queue, self._pipelines, self._steps = queue, pipelines, steps
         every = [step for node in steps for step in node]
         self._built = pipelines.build(step.program for step in every if isinstance(step, Dispatch))
@@ -63,11 +71,14 @@ class Recording(Executable):
         self._idle_bytes = ALIGNMENT * Glsl.max_arguments
         self._idle = memory.allocate(self._idle_bytes * max(len(every), 1)) if queue.adapter.validated else None
         self.barriers = 0
-        self._commands = queue.record(self._write)
-        weakref.finalize(self, queue.free, self._commands).atexit = False
+        self._submissions, self._commands = submissions, []
+        for nodes in submissions:
+            self._commands.append(queue.record(partial(self._write, nodes=nodes)))
+            weakref.finalize(self, queue.free, self._commands[-1]).atexit = False
 
     def launch(self) -> None:
-        self._queue.submit(self._commands)
+        for commands in self._commands:
+            self._queue.submit(commands)
 
     def profile(self) -> Sequence[float] | None:
         queue, count = self._queue, len(self._steps) + 1
@@ -75,28 +86,29 @@ class Recording(Executable):
             return None
         info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
         clocks, ticks = queue.create("QueryPool", info), ffi.new("uint64_t[]", count)
-        commands = queue.record(lambda commands: self._write(commands, clocks))
+        timed = [queue.record(partial(self._write, nodes=nodes, clocks=clocks)) for nodes in self._submissions]
         try:
-            queue.wait(queue.submit(commands))
+            queue.wait(max(map(queue.submit, timed)))
             queue.call("vkGetQueryPoolResults", queue.device, clocks, 0, count, 8 * count, ticks, 8, _RESULTS)
         finally:
-            queue.free(commands)
+            for commands in timed:
+                queue.free(commands)
             queue.release(lambda: queue.destroy("QueryPool", clocks))
         period, tick = 1 << queue.adapter.timestamp_bits, queue.adapter.timestamp_seconds
         return [(ticks[index + 1] - ticks[index]) % period * tick for index in range(count - 1)]
 
-    def _write(self, commands: Handle, clocks: Handle | None = None) -> None:
-        hazards, self.barriers, serial = Hazards(), 0, 0
-        if clocks:
+    def _write(self, commands: Handle, nodes: range, clocks: Handle | None = None) -> None:
+        hazards, serial = Hazards(), sum(map(len, self._steps[: nodes.start]))
+        if clocks and nodes.start == 0:
             lib.vkCmdResetQueryPool(commands, clocks, 0, len(self._steps) + 1)
             lib.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, clocks, 0)
-        for index, node in enumerate(self._steps):
-            for step in node:
+        for index in nodes:
+            for step in self._steps[index]:
                 spans = [Place.of(region).span(region.nbytes) for region in step.touched]
                 writes = [span for span, written in zip(spans, step.written, strict=True) if written]
                 if hazards.need_barrier(spans, writes):
                     barrier(commands, self._stages, self._stages)
-                    self.barriers += 1
+                    self.barriers += 0 if clocks else 1
                 if isinstance(step, Dispatch):
                     self._dispatch(commands, step, serial)
                 else:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosstie import DeviceError, DeviceUnavailable
-from crosstie.backends import cached
+from crosstie.backends import cached, system
 
 _FLAGS = ("--target-env", "vulkan1.2", "--quiet", "--stdin", "-S", "comp")
-_HOW_TO_GET = "on Debian or Ubuntu, apt install glslang-tools; elsewhere, the Vulkan SDK or conda-forge's glslang"
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,12 @@ class Glslang:
     @staticmethod
     def find() -> "Glslang":
         program = shutil.which("glslang") or shutil.which("glslangValidator")
+        remedy = "get it with " + system.how_to_install("glslang", "the Vulkan SDK, or Debian's glslang-tools")
         if program is None:
-            raise DeviceUnavailable(f"the shader compiler glslang is not on PATH: {_HOW_TO_GET}")
+            raise DeviceUnavailable(f"the shader compiler glslang is not on PATH; {remedy}")
         result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
         if result.returncode or not result.stdout:
-            raise DeviceUnavailable(f"{program} does not run ({result.stderr.strip()}): {_HOW_TO_GET}")
+            raise DeviceUnavailable(f"{program} does not run ({result.stderr.strip()}); {remedy}")
         return Glslang(program, result.stdout.splitlines()[0].rpartition(":")[2].strip())
 
     def compile(self, source: str) -> bytes:

@@ -10,6 +10,7 @@ from crosstie import DeviceError, DeviceUnavailable
 from crosstie.backends.vulkan.api import NULL, Handle, create, extension, ffi, listed, text
 
 _LAYER = "VK_LAYER_KHRONOS_validation"
+_PORTABILITY = "VK_KHR_portability_enumeration"
 _SEVERITIES = vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT
 _objections: list[str] = []
 
@@ -28,8 +29,13 @@ def raise_objections() -> None:
 
 def create_instance() -> Handle:
     application = vk.VkApplicationInfo(pApplicationName="crosstie", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0))
+    # Unless it is asked for them, the loader hides drivers that lack a part of Vulkan, as MoltenVK does.
+    offered = listed("vkEnumerateInstanceExtensionProperties", "VkExtensionProperties", NULL)
+    extensions = [_PORTABILITY] if any(text(each.extensionName) == _PORTABILITY for each in offered) else []
+    flags = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0
     if not validating():
-        return create("vkCreateInstance", "VkInstance", vk.VkInstanceCreateInfo(pApplicationInfo=application), NULL)
+        info = vk.VkInstanceCreateInfo(flags=flags, pApplicationInfo=application, ppEnabledExtensionNames=extensions)
+        return create("vkCreateInstance", "VkInstance", info, NULL)
     layers = listed("vkEnumerateInstanceLayerProperties", "VkLayerProperties")
     if all(text(layer.layerName) != _LAYER for layer in layers):
         raise DeviceUnavailable("CROSSTIE_VULKAN_VALIDATE needs Khronos's layers: apt install vulkan-validationlayers")
@@ -38,7 +44,8 @@ def create_instance() -> Handle:
         pNext=vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=checks),
         pApplicationInfo=application,
         ppEnabledLayerNames=[_LAYER],
-        ppEnabledExtensionNames=["VK_EXT_validation_features", "VK_EXT_debug_utils"],
+        flags=flags,
+        ppEnabledExtensionNames=[*extensions, "VK_EXT_validation_features", "VK_EXT_debug_utils"],
     )
     instance = create("vkCreateInstance", "VkInstance", info, NULL)
     listener = vk.VkDebugUtilsMessengerCreateInfoEXT(

@@ -27,12 +27,13 @@ _MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_CO
 class Block:
     """One allocation of the driver's, under one buffer that spans it."""
 
-    def __init__(self, queue: Queue, size: int, mapped: bool) -> None:
-        self.queue, self.size, self.gaps = queue, size, Gaps(size)
+    def __init__(self, queue: Queue, size: int, heap: int | None) -> None:
+        """Without a heap, it is host memory, and mapped."""
+        self.queue, self.size, self.heap, self.gaps = queue, size, heap, Gaps(size)
         self.handle = queue.create("Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE))
         self.memory, self.host_address = NULL, 0
         try:
-            self._back(mapped)
+            self._back(mapped=heap is None)
         except DeviceError:
             self.free()
             raise
@@ -42,13 +43,16 @@ class Block:
     def _back(self, mapped: bool) -> None:
         queue, device = self.queue, self.queue.device
         needs = create("vkGetBufferMemoryRequirements", "VkMemoryRequirements", device, self.handle)
-        required, preferred = (_MAPPED, _CACHED) if mapped else (_LOCAL, 0)
+        required, preferred = (_MAPPED, _CACHED) if mapped else (0, _LOCAL)
         # Drivers list the types with the fewest further properties first.
-        _, memory_type = min(
+        suitable = [
             (flags & preferred != preferred, index)
-            for index, (flags, _) in enumerate(queue.adapter.memory_types)
-            if needs.memoryTypeBits >> index & 1 and flags & required == required
-        )
+            for index, (flags, heap) in enumerate(queue.adapter.memory_types)
+            if needs.memoryTypeBits >> index & 1 and flags & required == required and self.heap in (None, heap)
+        ]
+        if not suitable:
+            raise OutOfMemory("the memory that is left cannot hold buffers")
+        _, memory_type = min(suitable)
         addressable = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
         info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=memory_type)
         memory, pointer = ffi.new("VkDeviceMemory*"), ffi.new("void**")
@@ -155,12 +159,19 @@ class Pool:
 
     def _new_block(self, size: int) -> Block:
         adapter = self._queue.adapter
-        heap = adapter.heaps[adapter.local_heap]
         if size > adapter.max_allocation:
             raise OutOfMemory(f"its largest allocation is {adapter.max_allocation:,} bytes")
-        if not self._mapped and self.reserved_bytes + size > heap:
-            raise OutOfMemory(f"{self.reserved_bytes:,} of its {heap:,} bytes are taken")
-        return Block(self._queue, size, self._mapped)
+        if self._mapped:
+            return Block(self._queue, size, None)
+        total = sum(adapter.heaps[heap] for heap in adapter.usable_heaps)
+        refusal = OutOfMemory(f"{self.reserved_bytes:,} of its {total:,} bytes are taken")
+        for heap in adapter.usable_heaps:
+            if sum(block.size for block in self._blocks if block.heap == heap) + size <= adapter.heaps[heap]:
+                try:
+                    return Block(self._queue, size, heap)
+                except OutOfMemory as error:
+                    refusal = OutOfMemory(str(error))
+        raise refusal
 
     def _give_back(self, block: Block, offset: int, size: int) -> None:
         block.gaps.give(offset, size)

@@ -11,6 +11,7 @@ from crosstie.conformance.harness.catalogue import catalogue
 from crosstie.conformance.harness.peers import twins_of
 from crosstie.core.contract.certificates import FAILURES, Certificate, Check, Finding, Result
 from crosstie.core.contract.device import Device
+from crosstie.core.contract.limits import Limits
 
 INVALID = "it is not a valid case"
 
@@ -76,4 +77,6 @@ def merged(
     findings = tuple(sorted(disabled.values()))
     features = features_of(catalogue(device), results, findings) if rows else ()
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    return Certificate(identity, device.name, device.info.software, date, results, findings, features)
+    return Certificate(
+        identity, device.name, device.info.software, date, results, findings, features, Limits.of(device)
+    )

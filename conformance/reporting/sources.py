@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,21 +11,9 @@ from pathlib import Path
 from crosstie.conformance.reporting.text import printable
 from crosstie.core.cache import write_atomically
 from crosstie.core.contract import certificates
-from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result
+from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result, read
 
-MAX_BYTES = 2**26
 _SUFFIXES = (".json", ".json.gz")
-
-
-def read(path: Path) -> Certificate:
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            text = file.read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise CertificateError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(text) > MAX_BYTES:
-        raise CertificateError(f"{path} is not a certificate: it holds more than {MAX_BYTES >> 20} MiB")
-    return certificates.loads(text, f"the certificate {path}")
 
 
 def files(paths: Sequence[Path]) -> Iterator[Path]:

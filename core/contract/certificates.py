@@ -1,10 +1,12 @@
 """What a device was seen to do, and what it must therefore not be given. The conformance suite writes these."""
 
 import contextlib
+import gzip
 import hashlib
 import json
 import re
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,11 +16,15 @@ from typing import Any, NamedTuple
 from crosstie.core.cache import cache_folder, write_atomically
 from crosstie.core.contract.capabilities import Disabled
 from crosstie.core.contract.device import Device
+from crosstie.core.contract.limits import Limits
 from crosstie.core.errors import DeviceUnavailable, Error
 from crosstie.core.forks import Guarded
 from crosstie.core.system import locked
 
-VERSION = 1
+VERSION = 2
+"""Version 1 is the same without `limits`."""
+_LISTS_VERSION = 1
+MAX_BYTES = 2**26
 OUTCOMES = ("pass", "wrong", "crash", "timeout", "flaky", "unsupported", "not run")
 FAILURES = frozenset({"wrong", "crash", "timeout", "flaky"})
 WHOLE_DEVICE = "device:basics"
@@ -102,6 +108,7 @@ class Certificate:
     results: Mapping[str, Result] = field(default_factory=dict)
     disabled: tuple[Finding, ...] = ()
     features: tuple[Feature, ...] = ()
+    limits: Limits | None = None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -156,6 +163,7 @@ def loads(text: str | bytes, name: str = "the certificate") -> Certificate:
             {result.case: result for result in results},
             _findings(record["disabled"]),
             tuple(Feature(**each | {"limits": _findings(each.get("limits", []))}) for each in record["features"]),
+            Limits.from_record(record["limits"]) if record["version"] > 1 and record["limits"] else None,
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -163,10 +171,17 @@ def loads(text: str | bytes, name: str = "the certificate") -> Certificate:
 
 
 def read(path: Path) -> Certificate:
+    """A name that ends in .gz is of a compressed one."""
     try:
-        return loads(path.read_bytes(), f"the certificate {path}")
-    except OSError as error:
-        raise CertificateError(f"cannot read the certificate {path}: {error.strerror}") from None
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise CertificateError(
+            f"cannot read the certificate {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    if len(text) > MAX_BYTES:
+        raise CertificateError(f"{path} is not a certificate: it holds more than {MAX_BYTES >> 20} MiB")
+    return loads(text, f"the certificate {path}")
 
 
 def write(certificate: Certificate, path: Path) -> None:
@@ -200,6 +215,11 @@ _files = Guarded()
 _parsed: dict[Path, tuple[tuple[int, ...], Certificate | None]] = {}
 _unsaved: dict[Path, Certificate] = {}
 """Results that could not be stored still hold for this process."""
+
+
+def assume(device: Device, certificate: Certificate) -> None:
+    """Take this for the device's certificate, in this process alone."""
+    _unsaved[path_of(device)] = certificate
 
 
 def warn(message: object) -> None:
@@ -268,8 +288,8 @@ def _lines(path: Path) -> list[str]:
         return []
     except OSError as error:
         raise CertificateError(f"cannot read {path}: {error.strerror}") from None
-    if header.split() != ["version", str(VERSION)]:
-        raise CertificateError(f"{path} must start with the line 'version {VERSION}'; correct it, or delete it")
+    if header.split() != ["version", str(_LISTS_VERSION)]:
+        raise CertificateError(f"{path} must start with the line 'version {_LISTS_VERSION}'; correct it, or delete it")
     return [" ".join(sorted(line.split())) for line in lines if line.strip()]
 
 
@@ -277,7 +297,7 @@ def _set_line(path: Path, line: str, present: bool) -> None:
     try:
         with _exclusive(path.parent):
             lines = [each for each in _lines(path) if each != line] + ([line] if present else [])
-            write_atomically(path, "\n".join([f"version {VERSION}", *lines, ""]).encode())
+            write_atomically(path, "\n".join([f"version {_LISTS_VERSION}", *lines, ""]).encode())
     except OSError as error:
         raise _unwritable(path, error) from None
 

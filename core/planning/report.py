@@ -65,9 +65,15 @@ def _memory(plan: Plan) -> dict[str, dict[str, Any]]:
             "state": sum(each.nbytes for each in storages if each.role is Role.STATE),
             "working": working,
             "capacity": device.info.memory_bytes,
-            "fits": to_allocate <= device.free_memory(),
+            "fits": to_allocate <= device.free_memory() if device.info.memory_bytes else None,
         }
     return found
+
+
+def _verdict(fits: bool | None, capacity: int) -> str:
+    if fits is None:
+        return "how much memory it has is not known"
+    return f"this {'fits' if fits else 'does not fit'} in its {size(capacity)}"
 
 
 def _driver_calls(plan: Plan, split: Split) -> int:
@@ -88,7 +94,7 @@ def summary(plan: Plan) -> dict[str, Any]:
         "declined": [asdict(each) | {"count": count} for each, count in Counter(plan.declined).items()],
         "devices": [split.device.name for split in plan.splits],
         "memory": memory,
-        "fits": all(each["fits"] for each in memory.values()),
+        "fits": next((each["fits"] for each in memory.values() if not each["fits"]), True),
     }
 
 
@@ -114,7 +120,7 @@ def explain(plan: Plan) -> str:
         "Waits": [f"{wait}, {_counted(count, 'time')}" for wait, count in waits.items()],
         "Memory": [
             f"{name}: {size(each['weights'])} of weights, {size(each['state'])} of state and {size(each['working'])} "
-            f"to work in; this {'fits' if each['fits'] else 'does not fit'} in its {size(each['capacity'])}"
+            f"to work in; {_verdict(each['fits'], each['capacity'])}"
             for name, each in counts["memory"].items()
         ],
         "Fallbacks": [

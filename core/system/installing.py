@@ -26,7 +26,7 @@ _PACKAGES = {
         "apt-get": "libvulkan1 mesa-vulkan-drivers",
         "dnf": "vulkan-loader mesa-vulkan-drivers",
         "pacman": "vulkan-icd-loader vulkan-radeon vulkan-intel",
-        "brew": "vulkan-loader molten-vk",
+        "brew": "vulkan-loader molten-vk && export DYLD_FALLBACK_LIBRARY_PATH=$(brew --prefix)/lib:/usr/lib",
     },
     "opencl": {"apt-get": "pocl-opencl-icd", "dnf": "pocl", "pacman": "pocl"},
 }

@@ -1,16 +1,49 @@
 """`crosstie plan`."""
 
+import functools
+import inspect
 import itertools
 import json
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
-from crosstie.plugins.cli import onnx_models
-from crosstie.plugins.cli.options import AsJson, ModelOptions, takes_a_model
+from crosstie.plugins.cli import onnx_models, values
+from crosstie.plugins.cli.options import AsJson, ModelOptions, note, takes_a_model
+from crosstie.plugins.cli.recorded import RecordedDevice
 from crosstie.plugins.generation import Engine
 
+_As = Annotated[Path | None, Option("--as", metavar="CERTIFICATE", help="Plan for the device that this records.")]
 
+
+def _or_as_recorded(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --as, which takes the place of --device."""
+
+    @functools.wraps(command)
+    def wrapper(certificate: Path | None, **given: Any) -> None:
+        if certificate:
+            if given["device"] or given["split"] or given["budget"] or given["verify"]:
+                raise values.UsageError("--as plans for one device; leave out --device, --split, --budget and --verify")
+            device = RecordedDevice.read(certificate)
+            cases = len(device.certificate.results)
+            note(f"Planning for {device.info.description}, from the {cases:,} cases of its certificate.")
+            if device.certificate.limits is None:
+                note(
+                    "This certificate is older than format 2, so it cannot tell the device's memory, its largest "
+                    "allocation or its optional types. `crosstie conform --out FILE` there makes one that can."
+                )
+            given |= {"device": device, "no_check": True}
+        command(**given)
+
+    added = inspect.Parameter("certificate", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_As)
+    wrapper.__signature__ = inspect.Signature([*inspect.signature(command).parameters.values(), added])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = command.__annotations__ | {"certificate": _As}
+    return wrapper
+
+
+@_or_as_recorded
 @onnx_models.or_for_onnx(onnx_models.plan)
 @takes_a_model
 def plan(
@@ -23,16 +56,17 @@ def plan(
 ) -> None:
     """Explain one decode step: what runs where, what is copied and waited for, and what fell back."""
     engine = options.load(must_fit=False)
+    shortfall = engine.shortfall if all(device.info.memory_bytes for device in engine.devices) else ""
     draft = engine.session.limits.snapshots - 1 if engine.draft == "auto" else engine.draft
     step = engine.prompt_plan(prompt) if prompt else engine.plan(sequences=engine.parallel, draft=draft)
     if as_json:
         record = step.summary() | {"layers": [device.name for device in engine.placement]}
-        record |= {"fits": False, "reason": engine.shortfall} if engine.shortfall else {}
+        record |= {"fits": False, "reason": shortfall} if shortfall else {}
         print(json.dumps(record | ({"steps": repr(step).splitlines()} if kernels else {})))
         return
     print(f"{options.model}: {engine.file.architecture}, {_describe_layers(engine)}.")
-    if engine.shortfall:
-        print(f"It does not fit: {engine.shortfall}. This is the plan with memory to spare.")
+    if shortfall:
+        print(f"It does not fit: {shortfall}. This is the plan with memory to spare.")
     print(step.explain())
     if kernels:
         print(f"\n{step}")

@@ -10,6 +10,7 @@ from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS, Disable
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import dtype_of
+from crosstie.core.system import install_command
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 _NAMED_KINDS = ("op", "kernel", "function", "rule")
@@ -26,7 +27,9 @@ def is_onnx(model: str) -> bool:
 def require_extra(extra: str, need: str) -> None:
     """The extra has the name of the package that it installs."""
     if importlib.util.find_spec(extra) is None:
-        raise ct.Error(f"{need} needs the {extra} package; install crosstie's [{extra}] extra")
+        raise ct.Error(
+            f"{need} needs the {extra} package; install crosstie's [{extra}] extra with `{install_command(extra)}`"
+        )
 
 
 def items(*texts: str) -> list[str]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import crosstie as ct
+from crosstie.core.system import install_command
 from crosstie.plugins.cli import values
 from crosstie.plugins.cli.options import ModelOptions, note, takes_a_model
 from crosstie.plugins.generation import Engine
@@ -43,9 +44,7 @@ def serve(
 ) -> None:
     """Serve a model with OpenAI's HTTP interface. An ONNX file is served as a text encoder."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client", "llguidance"))):
-        raise ct.Error(
-            'the server needs FastAPI, uvicorn and more; install the serve extra, as in `pip install ".[serve]"`'
-        )
+        raise ct.Error(f"the server needs the serve extra; run `{install_command('serve')}`")
     if api_key is not None and not api_key.strip():
         raise values.UsageError("--api-key is empty; give a key, or leave the option out")
     body_limit, origins = (

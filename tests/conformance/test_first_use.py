@@ -117,11 +117,11 @@ def test_a_certificate_that_cannot_be_used_gives_a_message_and_no_false_pass(dam
     else:
         scan(device)
         text = path.read_text()
-        path.write_text(text[:-40] if damage == "cut" else text.replace('"version": 1', '"version": 2'))
+        path.write_text(text[:-40] if damage == "cut" else text.replace('"version": 2', '"version": 3'))
     device.fault = FAULTS["scan_forgets_its_carry"]
     assert scan(device)[-1] == 600
     assert {"cut": "is damaged", "newer": "upgrade", "unwritable": "writable folder"}[damage] in capsys.readouterr().err
-    assert damage != "newer" or '"version": 2' in path.read_text()
+    assert damage != "newer" or '"version": 3' in path.read_text()
 
 
 def test_a_large_node_is_cut_down_within_its_class():

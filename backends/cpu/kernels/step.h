@@ -11,7 +11,11 @@ typedef __UINT32_TYPE__ uint32_t;
 typedef __UINT64_TYPE__ uint64_t;
 typedef __INT64_TYPE__ i64;
 
+#ifdef _WIN32
+#define EXPORT __attribute__((dllexport))  // The linker would leave out a name that the C library has too.
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 

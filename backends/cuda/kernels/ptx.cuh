@@ -160,6 +160,13 @@ struct Piece {
 #if __CUDA_ARCH__ >= 900
 constexpr int COPY_ARRIVALS = 1;
 
+// On sm_120 and sm_121 a copy that may reach another block of the cluster calls into the driver.
+#if __CUDA_ARCH__ >= 1200
+#define BULK_TARGET "shared::cta"
+#else
+#define BULK_TARGET "shared::cluster"
+#endif
+
 template <int PIECES, bool ONCE, class PieceOf>
 DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
     u32 total = 0, elected;
@@ -176,8 +183,8 @@ DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
         Piece piece = piece_of(i);
         if (piece.bytes)
             asm volatile(
-                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-                "[%3], %4;"
+                "cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                "[%0], [%1], %2, [%3], %4;"
                 :
                 : "r"(piece.target), "l"(piece.source), "r"(piece.bytes), "r"(barrier), "l"(policy)
                 : "memory");

@@ -16,7 +16,14 @@ from crosstie.plugins.generation import Sampling, load
 from tests.backends.cuda.emulator import Driver
 from tests.support.primitives import applied, product, program
 
-CHIPS = {"hopper": ((9, 0), 132, 228 << 10), "ada": ((8, 9), 24, 100 << 10), "turing": ((7, 5), 40, 64 << 10)}
+CHIPS = {
+    "hopper": ((9, 0), 132, 228 << 10),
+    "ada": ((8, 9), 24, 100 << 10),
+    "turing": ((7, 5), 40, 64 << 10),
+    "ampere": ((8, 6), 28, 100 << 10),
+    "blackwell": ((12, 0), 36, 100 << 10),
+    "spark": ((12, 1), 48, 100 << 10),
+}
 
 
 def _in_its_own_type(x):

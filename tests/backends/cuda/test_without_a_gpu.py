@@ -22,7 +22,7 @@ def python(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("chip", ["hopper", "ada", "turing"])
+@pytest.mark.parametrize("chip", ["hopper", "ada", "turing", "blackwell"])
 def test_nvrtc_builds_every_kernel(chip):
     built = set(json.loads(python("-m", "tests.backends.cuda.every_kernel", chip)))
     tuned = {path.stem for path in Path(crosstie.backends.cuda.__file__).parent.glob("kernels/*.cu")}
@@ -47,3 +47,32 @@ def test_the_optional_types_compute_under_the_emulator():
     tests = str(HERE.parents[1] / "core/test_types.py")
     summary = python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", "-k", chosen, tests).splitlines()[-1]
     assert " passed" in summary and "skipped" not in summary
+
+
+@pytest.mark.parametrize(
+    ("driver", "nvrtc", "capability", "reason"),
+    [
+        (13000, 13, 121, ""),
+        (13000, 12, 90, ""),
+        (12020, 12, 75, ""),
+        (12020, 12, 90, "545"),
+        (12080, 13, 86, "nvrtc=12"),
+    ],
+)
+def test_a_driver_must_load_what_nvrtc_builds(monkeypatch, driver, nvrtc, capability, reason):
+    pytest.importorskip("cuda.bindings")
+    from crosstie.backends.cuda import compiler
+
+    compiler.version()
+    monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: (0, nvrtc, 0))
+    found = compiler.against_driver(driver, capability)
+    assert reason in found and bool(found) == bool(reason)
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx():
+    pytest.importorskip("cuda.bindings")
+    from crosstie.backends.cuda import compiler
+
+    source = 'extern "C" __global__ void nothing() {}'
+    assert compiler.build(source, "sm_121").startswith(b"\x7fELF")
+    assert b".entry nothing" in compiler.build(source, "sm_990")

@@ -35,7 +35,7 @@ def test_a_machine_without_a_driver_is_told_what_to_install(tmp_path):
     code = "import crosstie as ct; print([each.reason for each in ct.devices() if each.backend == 'opencl'])"
     environment = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
     printed = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stdout
-    assert "pocl-opencl-icd" in printed or "crosstie[opencl]" in printed
+    assert "pocl-opencl-icd" in printed or "pyopencl>=" in printed
 
 
 @pytest.mark.parametrize("kernel", ["driver", "vector", "generic", "pitched"])
@@ -130,11 +130,20 @@ def test_subgroup_shuffles_are_compiled_as_a_language_that_exists(version, optio
     assert _options(handle, target) == ["-w", *options]
 
 
+def test_a_kernel_that_is_too_large_does_not_lose_the_device(monkeypatch):
+    device = fresh()
+    with monkeypatch.context() as patch:
+        patch.setattr("crosstie.backends.opencl.kernel._enqueue", lambda *arguments: -5)
+        with pytest.raises(ct.DeviceError, match="more registers"):
+            doubled(device)
+    assert np.asarray(ct.asarray(np.float32([1, 2]), device=device)).tolist() == [1, 2]
+
+
 def test_a_lost_device_stays_lost(monkeypatch):
     device = fresh()
     array, event = ct.asarray(np.float32([1, 2]), device=device), device.record()
     with monkeypatch.context() as patch:
-        patch.setattr("crosstie.backends.opencl.kernel._enqueue", lambda *arguments: -5)
+        patch.setattr("crosstie.backends.opencl.kernel._enqueue", lambda *arguments: -9999)
         with pytest.raises(ct.DeviceLost):
             doubled(device)
     others = (lambda: device.allocate(4), lambda: np.asarray(array), lambda: device.wait(event))

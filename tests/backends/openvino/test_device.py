@@ -51,7 +51,7 @@ def test_telemetry_is_off_before_the_import(tmp_path):
 def test_without_the_library_it_says_how_to_get_it():
     code = "import sys; sys.modules['openvino'] = None; import crosstie; crosstie.find_device('openvino')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
-    assert "pip install 'crosstie[openvino]'" in done.stderr.splitlines()[-1]
+    assert '"openvino>=' in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

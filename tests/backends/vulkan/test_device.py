@@ -203,7 +203,7 @@ def test_a_software_driver_is_never_the_default_and_work_may_be_pending_at_exit(
 @pytest.mark.parametrize(
     ("setup", "environment", "remedy"),
     [
-        ("import sys; sys.modules['vulkan'] = None", {}, "pip install 'crosstie[vulkan]'"),
+        ("import sys; sys.modules['vulkan'] = None", {}, '"vulkan>='),
         ("", {"PATH": ""}, "glslang-tools"),
         ("", dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), os.devnull), "Vulkan driver ("),
         ("", {"CROSSTIE_VULKAN_WITHOUT": "subgroup"}, "use subgroups, storage8"),

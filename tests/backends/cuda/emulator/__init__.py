@@ -123,7 +123,7 @@ class Driver:
         class Device:
             def __init__(self, ordinal):
                 self.name, self.total_memory = lambda: "emulated GPU", lambda: MEMORY_BYTES
-                self.compute_capability, self.get_attribute = lambda: gpu.capability, gpu.limits.__getitem__
+                self.compute_capability, self.get_attribute = lambda: gpu.capability, (*gpu.limits, False).__getitem__
                 self.retain_primary_context = lambda: SimpleNamespace(push=gpu.push)
 
             count = staticmethod(lambda: 1)
@@ -164,7 +164,9 @@ class Driver:
             Event=Queued,
             Memcpy2D=Memcpy2D,
             Context=SimpleNamespace(pop=lambda: gpu.push(-1), synchronize=gpu.check),
-            device_attribute=SimpleNamespace(MULTIPROCESSOR_COUNT=0, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR=1),
+            device_attribute=SimpleNamespace(
+                MULTIPROCESSOR_COUNT=0, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR=1, INTEGRATED=2
+            ),
             event_flags=SimpleNamespace(DISABLE_TIMING=2),
             host_alloc_flags=SimpleNamespace(PORTABLE=1),
             init=lambda: None,

@@ -1,0 +1,72 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from crosstie.core.contract import certificates
+from crosstie.core.contract.certificates import Finding
+from crosstie.core.contract.limits import Limits
+from crosstie.plugins.cli.main import main
+from tests.support.devices import require_device
+
+PUBLISHED = Path(__file__).parents[3] / "docs/certificates"
+RELEASED = sorted((Path(__file__).parents[2] / "released/frozen/certificates").rglob("*.json*"))
+
+
+@pytest.fixture
+def plan_as(model, capsys, tmp_path):
+    def run(certificate, *flags):
+        if not isinstance(certificate, Path):
+            certificates.write(certificate, tmp_path / "certificate.json")
+            certificate = tmp_path / "certificate.json"
+        with pytest.raises(SystemExit) as stop:
+            main(["plan", str(model), "--as", str(certificate), *flags])
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in flags and not stop.value.code else out + err
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def card():
+    """The H100's results, with the limits of a device that is here."""
+    limits = Limits.of(require_device("reference"))._replace(memory_bytes=2**30, synchronous=False)
+    return replace(certificates.read(next(PUBLISHED.glob("cuda-*"))), limits=limits, disabled=())
+
+
+def test_a_model_fits_or_not_by_the_recorded_memory(plan_as, card):
+    found = plan_as(card, "--json")
+    assert (
+        found["fits"] is True and set(found["layers"]) == {"cuda:0"} and found["memory"]["cuda:0"]["capacity"] == 2**30
+    )
+    small = plan_as(replace(card, limits=card.limits._replace(memory_bytes=10_000)), "--json")
+    assert small["fits"] is False and "cuda:0 has room for" in small["reason"]
+
+
+def test_what_the_certificate_disables_falls_back(plan_as, card):
+    assert set(plan_as(card, "--json")["devices"]) == {"cuda:0"}
+    faulty = replace(card, disabled=(Finding("disabled", "op:cached_attention", "it gave wrong scores"),))
+    assert "it gave wrong scores" in str(plan_as(faulty, "--json")["fallbacks"])
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
+def test_version_1_opens_whole_and_is_kept_whole(path):
+    old = certificates.read(path)
+    assert old.limits is None and old.results and certificates.loads(certificates.dumps(old)) == old
+
+
+def test_a_certificate_without_limits_says_what_it_cannot_tell(plan_as, card):
+    assert plan_as(replace(card, limits=None), "--json")["fits"] is None
+    told = plan_as(replace(card, limits=None))
+    assert "cannot tell the device's memory" in told and "is not known" in told and "not fit" not in told
+
+
+def test_limits_survive_storing_and_give_the_same_capabilities(card):
+    stored = certificates.loads(certificates.dumps(card)).limits
+    assert stored == card.limits and stored.capabilities() == require_device("reference").capabilities
+
+
+def test_mistakes_are_named(plan_as, card, tmp_path):
+    assert "leave out --device" in plan_as(card, "--device", "cpu")
+    assert "cannot read the certificate" in plan_as(tmp_path / "absent.json")
