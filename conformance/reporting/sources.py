@@ -11,7 +11,8 @@ from pathlib import Path
 from crosstie.conformance.reporting.text import printable
 from crosstie.core.cache import write_atomically
 from crosstie.core.contract import certificates
-from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result, read
+from crosstie.core.contract.certificates import FAILURES, Certificate, CertificateError, Feature, Result
+from crosstie.core.contract.certificates import read as read
 
 _SUFFIXES = (".json", ".json.gz")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.core.contract import certificates
@@ -14,6 +14,7 @@ from crosstie.core.errors import DeviceError
 from crosstie.core.graph import Node, primitives
 
 UNKNOWN_MEMORY = 0
+_RUNS = ("native", "partial")
 _DECISIVE, _DECISIVE_WEIGHT = ("dtype:", "rule:"), 8
 
 
@@ -41,15 +42,18 @@ def _precedents(certificate: Certificate) -> dict[str, list[_Precedent]]:
                 found[op].append(_Precedent(_work(check.tags.split()), kernel))
         ops = _named("op:", result.tags)
         if len(ops) == 1 and (result.outcome == "unsupported" or result.route == "decomposed"):
-            reason = result.message if result.outcome == "unsupported" else "it has no kernel for it"
+            reason = result.message or "it has no kernel for it"
             found[ops[0]].append(_Precedent(_work(result.tags.split()), Refusal(f"{reason} (as in {result.case})")))
     return {op: list(dict.fromkeys(precedents)) for op, precedents in found.items()}
 
 
 def _seen_capabilities(certificate: Certificate) -> Capabilities:
     """Without limits: the basic types, and the features that were seen to work."""
-    passed = {check.tags for each in certificate.results.values() for check in each.checks if check.outcome == "pass"}
-    return Capabilities(**{name: True for name in DEVICE_FEATURES if f"device:{name}" in passed})  # type: ignore[arg-type]
+    cases = {"strided_copy": "strided_copy", "live_context": "early_position_costs_less"}
+    passed = {case for case, result in certificate.results.items() if result.outcome == "pass"}
+    working = {row.name for row in certificate.features if row.status in _RUNS}
+    seen: dict[str, Any] = {name: name in working or cases.get(name) in passed for name in DEVICE_FEATURES}
+    return Capabilities(**seen)
 
 
 class RecordedDevice(ReferenceDevice):
@@ -83,12 +87,29 @@ class RecordedDevice(ReferenceDevice):
         alike = [each for each in self._precedents.get(node.op.name, ()) if not rules or rules & each.tags]
         alike.sort(key=lambda each: (distance(each), isinstance(each.answer, Refusal)))
         if not alike:
-            primitive = type(node.op).__module__ == primitives.__name__ and not node.rules
-            return ["untested"] if primitive else Refusal(f"its certificate has no such case of {node.op.name}")
+            return self._by_rows(node, tags)
         if isinstance(alike[0].answer, Refusal):
             return alike[0].answer
         nearby = (each.answer for each in alike if distance(each) < distance(alike[0]) + _DECISIVE_WEIGHT)
         return list(dict.fromkeys(answer for answer in nearby if isinstance(answer, str)))
+
+    def _by_rows(self, node: Node, tags: frozenset[str]) -> Sequence[str] | Refusal:
+        """From the rows of the matrix, which are all that a compact certificate has. They name no kernels."""
+        op, rows = node.op.name, {row.name: row for row in self.certificate.features}
+        weights = [f"{op} {node.inputs[index].dtype}" for index in node.op.weight_inputs]
+        names = [name for name in weights if name in rows] or [f"{op} {view.dtype}" for view in node.inputs[:1]]
+        names = [name if name in rows else op for name in names or [op]]
+        if type(node.op).__module__ == primitives.__name__:
+            names = []
+        for name in (*names, *node.rules):
+            if name not in rows or rows[name].status == "untested":
+                return Refusal(f"its certificate has no case of {name}")
+            if rows[name].status not in _RUNS:
+                return Refusal(f"its certificate has {name} as {rows[name].status}")
+            for limit in rows[name].limits:
+                if limit.tags and tags.issuperset(limit.tags.split()):
+                    return Refusal(limit.reason)
+        return ["unnamed"]
 
     def free_memory(self) -> int:
         return self.info.memory_bytes

@@ -5,6 +5,7 @@ import os
 from crosstie.core.contract.device import Backend, Device
 from crosstie.core.errors import DeviceUnavailable
 from crosstie.core.hooks import hookimpl
+from crosstie.core.system import install_command
 from crosstie.plugins.remote.cluster import on_every_device
 
 __all__ = ["on_every_device"]
@@ -13,7 +14,9 @@ __all__ = ["on_every_device"]
 def _devices() -> list[Device]:
     address = os.environ.get("CROSSTIE_RAY_ADDRESS", "").strip()
     if not address:
-        raise DeviceUnavailable("install crosstie[ray], and set CROSSTIE_RAY_ADDRESS to a Ray cluster's HOST:PORT")
+        raise DeviceUnavailable(
+            f"run `{install_command('ray')}`, and set CROSSTIE_RAY_ADDRESS to a Ray cluster's HOST:PORT"
+        )
     from crosstie.plugins.remote.device import open_devices
 
     return open_devices(address, os.environ.get("CROSSTIE_RAY_DEVICES", "").replace(",", " ").split())

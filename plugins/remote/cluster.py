@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import crosstie as ct
+from crosstie.core.system import install_command
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 5
@@ -43,7 +44,9 @@ def connect(address: str) -> list[ClusterNode]:
     try:
         import ray
     except ImportError:
-        raise ct.DeviceUnavailable("Ray is not installed; install crosstie[ray] here and on each node") from None
+        raise ct.DeviceUnavailable(
+            f"Ray is not installed; run `{install_command('ray')}` here and on each node"
+        ) from None
     if not ray.is_initialized():
         if address != "auto":
             _check_reachable(address)

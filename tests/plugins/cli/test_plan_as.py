@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from crosstie.backends import Refusal
+from crosstie.backends.reference.device import ReferenceDevice
+from crosstie.conformance.certify import Options, certify
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Finding
 from crosstie.core.contract.limits import Limits
+from crosstie.plugins.architectures.tiny import write_tiny
 from crosstie.plugins.cli.main import main
 from tests.support.devices import require_device
 
@@ -45,7 +49,7 @@ def test_a_model_fits_or_not_by_the_recorded_memory(plan_as, card):
 
 
 def test_what_the_certificate_disables_falls_back(plan_as, card):
-    assert set(plan_as(card, "--json")["devices"]) == {"cuda:0"}
+    assert "cached_attention" not in str(plan_as(card, "--json")["fallbacks"])
     faulty = replace(card, disabled=(Finding("disabled", "op:cached_attention", "it gave wrong scores"),))
     assert "it gave wrong scores" in str(plan_as(faulty, "--json")["fallbacks"])
 
@@ -70,3 +74,25 @@ def test_limits_survive_storing_and_give_the_same_capabilities(card):
 def test_mistakes_are_named(plan_as, card, tmp_path):
     assert "leave out --device" in plan_as(card, "--device", "cpu")
     assert "cannot read the certificate" in plan_as(tmp_path / "absent.json")
+
+
+@pytest.mark.parametrize(("backend", "decomposed"), [("cuda", False), ("openvino", True)])
+def test_a_compact_certificate_answers_from_its_rows(capsys, tmp_path, backend, decomposed):
+    hybrid = write_tiny(tmp_path / "hybrid.gguf", "qwen35", "Q4_0")
+    with pytest.raises(SystemExit):
+        main(["plan", str(hybrid), "--as", str(next(each for each in RELEASED if backend in each.name)), "--json"])
+    fallbacks = str(json.loads(capsys.readouterr().out)["fallbacks"])
+    assert ("gated_delta" in fallbacks) == decomposed and "linear" not in fallbacks
+
+
+def test_a_record_declines_what_its_device_declined(plan_as, monkeypatch, tmp_path):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+
+    class Lacking(ReferenceDevice):
+        def kernels(self, node):
+            return Refusal("it has no turntable") if node.op.name == "rope" else super().kernels(node)
+
+    cases = ("rope", "rms_norm", "linear/dtype=f16", "cached_attention", "embed", "strided_copy")
+    certificate = certify(Lacking("lacking"), Options(cases=cases, supervised=False))
+    fallbacks = str(plan_as(certificate, "--json")["fallbacks"])
+    assert "no turntable" in fallbacks and "rms_norm" not in fallbacks and "linear" not in fallbacks
