@@ -22,7 +22,7 @@ def python(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("chip", ["hopper", "ada", "turing", "blackwell"])
+@pytest.mark.parametrize("chip", ["hopper", "ada", "turing", "ampere", "blackwell", "spark"])
 def test_nvrtc_builds_every_kernel(chip):
     built = set(json.loads(python("-m", "tests.backends.cuda.every_kernel", chip)))
     tuned = {path.stem for path in Path(crosstie.backends.cuda.__file__).parent.glob("kernels/*.cu")}
