@@ -73,7 +73,7 @@ def move(nbytes: int, source_at: str = "source_at", target_at: str = "target_at"
 def mapped(target: Target, formula: Expr, operands: Sequence[View], result: View) -> Launch:
     k = Builder(target)
     strides = {f"x{i}_at": k.read(f"x{i}", operands[i]).element_strides for i in formula.reads}
-    statements, value = render(formula, {i: f"GET(x{i}, x{i}_at)" for i in formula.reads})
+    statements, value = render(formula, {i: f"GET(x{i}, x{i}_at)" for i in formula.reads}, parameter=k.number)
     body = f"{statements}\nSET(y, y_at, {converted(value, formula.dtype, result.dtype)});"
     return each(k, body, result.shape, **strides, y_at=k.write("y", result).element_strides)
 

@@ -106,6 +106,7 @@ _ROUNDED = {
     i8: "low_i8(U32({}))",
     i16: "low_i16(U32({}))",
 }
+_FASTER_BY_CONSTANT = frozenset({"floordiv", "mod", "fmod", "pow", "shl", "shr", "and", "or", "xor"})
 _MOST_TERMS = 4096
 """LLVM's vectoriser walks integer arithmetic as a tree, so 31 squarings of one number would take it minutes."""
 
@@ -145,13 +146,29 @@ def converted(value: str, source: DType, target: DType) -> str:
     return f"{target.compute.name.upper()}({value})"
 
 
+@functools.lru_cache(1024)
+def _possible_lengths(expr: Expr) -> frozenset[Expr]:
+    """Its whole constants, but for the smallest and those that a compiler gains by seeing."""
+    whole = {s for s in expr.steps if s.op == "const" and 2 < abs(s.number) < 2**24 and s.number == int(s.number)}
+    for step in expr.steps:
+        exact_reciprocal = step.op == "div" and step.args[1] in whole and math.frexp(step.args[1].number)[0] == 0.5
+        if exact_reciprocal or step.op in _FASTER_BY_CONSTANT:
+            whole.difference_update(step.args)
+    return frozenset(whole)
+
+
 def render(
     expr: Expr,
     arguments: Sequence[str] | Mapping[int, str],
     prefix: str = "t",
     byte: Callable[[str], str] | None = None,
+    parameter: Callable[[int], str] | None = None,
 ) -> Rendered:
-    """Statements that compute an expression, and the name of its value. `byte` gives the text that reads a byte."""
+    """Statements that compute an expression, and the name of its value. `byte` gives the text that reads a byte.
+
+    `parameter` gives the text for a whole number that may be a length, and so should stay out of the source.
+    """
+    lengths = _possible_lengths(expr) if parameter else ()
     names: dict[Expr, str] = {}
     lines: list[str] = []
     terms: dict[Expr, int] = {}
@@ -162,6 +179,9 @@ def render(
 
     for step in expr.steps:
         operands = [names[operand] for operand in step.args]
+        if parameter and step in lengths:
+            names[step] = f"{step.dtype.name.upper()}({parameter(int(step.number))})"
+            continue
         if step.op == "const":
             names[step] = unseen(literal(step.number, step.dtype), step.dtype)
             continue

@@ -124,7 +124,7 @@ def _launch(target: Target, rows: Rows, cut: Cut, across: bool = False, part_ste
     def spelled(formula: Expr, place: int) -> Rendered:
         if saved is not None and place > saved:
             formula = formula.replace({rows.terms[saved]: arg(spare, rows.terms[saved].dtype)})
-        return render(formula, reads | {spare: "saved[i]"})
+        return render(formula, reads | {spare: "saved[i]"}, parameter=k.number)
 
     stores: dict[bool, list[str]] = {True: [], False: []}
     for place, (view, formula, per_row) in enumerate(rows.outputs):

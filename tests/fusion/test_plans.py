@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import crosstie as ct
+from crosstie.backends.cpu.compiler import Compiler
 from tests.support.devices import on_devices, require_device
 
-everywhere = on_devices("cpu", slow=("opencl", "vulkan"))
+everywhere = on_devices("cpu", slow=("opencl", "vulkan", "cuda"))
 
 
 def normal(*shape, dtype=np.float32):
@@ -229,3 +230,14 @@ def test_random_views_of_maps_round_reductions_and_products_keep_their_values():
         return tuple(results)
 
     planned(device, programs, rng.integers(-3, 4, (4, 6, 10), np.int32))
+
+
+def test_lengths_in_formulas_stay_out_of_kernels(monkeypatch):
+    def run(n):
+        x, ids = normal(n, 40), np.int32([-1, 3])
+        planned("cpu", lambda x, ids: (layer_norm(x, 0) @ x.T, ct.where(ids < 0, ids + n, ids)), x, ids)
+
+    run(21)
+    monkeypatch.setattr(Compiler, "_load", None)
+    for n in (9, 50, 301):
+        run(n)

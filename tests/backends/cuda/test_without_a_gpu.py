@@ -76,3 +76,12 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
     source = 'extern "C" __global__ void nothing() {}'
     assert compiler.build(source, "sm_121").startswith(b"\x7fELF")
     assert b".entry nothing" in compiler.build(source, "sm_990")
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
+)
+def test_fused_programs_compute_under_the_emulator():
+    tests = str(HERE.parents[1] / "fusion")
+    summary = python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", "-k", "cuda", tests).splitlines()[-1]
+    assert " passed" in summary and "skipped" not in summary
