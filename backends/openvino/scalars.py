@@ -56,6 +56,24 @@ def _shift(shift: Callable[[Value, Value], Value]) -> Callable[[Value, Value], V
     return lambda a, count: shift(a, op.bitwise_and(count, integers(31)))
 
 
+def _times_power_of_two(a: Value, count: int) -> Value:
+    return op.multiply(a, integers(const(1 << count, i32).number))
+
+
+def _over_power_of_two(a: Value, count: int) -> Value:
+    """Rounded down. Each part has at most 24 bits, so it passes through f32 whole."""
+
+    def part(mask: int) -> Value:
+        bits = op.convert(op.bitwise_and(a, integers(mask)), ov.Type.f32)
+        return op.convert(op.multiply(bits, floats(2.0**-count)), ov.Type.i32)
+
+    return part(-(1 << count)) if count >= 8 else op.add(part(-256), part(256 - (1 << count)))
+
+
+_BY_CONSTANT = {"shl": _times_power_of_two, "shr": _over_power_of_two}
+"""OpenVINO's own shifts take ten times as long."""
+
+
 def _divide(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's quotient and remainder, and zeros for a zero divisor."""
     nonzero, minus_one = op.not_equal(b, integers(0)), op.equal(b, integers(-1))
@@ -273,9 +291,8 @@ def translate(
         elif on_processor and step.op in ("max", "min") and (bound := _bound(step)) is not None:
             # The processor's instructions give their second operand where that is a NaN.
             done[step] = (op.maximum if step.op == "max" else op.minimum)(operands[bound], operands[1 - bound])
-        elif step.op == "shl" and step.args[1].op == "const":
-            # OpenVINO has no fast shifts.
-            done[step] = op.multiply(operands[0], _literal(const(1 << (int(step.args[1].number) & 31), i32)))
+        elif step.op in _BY_CONSTANT and step.args[1].op == "const":
+            done[step] = _BY_CONSTANT[step.op](operands[0], int(step.args[1].number) & 31)
         else:
             if step.dtype is f32 and step.op == "neg":
                 operands.append(hidden(-1.0))

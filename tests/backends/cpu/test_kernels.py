@@ -100,13 +100,27 @@ def agree(function, device, *args, tolerance=1e-5, **options):
 @pytest.mark.parametrize("dtype", ALL_TYPES)
 def test_weights_in_tiles_and_plain_give_the_same_right_bits_at_any_row_count(device, rng, dtype):
     weights, x = weights_of(rng, dtype, 76, 512), exact_in_int8(rng, 70, 512)
-    (many,) = agree(lambda x: ct.linear(x, weights), device, x)
+    (many,) = agree(lambda x: ct.linear(x, weights), device, x, batch_invariant=dtype is dtypes.f32)
     (one,) = run(lambda x: ct.linear(x, weights), device, x[69:])
     (plain,) = run(lambda x: ct.linear(x, weights[3:]), device, x[:4])
     np.testing.assert_array_equal(one, many[69:])
     np.testing.assert_array_equal(plain, many[:4, 3:])
     ids = np.array([75, -1, 9, 200], np.int32)
     agree(lambda ids: (ct.embed(weights, ids), ct.embed(weights[3:], ids)), device, ids, tolerance=1e-6)
+
+
+def test_blocked_products_keep_their_bits_however_they_are_cut(device, rng):
+    x, w, filters = normal(rng, 301, 530), normal(rng, 530, 77), normal(rng, 20, 7, 3, 3)
+    fixed, codes = ct.constant(w), ct.constant(rng.integers(-128, 128, (530, 77)), ct.i8)
+
+    def products(x, w):
+        image = x.reshape(1, 7, 43, 530)[..., :19] if len(x) > 5 else x[:1, :63].reshape(1, 7, 3, 3)
+        in_bytes = (ct.clip(abs(x) * 90, 0, 255).astype(ct.u8).astype(ct.i32) - 7) @ codes.astype(ct.i32)
+        return x @ w, x @ fixed, (w.T @ x.T).T, ct.linear(x, fixed.T, w[0]), in_bytes, ct.conv(image, filters)
+
+    many, few = agree(products, device, x, w), run(products, device, x[-5:], w)
+    for found in (*many[1:3], *(np.vstack([many[0][:-5], each]) for each in few[:3])):
+        np.testing.assert_array_equal(found, many[0])
 
 
 @pytest.mark.parametrize("code", [0x00, 0x7F, 0x80, 0xFF])
