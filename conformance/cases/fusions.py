@@ -93,7 +93,7 @@ _OUTPUTS: Forms = {"plain": lambda y: y, "transposed": lambda y: y.mT, "halves":
 @case(
     "epilogue_into_product",
     "Rules",
-    grid(form=["plain", "transposed"]) + grid(m=70, n=20),
+    grid(form=["plain", "transposed"]) + grid(m=70, n=17, k=5),
     rows_of("m n k", *_SIZES, form=["plain", "transposed"])
     + grid(form="halves", m=70)
     + grid(dtype=[f16, bf16, i32, i64, f64], m=70)
@@ -111,7 +111,7 @@ def product_with_epilogue(
 @case(
     "constant_into_product",
     "Rules",
-    grid(side=[0, 1]),
+    grid(side=[0, 1], n=16),
     rows_of("m n k", *_SIZES, side=[0, 1]) + grid(dtype=[f16, bf16], n=[62, 64]) + grid(layout="sliced"),
 )
 def product_with_constant(
@@ -123,14 +123,19 @@ def product_with_constant(
 
 
 @case(
-    "epilogue_into_product", "Rules", grid(outputs=32), grid(outputs=[4, 64], groups=[1, 4], stride=[1, 2], n=[7, 70])
+    "epilogue_into_product",
+    "Rules",
+    grid(outputs=16, channels=3),
+    grid(outputs=[4, 64], groups=[1, 4], stride=[1, 2], n=[7, 70]),
 )
-def conv_with_epilogue(bench: Bench, outputs: int = 32, n: int = 9, stride: int = 1, groups: int = 1) -> Tensor:
+def conv_with_epilogue(
+    bench: Bench, outputs: int = 32, channels: int = 28, n: int = 9, stride: int = 1, groups: int = 1
+) -> Tensor:
     """A convolution's windows, against constant filters."""
     bench.rule = "epilogue_into_product"
     x, filters = (
-        bench.random((2, groups, 28 // groups, 6, n)),
-        bench.weights((1, groups, outputs // groups, 28 // groups, 3, 3), f32),
+        bench.random((2, groups, channels // groups, 6, n)),
+        bench.weights((1, groups, outputs // groups, channels // groups, 3, 3), f32),
     )
     seen = ct.moveaxis(ct.windows(x, (3, 3), stride=stride), 2, 4)
     product = contract(filters, seen, batch=2, depth=3)
@@ -140,7 +145,7 @@ def conv_with_epilogue(bench: Bench, outputs: int = 32, n: int = 9, stride: int 
 @case(
     "bytes_into_product",
     "Rules",
-    grid(left=u8, right=i8, fixed=[0, 1]),
+    grid(left=u8, right=i8, fixed=[0, 1], m=3, n=16),
     grid(left=[u8, i8], right=[u8, i8], fixed=[0, 1], k=[127, 1100]) + rows_of("m n k", *_SIZES) + grid(layout=LAYOUTS),
 )
 def product_of_bytes(

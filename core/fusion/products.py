@@ -46,7 +46,7 @@ def epilogue_into_product(node: Node, graph: Surroundings) -> Proposal:
     return proposals
 
 
-@rule(Matmul, example=example(lambda x, w: x @ w.T, (5, 256), weights=1))
+@rule(Matmul, example=example(lambda x, w: x @ w.T, (2, 256), weights=1))
 def constant_into_product(node: Node, graph: Surroundings) -> Proposal:
     """A device may repack any view of a constant for a `Contract`."""
     if not _can_widen(node) or not any(view.storage.constant for view in node.inputs):
