@@ -25,11 +25,11 @@ from crosstie.backends import (
     host_memory_bytes,
 )
 from crosstie.backends.dtypes import BASIC_TYPES, i8
-from crosstie.backends.openvino import products, scalars, weights
+from crosstie.backends.openvino import pooling, products, scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.backends.ops import CachedAttention, L2Norm, LayerNorm, Linear, RmsNorm, Softmax
+from crosstie.backends.ops import CachedAttention, L2Norm, LayerNorm, Linear, MapReduce, RmsNorm, Softmax
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
@@ -94,6 +94,8 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             return Refusal("OpenVINO's own kernel would lose digits in the sum of so long a row")
         if node.rules and not all(view.size for view in node.inputs):
             return Refusal("it does not fuse work on empty operands")
+        if isinstance(node.op, MapReduce) and not pooling.windows_of(node):
+            return Refusal("OpenVINO fuses reductions by itself, so it takes only max pooling as one")
         if refusal := products.refusal(node):
             return refusal
         for name in filter(None, map(scalars.missing_function, formulas_in(node))):

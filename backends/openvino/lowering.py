@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstie.backends import Node, Op, View, ops
 from crosstie.backends.dtypes import i32
-from crosstie.backends.openvino import products, scalars, sums, weights
+from crosstie.backends.openvino import pooling, products, scalars, sums, weights
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
@@ -231,6 +231,7 @@ LOWERINGS: dict[type[Op], Callable[[Node, Any, Memory], None]] = {
     ops.Matmul: products.matmul,
     ops.Contract: products.bytes_product,
     ops.Conv: products.conv,
+    ops.MapReduce: pooling.max_pool,
     ops.LayerNorm: _layer_norm,
     ops.Gather: _gather,
     ops.Scatter: _scatter,

@@ -120,7 +120,9 @@ class Memory:
 
     def put(self, view: View, value: Value, ids: Value | None = None, unrounded: Value | None = None) -> None:
         """Write a value that is already in its stored form."""
-        self.writes[view.storage].append(Write(view, value, ids, unrounded))
+        writes = self.writes[view.storage]
+        padded = _padded(writes[-1], view, value) if writes and ids is None else None
+        writes.append(padded or Write(view, value, ids, unrounded))
 
     def results(self) -> list[Write]:
         """The writes that must reach memory, in order."""
@@ -182,6 +184,26 @@ class Memory:
             pieces.append(self._read(view, [], bits))
         value = views.gathered(_alike(pieces, view), sources)
         return value if shape_of(value) == view.shape else reshape(value, view.shape)
+
+
+def _padded(fill: Write, view: View, value: Value) -> Write | None:
+    """Both writes as one, where the first fills an array with a number and the second puts a block inside it."""
+    whole, made = fill.target, fill.value
+    if (
+        fill.ids is not None
+        or not whole.whole
+        or (view.dtype, whole.dtype, len(view.shape)) != (f32, f32, len(whole.shape))
+    ):
+        return None
+    if any(n > 1 and ours != theirs for n, ours, theirs in zip(view.shape, view.strides, whole.strides, strict=True)):
+        return None
+    if not isinstance(made, ov.Node) or made.get_type_name() != "Broadcast" or shape_of(made.input_value(0)):
+        return None
+    before = np.array(np.unravel_index(view.offset // f32.itemsize, whole.shape))
+    after = np.subtract(whole.shape, view.shape) - before
+    if after.min() < 0:
+        return None
+    return Write(whole, op.pad(value, integers(before), integers(after), "constant", made.input_value(0)))
 
 
 def _alike(values: list[Value], view: View) -> list[Value]:
