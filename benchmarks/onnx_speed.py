@@ -54,6 +54,8 @@ def compare(device: str, options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     where = "where exported files are kept"
-    chosen = parse(__doc__, lambda parser: parser.add_argument("--folder", type=Path, default="models", help=where))
+    chosen = parse(
+        __doc__, lambda parser: parser.add_argument("--folder", type=Path, default="onnx-models", help=where)
+    )
     for each in chosen.devices:
         compare(each, chosen)
