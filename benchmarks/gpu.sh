@@ -84,7 +84,7 @@ part_onnx() {
 
 part_general() { python3 benchmarks/general_speed.py cuda vulkan opencl; }
 
-part_models() { python3 benchmarks/torch_models.py; }
+part_models() { python3 benchmarks/torch_models.py cuda eager inductor crosstie; }
 
 [ $# -gt 0 ] || set -- suite tests sanitizer speed start splitting speculation copies onnx general models
 for part in "$@"; do

@@ -66,6 +66,9 @@ def conform(
     baseline: Annotated[
         Path | None, _option("--baseline", "FILE", "Compare with a certificate or --json output.")
     ] = None,
+    slowdown: Annotated[
+        float | None, _option("--slowdown", "PERCENT", "Fail when a rate is this far below the baseline's.")
+    ] = None,
     waivers: Annotated[Path | None, _option("--waivers", "FILE", "Excuse the faults and cases listed here.")] = None,
     disable: Annotated[
         list[str] | None, _option("--disable", "TAGS", "Disable a class by hand, and run nothing.")
@@ -86,6 +89,8 @@ def conform(
         raise UsageError("--seed is for --explore; the data of any other case follows from its id")
     if seconds is not None and not 0 < seconds < math.inf:
         raise UsageError(f"--explore takes a number of seconds above 0, not {seconds}")
+    if slowdown is not None and not (baseline and 0 <= slowdown < 100):
+        raise UsageError("--slowdown takes a percentage from 0 to below 100, and needs --baseline")
     if disable or enable:
         if not device or ray:
             raise UsageError("--disable and --enable need --device, on this machine")
@@ -110,7 +115,7 @@ def conform(
         earlier = reports.baseline_for(run.certificate.identity, before)
         if baseline and earlier is None:
             certificates.warn(f"the baseline {baseline} has nothing for {run.certificate.identity.backend}")
-        done.append(reports.Report(name, run, time.monotonic() - started, excuses, earlier))
+        done.append(reports.Report(name, run, time.monotonic() - started, excuses, earlier, slowdown))
         started = time.monotonic()
         if not as_json:
             print("\n".join(map(printable, done[-1].lines())), flush=True)

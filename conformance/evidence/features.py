@@ -34,7 +34,7 @@ def _boundary(status: str, inside: Sequence[Result], outside: Sequence[Result]) 
     return limits
 
 
-def _feature(name: str, group: str, results: Sequence[Result], disabled: Sequence[Finding]) -> Feature:
+def feature_of(name: str, group: str, results: Sequence[Result], disabled: Sequence[Finding]) -> Feature:
     by_state: dict[str, list[Result]] = defaultdict(list)
     limits: list[Finding] = []
     for result in results:
@@ -61,5 +61,5 @@ def features_of(
     by_feature: dict[str, list[Result]] = {each.feature: [] for each in cases}
     for result in results.values():
         by_feature.get(result.feature, []).append(result)
-    features = (_feature(name, groups[name], found, disabled) for name, found in by_feature.items())
+    features = (feature_of(name, groups[name], found, disabled) for name, found in by_feature.items())
     return tuple(sorted(features, key=lambda feature: GROUPS.index(feature.group)))

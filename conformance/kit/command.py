@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from enum import StrEnum
 from pathlib import Path
 from string import Template
 from typing import Annotated
@@ -12,11 +13,21 @@ from crosstie.core.contract.device import CONTRACT_VERSION
 from crosstie.core.errors import Error
 from crosstie.core.registry import registry
 
-_TEMPLATE = Path(__file__).with_name("template")
+_TEMPLATES = Path(__file__).with_name("templates")
 MAX_NAME = 32
 
 
-def write_package(name: str, parent: Path) -> Path:
+class Kind(StrEnum):
+    NUMPY = "numpy"
+    KERNELS = "kernels"
+    GRAPH = "graph"
+
+
+_LAYERS = {Kind.NUMPY: ("numpy",), Kind.KERNELS: ("kernels",), Kind.GRAPH: ("numpy", "graph")}
+"""The folders of templates after the common one. A later folder's file replaces an earlier one's."""
+
+
+def write_package(name: str, parent: Path, kind: Kind = Kind.NUMPY) -> Path:
     """Write the package into a new folder of this name: all of it, or nothing."""
     if len(name) > MAX_NAME or not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
         raise Error(
@@ -34,20 +45,27 @@ def write_package(name: str, parent: Path) -> Path:
         "module": "_".join(["crosstie", *words]),
         "Class": "".join(map(str.capitalize, words)) + "Device",
         "contract": CONTRACT_VERSION,
+        "dependencies": ', "pyopencl>=2025.1"' if kind is Kind.KERNELS else "",
     }
     with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
         draft = Path(scratch, name)
-        for source in _TEMPLATE.rglob("*.in"):
-            target = draft / source.relative_to(_TEMPLATE).as_posix().replace("package/", f"src/{names['module']}/")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.with_suffix("").write_text(Template(source.read_text("utf-8")).substitute(names), "utf-8")
+        for layer in (_TEMPLATES / each for each in ("common", *_LAYERS[kind])):
+            for source in layer.rglob("*.in"):
+                target = draft / source.relative_to(layer).as_posix().replace("package/", f"src/{names['module']}/")
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.with_suffix("").write_text(Template(source.read_text("utf-8")).substitute(names), "utf-8")
         draft.replace(folder)
     return folder
 
 
-def new_backend(name: Annotated[str, typer.Argument(help="The name that --device will take.")]) -> None:
+def new_backend(
+    name: Annotated[str, typer.Argument(help="The name that --device will take.")],
+    kind: Annotated[
+        Kind, typer.Option(help="Start from primitives in numpy, the kernel generator, or a graph compiler.")
+    ] = Kind.NUMPY,
+) -> None:
     """Write an installable backend, with its tests, into ./NAME."""
-    folder = write_package(name, Path())
+    folder = write_package(name, Path(), kind)
     print(
         f"Wrote {folder}/. In the environment that has crosstie:\n\n"
         f"  pip install -e './{folder}[test]'\n"

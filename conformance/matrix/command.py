@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from crosstie.conformance.matrix import markdown, page, report
+from crosstie.conformance.matrix import badge, markdown, page, report
 from crosstie.conformance.reporting import sources
 from crosstie.core.cache import write_atomically
 from crosstie.core.contract import certificates
@@ -18,6 +18,7 @@ _FORMATS: dict[str, Callable[[report.Record], str]] = {
     ".html": page.render,
     ".md": markdown.render,
     ".json": lambda record: json.dumps(record, indent=1) + "\n",
+    ".svg": badge.render,
 }
 
 
@@ -40,7 +41,7 @@ def matrix(
         ),
     ] = None,
     out: Annotated[
-        list[Path] | None, typer.Option(help="Write a .html, .md or .json file. It may be repeated.")
+        list[Path] | None, typer.Option(help="Write a .html, .md or .json file, or a .svg badge. It may be repeated.")
     ] = None,
     keep: Annotated[
         Path | None, typer.Option(help="Also store compact copies of the certificates in this folder.")

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from crosstie.conformance.matrix.report import STATUSES, Record, failed, rate_of
+from crosstie.conformance.matrix.report import STATUSES, Record, failed, figure_of
 from crosstie.conformance.reporting.text import printable
 
 
@@ -34,8 +34,11 @@ def _device(device: Record) -> list[str]:
     ]
 
 
-def _cell(cell: Record) -> str:
-    return _text(f"{STATUSES[cell['status']].symbol} {cell['status']}" + (f", {rate_of(cell)}" if cell["rate"] else ""))
+def _row(feature: Record) -> Iterator[str]:
+    yield _text(feature["name"])
+    for cell in feature["cells"]:
+        words = f"{STATUSES[cell['status']].symbol} {cell['status']}", figure_of(feature, cell)
+        yield _text(", ".join(filter(None, words)))
 
 
 def _limits(report: Record, column: int) -> Iterator[str]:
@@ -60,15 +63,15 @@ def _limits(report: Record, column: int) -> Iterator[str]:
 def _lines(report: Record) -> Iterator[str]:
     yield from ("# Capability matrix", "")
     yield from ("What each device did in the conformance suite. `crosstie matrix` writes this from certificates.", "")
+    yield from (f"- **{_text(each['label'])}**: {_text(each['verdict'])}" for each in report["devices"])
+    yield ""
     header = ("Column", "Device", "Driver and compiler", "Tested", "Cases passed", "Failed")
     yield from _table(header, map(_device, report["devices"]))
     yield from _table(("Mark", "Meaning"), ((f"{mark} {name}", meaning) for name, (mark, meaning) in STATUSES.items()))
     labels = [_text(device["label"]) + " (software)" * device["software"] for device in report["devices"]]
     for group, features in itertools.groupby(report["features"], lambda feature: feature["group"]):
         yield from (f"## {_text(group)}", "")
-        yield from _table(
-            ("Feature", *labels), ((_text(each["name"]), *map(_cell, each["cells"])) for each in features)
-        )
+        yield from _table(("Feature", *labels), map(_row, features))
     if limits := [line for column in range(len(labels)) for line in _limits(report, column)]:
         yield from ("## Limits and failures", "", *limits)
 

@@ -7,11 +7,18 @@ from pathlib import Path
 
 import jinja2
 
-from crosstie.conformance.matrix.report import STATUSES, Record, failed, rate_of
+from crosstie.conformance.matrix.report import STATUSES, Record, figure_of
 
 
 def _part(suffix: str) -> str:
     return Path(__file__).with_suffix(suffix).read_text("utf-8")
+
+
+def _best_rates(report: Record, column: int) -> dict[str, float]:
+    best: dict[str, float] = {}
+    for cell in (feature["cells"][column] for feature in report["features"]):
+        best[cell["unit"]] = max(best.get(cell["unit"], 0), cell["rate"] or 0)
+    return best
 
 
 def render(report: Record) -> str:
@@ -24,8 +31,8 @@ def render(report: Record) -> str:
         report=report,
         statuses=STATUSES,
         shares=[Counter(feature["cells"][column]["status"] for feature in report["features"]) for column in columns],
-        rate_of=rate_of,
-        failed=failed,
+        best_rates=[_best_rates(report, column) for column in columns],
+        figure_of=figure_of,
         style=_part(".css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from crosstie.conformance.cases.models import OWN_MODELS
@@ -19,8 +19,16 @@ from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import FAILURES, OUTCOMES, Identity, Result
 
 VERSION = 1
-Baseline = Sequence[tuple[str, str, Mapping[str, str]]]
-"""For each backend and description, each case's outcome, or its route when it passed."""
+
+
+class Baseline(NamedTuple):
+    """An earlier run of one device."""
+
+    backend: str
+    description: str
+    cases: Mapping[str, str]
+    """Each case's outcome, or its route when it passed."""
+    rates: Mapping[str, float]
 
 
 def line(result: Result) -> str:
@@ -31,14 +39,19 @@ def _state(result: Result) -> str:
     return result.route if result.outcome == "pass" else result.outcome
 
 
-def _recorded(record: Any) -> tuple[str, str, dict[str, str]]:
+def _rates(results: Iterable[Result]) -> dict[str, float]:
+    return {result.case: result.rate for result in results if result.rate}
+
+
+def _recorded(record: Any) -> Baseline:
     backend, description, cases = record["backend"], record.get("description", ""), dict(record["cases"])
     if not all(isinstance(each, str) for each in (backend, description, *cases.values())):
         raise TypeError
-    return backend, description, cases
+    rates = {case: float(rate) for case, rate in dict(record.get("rates", {})).items()}
+    return Baseline(backend, description, cases, rates)
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_baseline(path: Path) -> list[Baseline]:
     """From a certificate, or from what `conform --json` printed."""
     try:
         if path.suffix != ".gz" and isinstance(records := json.loads(path.read_bytes()), list):
@@ -48,13 +61,14 @@ def read_baseline(path: Path) -> Baseline:
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"the baseline {path} is neither a certificate nor the output of `conform --json`") from None
     certificate = sources.read(path)
-    return [(*certificate.identity[:2], {case: _state(result) for case, result in certificate.results.items()})]
+    cases = {case: _state(result) for case, result in certificate.results.items()}
+    return [Baseline(*certificate.identity[:2], cases, _rates(certificate.results.values()))]
 
 
-def baseline_for(identity: Identity, baseline: Baseline) -> Mapping[str, str] | None:
-    """The cases of the same hardware or, failing that, of any under the same backend."""
-    alike = [(description, cases) for backend, description, cases in baseline if backend == identity.backend]
-    return max(alike, key=lambda each: each[0] == identity.description)[1] if alike else None
+def baseline_for(identity: Identity, baselines: Sequence[Baseline]) -> Baseline | None:
+    """That of the same hardware or, failing that, of any under the same backend."""
+    alike = [each for each in baselines if each.backend == identity.backend]
+    return max(alike, key=lambda each: each.description == identity.description, default=None)
 
 
 @dataclass
@@ -63,7 +77,9 @@ class Report:
     run: Run
     seconds: float
     waivers: Sequence[Waiver]
-    baseline: Mapping[str, str] | None = None
+    baseline: Baseline | None = None
+    slowdown: float | None = None
+    """The percentage of a baseline's rate that a case may lose."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -91,7 +107,8 @@ class Report:
     def changes(self, better: bool) -> list[str]:
         """Cases that do better, or worse, than in the baseline. Losing a native kernel, or a pass, is worse."""
         ranks = {"native": 3, "decomposed": 2, "unsupported": 1} | dict.fromkeys(FAILURES, 0)
-        pairs = [(r.case, (self.baseline or {}).get(r.case, ""), _state(r)) for r in self.run.results]
+        before = self.baseline.cases if self.baseline else {}
+        pairs = [(r.case, before.get(r.case, ""), _state(r)) for r in self.run.results]
         pairs = [pair for pair in pairs if not (self.run.interrupted and pair[2] == "not run")]
 
         def gain(old: str, new: str) -> int:
@@ -99,7 +116,18 @@ class Report:
                 return -(old in ("native", "decomposed"))
             return ranks[new] - ranks[old] if old in ranks and new in ranks else 0
 
-        return [f"{case}: {old} -> {new}" for case, old, new in pairs if gain(old, new) * (1 if better else -1) > 0]
+        moved = [f"{case}: {old} -> {new}" for case, old, new in pairs if gain(old, new) * (1 if better else -1) > 0]
+        return moved if better else moved + self._slowdowns()
+
+    def _slowdowns(self) -> list[str]:
+        if self.slowdown is None:
+            return []
+        before = self.baseline.rates if self.baseline else {}
+        timed = [(result, before[result.case]) for result in self.run.results if result.rate and result.case in before]
+        if not timed:
+            return ["no case has a rate in both runs, so --slowdown has nothing to compare"]
+        slower = [(result, old) for result, old in timed if result.rate < old * (1 - self.slowdown / 100)]
+        return [f"{result.case}: {old:.3g} -> {result.rate:.3g} {result.unit}" for result, old in slower]
 
     @property
     def failed(self) -> bool:
@@ -133,6 +161,7 @@ class Report:
             "regressions": self.changes(better=False),
             "improvements": self.changes(better=True),
             "cases": {result.case: _state(result) for result in self.run.results},
+            "rates": _rates(self.run.results),
         }
 
     def lines(self) -> Iterator[str]:

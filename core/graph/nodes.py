@@ -259,6 +259,8 @@ class Node:
     body: tuple[Node, ...] = ()
     """For a node that rules made, the nodes that it stands for."""
     rules: tuple[str, ...] = ()
+    origin: tuple[str, str] | None = None
+    """For a node that routing made, the op that its device had no kernel for, and the route taken."""
 
     def __repr__(self) -> str:
         outputs, inputs = (", ".join(map(repr, views)) for views in (self.outputs, self.inputs))

@@ -152,6 +152,8 @@ def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], li
             nodes += lowered[0]
             fallbacks += lowered[1]
         else:
+            if not node.body:
+                nodes = [replace(part, origin=node.origin or (node.op.name, route)) for part in nodes]
             return nodes, fallbacks
     return Refusal(placed.reason + deeper)
 

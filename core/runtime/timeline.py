@@ -9,22 +9,23 @@ from typing import Any
 
 from crosstie.core.contract.device import Device, Executable
 from crosstie.core.graph import Node
-from crosstie.core.ops import Embed, ExpertLinear, Gather, Scatter
 from crosstie.core.planning.steps import Download, PeerCopy, Record, Split, Step, StreamIn, Upload
+from crosstie.core.runtime import work
 
 FORMAT_VERSION = 1
 MAX_EVENTS = 300_000
+NATIVE = "native"
 
 
-def _bytes_moved(node: Node) -> int:
-    """The bytes of a node's operands. Of a table that it picks rows from, only those count."""
-    sizes = [min(view.nbytes, view.span[1] - view.span[0]) for view in node.views]
-    if isinstance(node.op, Embed | Gather | ExpertLinear):
-        table = 1 if isinstance(node.op, ExpertLinear) else 0
-        sizes[table] = min(sizes[table], sizes[table] // node.inputs[table].shape[0] * node.inputs[-1].size)
-    elif isinstance(node.op, Scatter):
-        sizes[-1] = node.inputs[0].size * node.outputs[0].dtype.itemsize
-    return sum(sizes)
+def _name(node: Node) -> str:
+    return getattr(node.op, "kind", None) or node.op.name
+
+
+def _facts(node: Node) -> dict[str, Any]:
+    origins = (part.origin for part in (node, *work.parts(node)) if part.origin)
+    origin, route = next(origins, (_name(node), NATIVE))
+    cost = {"bytes": work.bytes_moved(node), "flops": work.flops(node)}
+    return {"op": node.op.name, "kernel": node.kernel, "origin": origin, "route": route, **cost}
 
 
 class Recorder:
@@ -50,8 +51,7 @@ class Recorder:
         durations = executable.profile() if executable else None
         if isinstance(step, Split) and durations is not None:
             for node, seconds in zip(step.nodes, durations, strict=True):
-                name = getattr(node.op, "kind", None) or node.op.name
-                self._add(device, name, start, seconds, kernel=node.kernel, bytes=_bytes_moved(node))
+                self._add(device, _name(node), start, seconds, **_facts(node))
                 start += seconds
             return
         call()
@@ -60,7 +60,8 @@ class Recorder:
         seconds = time.perf_counter() - start
         match step:
             case Split():
-                self._add(device, "partition", start, seconds, bytes=sum(map(_bytes_moved, step.nodes)))
+                nbytes, flops = (sum(map(cost, step.nodes)) for cost in (work.bytes_moved, work.flops))
+                self._add(device, "partition", start, seconds, bytes=nbytes, flops=flops)
             case Upload(_, staging) | Download(_, staging):
                 self._add(device, type(step).__name__.lower(), start, seconds, bytes=staging.storage.nbytes)
             case PeerCopy(_, storage) | StreamIn(_, storage):
@@ -85,6 +86,15 @@ def recorder() -> Recorder | None:
 
 
 @contextmanager
+def recording() -> Iterator[Recorder]:
+    _recorders.append(started := Recorder())
+    try:
+        yield started
+    finally:
+        _recorders.remove(started)
+
+
+@contextmanager
 def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write a lane per device, with the time and bytes of each kernel and copy that runs inside the block.
 
@@ -94,10 +104,8 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     ...     print(ct.ones(2) + 1)
     [2. 2.]
     """
-    with open(path, "w", encoding="utf-8") as file:
-        _recorders.append(recording := Recorder())
+    with open(path, "w", encoding="utf-8") as file, recording() as recorded:
         try:
             yield
         finally:
-            _recorders.remove(recording)
-            json.dump(recording.document(), file)
+            json.dump(recorded.document(), file)

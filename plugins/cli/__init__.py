@@ -7,6 +7,7 @@ _SUMMARIES = {
     "run": "Stream a model's reply to a prompt, or chat with it.",
     "bench": "Measure a model's tokens per second.",
     "plan": "Explain one decode step: what runs where, and what fell back.",
+    "profile": "Rank a model's time by op, against the device's limits.",
 }
 
 

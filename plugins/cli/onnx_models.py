@@ -27,7 +27,7 @@ _SHOWN_VALUES = 6
 
 @dataclass(frozen=True)
 class Loaded:
-    name: str
+    options: ModelOptions
     session: InferenceSession
     feed: dict[str, Any]
     made_up: list[str]
@@ -71,21 +71,27 @@ def or_for_onnx(for_onnx: Callable[..., None]) -> Callable[[Callable[..., None]]
     return decorate
 
 
+def open_session(options: ModelOptions) -> InferenceSession:
+    from crosstie.plugins.onnx import InferenceSession, hub
+
+    devices, settings = options.devices(), options.jit_options()
+    values.require_known_ops(settings["disable"])
+    return InferenceSession(hub.locate(options.model), devices, **settings)
+
+
 def _load(options: ModelOptions, inputs: list[str], axes: list[str]) -> Loaded:
     values.require_extra("onnx", "an ONNX model")
-    from crosstie.plugins.onnx import InferenceSession, feeds, hub
+    from crosstie.plugins.onnx import feeds
 
     lengths = {}
     for text in axes:
         if not (parts := re.fullmatch(r"(.+)=\s*(\d{1,9})", text.strip())):
             raise values.UsageError(f"--axis takes NAME=LENGTH, as in batch_size=8, not {text!r}")
         lengths[parts[1].strip()] = int(parts[2])
-    devices, settings = options.devices(), options.jit_options()
-    values.require_known_ops(settings["disable"])
-    session = InferenceSession(hub.locate(options.model), devices, **settings)
+    session = open_session(options)
     given = feeds.read_feed(session, inputs)
     feed = feeds.completed(session, given, lengths)
-    return Loaded(options.model, session, feed, [name for name in feed if name not in given])
+    return Loaded(options, session, feed, [name for name in feed if name not in given])
 
 
 def plan(model: Loaded, kernels: bool, as_json: bool) -> None:
@@ -93,9 +99,10 @@ def plan(model: Loaded, kernels: bool, as_json: bool) -> None:
     plans = model.session.plans(model.feed)
     if as_json:
         listed = [each.summary() | ({"steps": repr(each).splitlines()} if kernels else {}) for each in plans]
-        print(json.dumps({"model": model.name, "programs": listed}))
+        print(json.dumps({"model": model.options.model, "programs": listed}))
         return
-    print(f"{model.name}: {'1 program' if len(plans) == 1 else f'{len(plans)} programs, with the host between them'}.")
+    programs = "1 program" if len(plans) == 1 else f"{len(plans)} programs, with the host between them"
+    print(f"{model.options.model}: {programs}.")
     for each in plans:
         print(f"\n{each.explain()}" + (f"\n\n{each}" if kernels else ""))
 
@@ -113,10 +120,15 @@ def bench(model: Loaded, repeats: int, trace: Path | None, as_json: bool) -> Non
     mean, spread, devices = statistics.mean(times), statistics.pstdev(times), model.session.devices
     if as_json:
         shapes = {name: array.shape for name, array in model.feed.items()}
-        record = {"model": model.name, "devices": [each.name for each in devices], "inputs": shapes, "repeats": repeats}
+        record = {
+            "model": model.options.model,
+            "devices": [each.name for each in devices],
+            "inputs": shapes,
+            "repeats": repeats,
+        }
         print(json.dumps(record | {"first_ms": first, "ms": mean, "ms_stddev": spread}))
         return
-    print(f"{model.name} on {values.names(devices)}")
+    print(f"{model.options.model} on {values.names(devices)}")
     print(f"{mean:,.2f} ± {spread:,.2f} ms a run, after a first run of {first:,.0f} ms")
 
 

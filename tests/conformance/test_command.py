@@ -122,6 +122,23 @@ def test_losing_a_kernel_is_worse_than_the_baseline(planted, conform, tmp_path, 
         assert status == 1 and "worse than the baseline: softmax: native -> decomposed" in out
 
 
+def test_a_slowdown_fails_only_when_asked_for(planted, conform, tmp_path):
+    planted()
+    timed, baseline = ("--device", "planted", "--case", "matmul_speed/size=8", "--in-process"), tmp_path / "before.json"
+    (record,) = json.loads(conform(*timed, "--json")[1])
+
+    def against(rates, *more):
+        baseline.write_text(json.dumps([record | {"rates": rates}]))
+        return conform(*timed, "--baseline", baseline, *more)
+
+    (case,) = record["rates"]
+    assert against({case: 1e12})[0] == against({case: 1e-12}, "--slowdown", 10)[0] == 0
+    status, out, _ = against({case: 1e12}, "--slowdown", 10)
+    assert status == 1 and f"worse than the baseline: {case}: 1e+12 ->" in out
+    assert "nothing to compare" in against({}, "--slowdown", 10)[1]
+    assert "needs --baseline" in conform(*timed, "--slowdown", 10)[2]
+
+
 def test_a_pass_that_no_longer_runs_is_worse_than_a_compressed_baseline(planted, conform, tmp_path, monkeypatch):
     device, softmax = planted(), ("--device", "planted", "--case", "softmax", "--in-process")
     conform(*softmax, "--out", tmp_path / "c.json")

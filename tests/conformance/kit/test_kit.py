@@ -13,7 +13,7 @@ import pytest
 
 import crosstie as ct
 from crosstie import backends
-from crosstie.conformance.kit.command import write_package
+from crosstie.conformance.kit.command import Kind, write_package
 from crosstie.plugins.architectures.tiny import write_tiny
 from tests.support.effort import WHOLE
 
@@ -149,3 +149,22 @@ def test_in_a_clean_environment_it_installs_passes_the_suite_and_runs_a_model(tm
     generate = (command, "run", model, "--ids", "1,2,3", "-n", 8, "--temp", 0, "--ignore-eos", "--strict", "--json")
     found, expected = (json.loads(run(*generate, "--device", name, **clean))["ids"] for name in ("abacus", "reference"))
     assert len(found) == 8 and found == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Kind.GRAPH, Kind.KERNELS])
+def test_the_other_kinds_pass_the_suite_and_run_a_model(tmp_path, kind):
+    if kind is Kind.KERNELS and not any(each.device and each.device.backend == "opencl" for each in ct.devices()):
+        pytest.skip("it needs an OpenCL driver")
+    package = write_package("abacus", tmp_path, kind)
+    assert sum(len(path.read_text().splitlines()) for path in package.glob("src/*/*.py")) < 200
+    environment, command = as_if_installed(package), (sys.executable, "-m", "crosstie")
+    part = () if WHOLE else ("--quick", "--shard", "1/20")
+    (report,) = json.loads(run(*command, "conform", "--device", "abacus", "-j", 1, "--json", *part, env=environment))
+    assert report["counts"]["pass"] > 20 and not report["failures"]
+    model = write_tiny(tmp_path / "tiny.gguf", "llama", "Q4_0")
+    generate = (*command, "run", model, "--ids", "1,2,3", "-n", 4, "--temp", 0, "--strict", "--no-check", "--json")
+    found, expected = (
+        json.loads(run(*generate, "--device", name, env=environment)) for name in ("abacus", "reference")
+    )
+    assert found["ids"] == expected["ids"]

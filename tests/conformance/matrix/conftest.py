@@ -22,12 +22,13 @@ def two_machines(tmp_path):
         "copy/layout=transposed", "copy", "wrong", "native", message=MARKUP, repeat="crosstie conform --case x"
     )
     limit = Finding("disabled", "layout:transposed op:copy", "it ignores a stride", (failure.case,))
+    decomposed = Result("softmax", "softmax", "pass", "decomposed", message="it has no kernel for softmax")
     faulty = Certificate(
         Identity("vulkan", MARKUP, MARKUP),
         "vulkan:0",
         software=True,
         date="2026-01-03T03:04:05",
-        results={failure.case: failure, "copy": passes["copy"]},
+        results={failure.case: failure, "copy": passes["copy"], "softmax": decomposed},
         disabled=(limit,),
         features=(
             Feature("copy", "Primitives", "partial", (limit,)),

@@ -2,14 +2,17 @@ import gzip
 import json
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 
-from crosstie.conformance.matrix import report
+import crosstie as ct
+from crosstie.conformance.harness.catalogue import catalogue
+from crosstie.conformance.matrix import report, rows
 from crosstie.conformance.reporting import sources
 from crosstie.core.contract import certificates
-from crosstie.core.contract.certificates import Feature, Finding
+from crosstie.core.contract.certificates import Feature, Finding, Result
 from crosstie.plugins.cli.main import main
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -45,6 +48,40 @@ def test_machines_become_columns(matrix, two_machines):
     cell = record["features"][0]["cells"][1]
     assert cell["limits"][0]["tags"] == ["layout:transposed", "op:copy"]
     assert cell["failures"][0]["repeat"] == "crosstie conform --case x"
+
+
+def test_each_device_has_a_verdict_and_a_line_of_the_badge(matrix, two_machines, tmp_path):
+    record = json.loads(matrix(two_machines, "--json", "--out", tmp_path / "badge.svg").out)
+    assert [device["verdict"] for device in record["devices"]] == [
+        "Passed 4 cases and failed none. Features: 4 native.",
+        "Failed 1 case and passed 2. Features: 1 decomposed, 1 partial, 1 unsupported, 1 untested.",
+    ]
+    texts = [each.text for each in ElementTree.parse(tmp_path / "badge.svg").iterfind("{*}text")]
+    assert texts == ["crosstie cpu", "4 passed", "crosstie vulkan", "1 failed, 2 passed"]
+
+
+def test_onnx_ops_get_rows_with_their_rates(matrix, two_machines):
+    sound = certificates.read(two_machines / "b/sound.json")
+    tests = [
+        Result("onnx_node/op=Add,test=a", "ONNX Add", "pass", "native"),
+        Result("onnx_node/op=Add,test=b", "ONNX Add", "unsupported", message="it has no strings"),
+    ]
+    certificates.write(replace(sound, results={each.case: each for each in tests}), two_machines / "b/sound.json")
+    printed = matrix(two_machines).out
+    assert "| ONNX Add | ◐ partial, 1 of 2 | ? untested |" in printed and "it has no strings" in printed
+
+
+def test_the_projects_matrix_explains_itself():
+    record = report.build(sources.merge(map(sources.read, sources.files([DOCS / "certificates"]))))
+    cells = [cell for feature in record["features"] for cell in feature["cells"]]
+    assert all(cell["limits"] for cell in cells if cell["status"] in ("decomposed", "partial", "unsupported"))
+    assert all(feature["description"] for feature in record["features"])
+    assert "inapplicable" in statuses(record)["norms_into_delta"]
+
+
+def test_every_row_of_the_suite_has_a_description():
+    cases = [each for each in catalogue(*ct.find_devices("cpu")) if not each.id.startswith("tiny_model")]
+    assert not {each.feature for each in cases if not rows.description(each.feature, each.family.group)}
 
 
 def test_markup_stays_text_in_markdown(matrix, two_machines):

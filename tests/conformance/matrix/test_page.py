@@ -34,7 +34,11 @@ def page(browser, two_machines, tmp_path):
 
 
 def shown(page):
-    return page.locator("tr.feature:visible th").all_inner_texts()
+    return page.locator("tr.feature:visible th code").all_inner_texts()
+
+
+def columns(page):
+    return page.locator("thead .name:visible").all_inner_texts()
 
 
 def test_search_and_filters(page):
@@ -44,6 +48,7 @@ def test_search_and_filters(page):
         ("transposed", ["copy"]),
         ("ops", ["softmax", "rope"]),
         ("(", ["copy"]),
+        ("strided copy", ["copy"]),
         ("zz", []),
     ]:
         page.get_by_role("searchbox").fill(words)
@@ -54,13 +59,54 @@ def test_search_and_filters(page):
     page.get_by_role("checkbox", name="untested").check()
     assert shown(page) == ["copy", "rope"]
     assert page.locator("output").inner_text() == "2 of 4 features"
-    page.get_by_role("combobox").select_option(label="cpu")
+    page.get_by_label("Device", exact=True).select_option(label="cpu: Plain processor")
     assert shown(page) == []
-    assert page.locator("thead .name:visible").all_inner_texts() == ["cpu"]
+    assert columns(page) == ["cpu"]
+
+
+def test_a_word_that_names_a_device_chooses_its_column(page):
+    for words, expected in [
+        ("Q4_0 vulkan", ["vulkan"]),
+        ("plain q4_0", ["cpu"]),
+        ("cpu vulkan q4_0", ["cpu", "vulkan"]),
+    ]:
+        page.get_by_role("searchbox").fill(words)
+        assert (shown(page), columns(page)) == (["linear Q4_0"], expected)
+
+
+def test_only_differences_leaves_out_rows_that_agree(page):
+    page.get_by_label("Device", exact=True).select_option("0")
+    page.get_by_label("only differences").check()
+    assert shown(page) == []
+    page.get_by_label("Compare with").select_option("1")
+    assert (len(shown(page)), columns(page)) == (4, ["cpu", "vulkan"])
+
+
+def test_the_address_holds_the_view(page):
+    page.get_by_role("searchbox").fill("o")
+    page.get_by_role("checkbox", name="decomposed").check()
+    page.get_by_role("button", name="decomposed").click()
+    page.reload()
+    assert shown(page) == ["softmax"]
+    assert "no kernel for softmax" in page.get_by_role("dialog").inner_text()
+    page.go_back()
+    page.locator("dialog").wait_for(state="hidden")
+    page.go_back()
+    page.locator("tr.feature", has_text="rope").wait_for()
+    assert page.get_by_role("searchbox").input_value() == "o"
+    assert not page.get_by_role("checkbox", name="decomposed").is_checked()
+
+
+def test_a_phone_needs_no_sideways_scroll_but_the_tables(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.get_by_role("link", name="copy").click()
+    box = page.get_by_role("dialog").bounding_box()
+    assert (box["x"], box["width"]) == (0, 390)
 
 
 def test_the_keyboard_reaches_a_failing_case_and_comes_back(page):
-    for key in ["/", *["Tab"] * 8, "End", "ArrowRight", "ArrowRight", "Home", "Enter"]:
+    for key in ["/", *["Tab"] * 11, "End", "ArrowRight", "ArrowRight", "Home", "Enter"]:
         page.keyboard.press(key)
     assert page.get_by_role("dialog").get_by_role("heading", level=2).inner_text() == "copy on vulkan"
     page.keyboard.press("Tab")
@@ -68,7 +114,7 @@ def test_the_keyboard_reaches_a_failing_case_and_comes_back(page):
     assert "crosstie conform --case x" in page.locator("article:focus").inner_text()
     page.keyboard.press("Escape")
     page.keyboard.press("ArrowDown")
-    assert page.locator(":focus").inner_text().split() == ["◇", "decomposed"]
+    assert page.locator(":focus").inner_text().split() == ["◇", "decomposed", "1", "case"]
 
 
 def test_markup_stays_text(page, two_machines):

@@ -1,0 +1,45 @@
+"""What a node costs: the bytes that it moves, and the arithmetic of its products."""
+
+import math
+from collections.abc import Iterator
+
+from crosstie.core.graph import Node
+from crosstie.core.graph.primitives import Matmul
+from crosstie.core.ops import Attention, Contract, Conv, Embed, ExpertLinear, Gather, Linear, Scatter
+
+
+def bytes_moved(node: Node) -> int:
+    """The bytes of a node's operands. Of a table that it picks rows from, only those count."""
+    sizes = [min(view.nbytes, view.span[1] - view.span[0]) for view in node.views]
+    if isinstance(node.op, Embed | Gather | ExpertLinear):
+        table = 1 if isinstance(node.op, ExpertLinear) else 0
+        sizes[table] = min(sizes[table], sizes[table] // node.inputs[table].shape[0] * node.inputs[-1].size)
+    elif isinstance(node.op, Scatter):
+        sizes[-1] = node.inputs[0].size * node.outputs[0].dtype.itemsize
+    return sum(sizes)
+
+
+def parts(node: Node) -> Iterator[Node]:
+    """The nodes that a fused one stands for, or else itself."""
+    if not node.body:
+        yield node
+    for part in node.body:
+        yield from parts(part)
+
+
+def flops(node: Node) -> int:
+    """Two for each term of a product. Other arithmetic is bound by memory, and is not counted."""
+    return sum(2 * part.outputs[0].size * _terms(part) for part in parts(node))
+
+
+def _terms(node: Node) -> int:
+    match node.op:
+        case Matmul() | Linear() | ExpertLinear():
+            return node.inputs[0].shape[-1]
+        case Contract(depth=depth):
+            return math.prod(node.inputs[0].shape[len(node.inputs[0].shape) - depth :])
+        case Conv():
+            return math.prod(node.inputs[1].shape[1:])
+        case Attention():
+            return 2 * node.inputs[1].shape[-2]
+    return 0
