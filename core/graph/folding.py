@@ -127,4 +127,5 @@ def _moved(views: Sequence[View], old: Storage, new: Storage) -> tuple[View, ...
 def whole_constant(view: View) -> View:
     """A view of a constant of an element type, as a constant of its own, which a device may repack."""
     target = View.temporary(view.shape, view.dtype)
-    return target._replace(storage=folded(target.storage, [Node(Copy(), (view,), (target,))]))
+    storage = folded(target.storage, [Node(Copy(), (view,), (target,))])
+    return target._replace(storage=replace(storage, name=view.storage.name))

@@ -14,7 +14,6 @@ from crosstie.core.runtime import work
 
 FORMAT_VERSION = 1
 MAX_EVENTS = 300_000
-NATIVE = "native"
 
 
 def _name(node: Node) -> str:
@@ -23,7 +22,7 @@ def _name(node: Node) -> str:
 
 def _facts(node: Node) -> dict[str, Any]:
     origins = (part.origin for part in (node, *work.parts(node)) if part.origin)
-    origin, route = next(origins, (_name(node), NATIVE))
+    origin, route = next(origins, (_name(node), "native"))
     cost = {"bytes": work.bytes_moved(node), "flops": work.flops(node)}
     return {"op": node.op.name, "kernel": node.kernel, "origin": origin, "route": route, **cost}
 
@@ -86,15 +85,6 @@ def recorder() -> Recorder | None:
 
 
 @contextmanager
-def recording() -> Iterator[Recorder]:
-    _recorders.append(started := Recorder())
-    try:
-        yield started
-    finally:
-        _recorders.remove(started)
-
-
-@contextmanager
 def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write a lane per device, with the time and bytes of each kernel and copy that runs inside the block.
 
@@ -104,8 +94,10 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     ...     print(ct.ones(2) + 1)
     [2. 2.]
     """
-    with open(path, "w", encoding="utf-8") as file, recording() as recorded:
+    with open(path, "w", encoding="utf-8") as file:
+        _recorders.append(recording := Recorder())
         try:
             yield
         finally:
-            json.dump(recorded.document(), file)
+            _recorders.remove(recording)
+            json.dump(recording.document(), file)

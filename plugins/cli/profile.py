@@ -1,16 +1,16 @@
 """`crosstie profile`."""
 
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from typer import Option
 
 import crosstie as ct
-from crosstie.core.runtime import timeline
 from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, note, takes_a_model
 from crosstie.plugins.cli.ranking import Peak, Row, measure_peak, ranked
@@ -18,19 +18,27 @@ from crosstie.plugins.cli.ranking import Peak, Row, measure_peak, ranked
 Workload = Callable[[ModelOptions], Callable[[], object]]
 """Loads the model with some options, and gives the call to be timed."""
 _MOST_VARIANTS = 8
+_TIMELINE_VERSION = 1
+
+
+def _of_trace(path: Path) -> list[Row]:
+    try:
+        trace = json.loads(path.read_bytes())
+        if trace["otherData"]["version"] > _TIMELINE_VERSION:
+            raise values.UsageError(f"{path} is a timeline from a later crosstie; upgrade to read it")
+        if not trace["otherData"]["complete"]:
+            note("The timeline filled up, so the last launches are not counted.")
+        return ranked(trace)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise values.UsageError(f"{path} is not a timeline that --trace or ct.timeline wrote") from None
 
 
 def _timed(run: Callable[[], object]) -> list[Row]:
     run()
-    with timeline.recording() as recorded:
-        run()
-    return _rows(recorded.document())
-
-
-def _rows(trace: Any) -> list[Row]:
-    if not trace["otherData"]["complete"]:
-        note(f"Only the first {timeline.MAX_EVENTS:,} launches were recorded.")
-    return ranked(trace)
+    with tempfile.TemporaryDirectory() as folder:
+        with ct.timeline(path := Path(folder, "timeline.json")):
+            run()
+        return _of_trace(path)
 
 
 def _variants(workload: Workload, options: ModelOptions, op: str) -> Iterator[Row]:
@@ -42,7 +50,7 @@ def _variants(workload: Workload, options: ModelOptions, op: str) -> Iterator[Ro
                 f"--variants takes one of {', '.join(sorted({row.op for row in rows}))}, not {op!r}"
             )
         yield from found
-        native = [row for row in found if row.route == timeline.NATIVE]
+        native = [row for row in found if row.route == "native"]
         if not native:
             return
         name, _, kernel = max(native[0].kernels, key=native[0].kernels.__getitem__).partition("/")
@@ -95,16 +103,6 @@ def _of_onnx(model: onnx_models.Loaded, variants: str | None, no_limits: bool, a
 
     model.note_made_up()
     _profile(workload, model.options, variants, no_limits, as_json)
-
-
-def _of_trace(path: Path) -> list[Row]:
-    try:
-        trace = json.loads(path.read_bytes())
-        if trace["otherData"]["version"] > timeline.FORMAT_VERSION:
-            raise values.UsageError(f"{path} is a timeline from a later crosstie; upgrade to read it")
-        return _rows(trace)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise values.UsageError(f"{path} is not a timeline that --trace or ct.timeline wrote") from None
 
 
 @onnx_models.or_for_onnx(_of_onnx)
