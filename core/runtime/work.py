@@ -5,7 +5,18 @@ from collections.abc import Iterator
 
 from crosstie.core.graph import Node
 from crosstie.core.graph.primitives import Matmul
-from crosstie.core.ops import Attention, Contract, Conv, Embed, ExpertLinear, Gather, Linear, Scatter
+from crosstie.core.ops import (
+    Attention,
+    CachedAttention,
+    Contract,
+    Conv,
+    Embed,
+    ExpertLinear,
+    Gather,
+    Linear,
+    Rope,
+    Scatter,
+)
 
 
 def bytes_moved(node: Node) -> int:
@@ -16,6 +27,11 @@ def bytes_moved(node: Node) -> int:
         sizes[table] = min(sizes[table], sizes[table] // node.inputs[table].shape[0] * node.inputs[-1].size)
     elif isinstance(node.op, Scatter):
         sizes[-1] = node.inputs[0].size * node.outputs[0].dtype.itemsize
+    elif isinstance(node.op, Rope):
+        sizes[1] = min(sizes[1], sizes[1] // node.inputs[1].shape[0] * node.inputs[2].size)
+    elif isinstance(node.op, CachedAttention):
+        # How much of the caches it reads depends on the positions, which only the device knows.
+        sizes[1:3] = 0, 0
     return sum(sizes)
 
 

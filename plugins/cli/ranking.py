@@ -44,7 +44,9 @@ def ranked(trace: Mapping[str, Any]) -> list[Row]:
     rows: dict[tuple[str, str, str], Row] = {}
     for event in (each for each in events if each["ph"] == "X"):
         facts, seconds = event["args"], event["dur"] / 1e6
-        key = lanes[event["tid"]], str(facts.get("origin", event["name"])), str(facts.get("route", ""))
+        device = lanes[event["tid"]]
+        name = "inputs and waits" if device == "host" else facts.get("origin", event["name"])
+        key = device, str(name), str(facts.get("route", ""))
         row = rows.setdefault(key, Row(*key))
         row.seconds += seconds
         row.launches += 1
