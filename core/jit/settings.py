@@ -37,6 +37,10 @@ def settings_for(
     verify: float = 0.0,
 ) -> Settings:
     by_hand, off = tuple(disable), frozenset(rules_off)
+    if strays := [each for each in by_hand if not isinstance(each, Disabled)]:
+        raise PlanError(
+            f"disable takes entries such as ct.Disabled(frozenset({{'op:softmax'}}), 'why'), not {strays[0]!r}"
+        )
     rules = (*SHARED_RULES, *registry().collect("crosstie_rules"))
     known = {rule.name for rule in (*rules, *(rule for each in devices for rule in each.rules))}
     known |= {FOLD_CONSTANTS, MERGE_COMMON}

@@ -71,3 +71,8 @@ def test_each_node_of_a_replacement_stands_for_its_own_work_alone():
 
     nodes = ct.jit(function, "cpu", rules_off=["merge_linears"]).plan(X).graph.nodes
     assert [[part.op.name for part in node.body] for node in nodes] == [["rms_norm", Linear.name]] * 2
+
+
+def test_a_bare_tag_is_refused_as_a_disabled_class():
+    with pytest.raises(ct.PlanError, match="disable takes entries.*not 'op:softmax'"):
+        ct.jit(ct.softmax, device="reference", disable=["op:softmax"])(np.ones(2))
