@@ -8,10 +8,10 @@ spares enough passes to be more than coincidence.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from crosstie.core.contract.capabilities import LENGTHS, SPECIAL_VALUES, Disabled
-from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Finding, Result
+from crosstie.core.contract.certificates import FAILURES, WHOLE_DEVICE, Check, Finding, Result
 
 Tags = frozenset[str]
 _CLASS_BITS, _TAG_BITS = 2.0, 4.0
@@ -110,10 +110,25 @@ def _classes(failed: Sequence[tuple[Tags, str]], passed: Sequence[Tags]) -> list
     return _widest(classes)
 
 
+def _without_bystanders(results: Sequence[Result]) -> Iterator[Result]:
+    """A program that fails only as a whole blames all its kernels, unless one of them is known to be flaky."""
+
+    def of_whole_program(check: Check) -> bool:
+        return check.outcome in FAILURES and [tag.partition(":")[0] for tag in check.tags.split()] == ["kernel", "op"]
+
+    checks = (check for result in results for check in result.checks if check.outcome == "flaky")
+    flaky = {" ".join(sorted(_anchor(frozenset(each.tags.split())))) for each in checks if not of_whole_program(each)}
+    for result in results:
+        blamed = set(filter(of_whole_program, result.checks)) if flaky else set()
+        bystanders = {check for check in blamed if check.tags not in flaky}
+        kept = tuple(check for check in result.checks if check not in bystanders) if bystanders < blamed else None
+        yield result if kept is None else result._replace(checks=kept)
+
+
 def diagnose(results: Iterable[Result]) -> tuple[Finding, ...]:
     failed: dict[Tags, list[tuple[Tags, str, Result]]] = defaultdict(list)
     passed: list[str] = []
-    for result in results:
+    for result in _without_bystanders(list(results)):
         for check in result.checks:
             if check.outcome not in FAILURES:
                 passed.append(check.tags)

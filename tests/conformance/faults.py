@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import random
 import time
 
 import numpy as np
@@ -537,13 +536,11 @@ def bits_depend_on_the_batch(k):
 
 # Faults that come and go, or that stop the process
 
-_chance = random.Random(5)
-
 
 @in_kernel("op:reduce", calling(lambda x: ct.sum(x, -1), (3, 50), calls=60))
 def reduce_races_one_time_in_five(k):
     k.run()
-    if _chance.random() < 0.2:
+    if k.device.chance.random() < 0.2:
         k.raw(k.outputs[0]).flat[0] = 12345
 
 

@@ -1,6 +1,7 @@
 """A good device, and the means to plant a fault in it."""
 
 import functools
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -127,7 +128,7 @@ class Fault:
         """The faulty device, and a good peer."""
         simulation = Simulation(1)
         device, peer = self.base(simulation), Good(simulation)
-        device.fault, device.peer = self, peer
+        device.fault, device.peer, device.chance = self, peer, random.Random(5)
         device.info = replace(device.info, description=self.name)
         peer.info = replace(peer.info, description="a good peer")
         return device, peer

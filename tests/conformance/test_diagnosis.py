@@ -54,3 +54,13 @@ def test_every_failure_is_inside_a_class(failing):
     found = [set(tags.split()) for tags in classes(lambda tags: EVERY.index(tags) in failing)]
     assert all(any(tags <= EVERY[place] for tags in found) for place in failing)
     assert bool(found) == bool(failing)
+
+
+def test_a_flaky_kernel_takes_the_blame_for_a_program_that_it_is_in():
+    def failing(case, *tags):
+        return Result(case, "", "flaky", checks=tuple(Check(each, "flaky") for each in tags))
+
+    program = failing("program", "kernel:plain op:copy", "kernel:plain op:reduce")
+    alone = failing("sum", "dtype:f32 kernel:plain op:reduce")
+    assert [each.tags for each in diagnose([program])] == ["kernel:plain op:copy", "kernel:plain op:reduce"]
+    assert [each.tags for each in diagnose([program, alone])] == ["kernel:plain op:reduce"]
