@@ -23,13 +23,15 @@ class Architecture:
 
 @ct.hookimpl
 def crosstie_architectures() -> Sequence[Architecture]:
-    from crosstie.plugins.architectures import llama, qwen35, step35
+    from crosstie.plugins.architectures import gemma3, gemma4, gpt_oss, llama, qwen35, step35
+    from crosstie.plugins.architectures.leftovers import leaving_nothing
 
-    return [
-        *(Architecture(name, llama.build) for name in ("llama", "qwen2", "qwen3", "qwen3moe")),
-        *(Architecture(name, qwen35.build) for name in ("qwen35", "qwen35moe", "qwen3next")),
-        Architecture("step35", step35.build),
-    ]
+    builds = {
+        **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3moe", "phi3"), llama.build),
+        **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), qwen35.build),
+        **{"step35": step35.build, "gemma3": gemma3.build, "gemma4": gemma4.build, "gpt-oss": gpt_oss.build},
+    }
+    return [Architecture(name, leaving_nothing(build)) for name, build in builds.items()]
 
 
 def build_model(file: ModelFile) -> Model:

@@ -50,13 +50,21 @@ class Batch(NamedTuple):
     snapshots: int = 1
     first_snapshot: int = 0
     """Where in a slot the newest of the snapshots goes."""
+    layer_inputs: Tensor | None = None
+    """[sequences, tokens, blocks, size], in a model that gives each block an embedding of its own."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, state: State, window: int = 0) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, state: State, window: int = 0, scale: float | None = None
+    ) -> Tensor:
         """Add keys and values to their caches, and attend to all that each sequence has there."""
         for cache, new in zip(state, (k, v), strict=True):
             ct.scatter(cache.reshape(-1, *cache.shape[2:]), self.cells, new)
+        return self.recall(q, state, window, scale)
+
+    def recall(self, q: Tensor, state: State, window: int = 0, scale: float | None = None) -> Tensor:
+        """Attend to caches that already hold this step's keys and values."""
         keys, values = (cache[:, : self.span] for cache in state)
-        return ct.cached_attention(q, keys, values, self.slots, self.positions, window=window)
+        return ct.cached_attention(q, keys, values, self.slots, self.positions, scale=scale, window=window)
 
     def convolve(self, x: Tensor, taps: Tensor, windows: Tensor) -> Tensor:
         y, latest = ct.causal_conv(x, taps, windows, self.slots, self.rewind, self.counts, snapshots=self.snapshots)

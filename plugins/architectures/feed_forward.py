@@ -1,6 +1,6 @@
 """Gated feed-forward layers: dense ones, and mixtures of experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import crosstie as ct
@@ -8,8 +8,11 @@ from crosstie import Tensor
 from crosstie.plugins.architectures.model import Layer, Linear
 from crosstie.plugins.architectures.weights import Weights
 
+Gating = Callable[[Tensor, Tensor], Tensor]
+"""Joins the results of the gate and of the up projection."""
 
-def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+
+def swiglu(gate: Tensor, up: Tensor, limit: float = 0.0) -> Tensor:
     return ct.minimum(ct.silu(gate), limit) * ct.clip(up, -limit, limit) if limit > 0 else ct.silu(gate) * up
 
 
@@ -19,9 +22,23 @@ class Dense:
     up: Layer
     down: Layer
     limit: float = 0.0
+    gating: Gating | None = None
+    """In place of SwiGLU and its limit."""
 
     def __call__(self, h: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate(h), self.up(h), self.limit))
+        gate, up = self.gate(h), self.up(h)
+        return self.down(self.gating(gate, up) if self.gating else swiglu(gate, up, self.limit))
+
+
+@dataclass(frozen=True, eq=False)
+class FusedDense:
+    gate_and_up: Layer
+    down: Layer
+
+    def __call__(self, h: Tensor) -> Tensor:
+        both = self.gate_and_up(h)
+        inner = both.shape[-1] // 2
+        return self.down(swiglu(both[..., :inner], both[..., inner:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +75,26 @@ class Experts:
     limit: float = 0.0
     shared: Layer | None = None
     shared_gate: Layer | None = None
+    gating: Gating | None = None
+    """In place of SwiGLU and its limit."""
+    biases: Sequence[Tensor] = ()
+    """Those of gate, up and down, each with a row for each expert."""
+    scales: Tensor | None = None
+    """A factor for each expert's result."""
 
-    def __call__(self, h: Tensor) -> Tensor:
+    def __call__(self, h: Tensor, routed_by: Tensor | None = None) -> Tensor:
         rows, inner = h.reshape(-1, h.shape[-1]), self.down.shape[-1]
-        weights, ids = self.router(rows)
+        weights, ids = self.router(rows if routed_by is None else routed_by.reshape(rows.shape))
         products = [ct.expert_linear(rows[:, None], stack, ids) for stack in self.gate_and_up]
         gate, up = products[0][..., :inner], products[-1][..., -inner:]
-        results = ct.expert_linear(swiglu(gate, up, self.limit), self.down, ids)
+        if self.biases:
+            gate, up = gate + ct.embed(self.biases[0], ids), up + ct.embed(self.biases[1], ids)
+        gated = self.gating(gate, up) if self.gating else swiglu(gate, up, self.limit)
+        results = ct.expert_linear(gated, self.down, ids)
+        if self.biases:
+            results = results + ct.embed(self.biases[2], ids)
+        if self.scales is not None:
+            weights = weights * ct.gather(self.scales, ids)
         y = ct.sum(results * weights[..., None], axis=1)
         if self.shared:
             y = y + (self.shared(rows) * ct.sigmoid(self.shared_gate(rows)) if self.shared_gate else self.shared(rows))
@@ -77,12 +107,24 @@ def read_dense(w: Weights, suffix: str = "", limit: float = 0.0) -> Dense:
     return Dense(gate, up, w.linear(f"ffn_down{suffix}", w.width, inner), limit)
 
 
+def read_fused(w: Weights) -> FusedDense:
+    inner = w.rows("ffn_down", axis=1)
+    return FusedDense(w.linear("ffn_up", 2 * inner), w.linear("ffn_down", w.width, inner))
+
+
 def read_feed_forward(
     w: Weights, *, sigmoid: bool = False, normalised: bool = True, limit: float = 0.0, dense_limit: float = 0.0
 ) -> Dense | Experts:
-    """Experts where the block has a router. The flags are defaults that the file's settings override."""
+    """Experts where the block has a router."""
     if not w.has("ffn_gate_inp"):
         return read_dense(w, limit=dense_limit)
+    return read_experts(w, sigmoid=sigmoid, normalised=normalised, limit=limit, dense_limit=dense_limit)
+
+
+def read_experts(
+    w: Weights, *, sigmoid: bool = False, normalised: bool = True, limit: float = 0.0, dense_limit: float = 0.0
+) -> Experts:
+    """The flags are defaults that the file's settings override."""
     settings = w.file.metadata
     count, inner = settings.integer("expert_count", minimum=1), w.rows("ffn_down_exps", axis=2)
     gating = settings.integer("expert_gating_func", 0, maximum=2)

@@ -1,7 +1,7 @@
 """What an architecture builds: a decoder, and the heads that predict further tokens."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,6 +38,16 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return ct.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    layers: Sequence[Layer]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +96,22 @@ class Model:
     heads: Sequence[Head] = ()
     heads_read_normed: bool = True
     """Whether a head is given the hidden state after the final norm, or before it."""
+    embedding_scale: float = 1.0
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+    """From tokens and their embeddings, the `layer_inputs` of a batch."""
+    state_owners: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """For a block that keeps no state, the earlier block whose state it reads."""
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Batch]:
+        """What the first block is given."""
+        x = ct.embed(self.embedding, batch.tokens)
+        if self.embedding_scale != 1:
+            x = x * self.embedding_scale
+        return x, batch._replace(layer_inputs=self.layer_inputs(batch.tokens, x)) if self.layer_inputs else batch
+
+    def shared(self, states: Sequence[State]) -> list[State]:
+        """The state to give each block, from what each asked for."""
+        return [states[self.state_owners.get(index, index)] for index in range(len(states))]
 
     @property
     def vocabulary(self) -> int:

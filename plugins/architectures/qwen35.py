@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next: gated delta-net layers, with gated attention in every few."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,8 +17,8 @@ from crosstie.plugins.files import ModelFile
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    mixed: Layer
-    output_gate: Layer
+    inputs: Sequence[Layer]
+    """The projections of qkv and of the output gate, or one that gives both for each key head in turn."""
     rates: Sequence[Layer]
     """The projections of beta and alpha, or one that gives both for each key head in turn."""
     taps: Tensor
@@ -38,7 +39,8 @@ class DeltaNet:
 
     def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
         rows, (windows, matrices), both = h.shape[:2], state, 2 * self.key_heads * self.key_size
-        mixed, z = self.mixed(h), ct.silu(self.output_gate(h))
+        mixed, z = self._inputs(h)
+        z = ct.silu(z)
         beta, alpha = self._rates(h)
         beta, gate = ct.sigmoid(beta), self.decay * ct.softplus(alpha + self.step_bias)
         mixed = ct.silu(batch.convolve(mixed, self.taps, windows))
@@ -50,6 +52,15 @@ class DeltaNet:
         )
         y = batch.delta(q, k, v, gate[..., None], beta, matrices, self.grouped)
         return self.output(self.norm(y).reshape(z.shape) * z)
+
+    def _inputs(self, h: Tensor) -> list[Tensor]:
+        if len(self.inputs) == 2:
+            return [projection(h) for projection in self.inputs]
+        by_head = self.inputs[0](h).reshape(*h.shape[:2], self.key_heads, -1)
+        values = self.heads // self.key_heads * self.size
+        edges = itertools.accumulate([0, self.key_size, self.key_size, values, values])
+        *qkv, z = (by_head[..., start:end].reshape(*h.shape[:2], -1) for start, end in itertools.pairwise(edges))
+        return [ct.concat(qkv, axis=-1), z]
 
     def _rates(self, h: Tensor) -> list[Tensor]:
         if len(self.rates) == 2:
@@ -65,9 +76,9 @@ def read_delta_net(w: Weights) -> DeltaNet:
         raise w.file.metadata.error("ssm.time_step_rank", f"must be a multiple of {key_heads} that divides {inner}")
     channels = 2 * key_heads * key_size + inner
     rates = {"ssm_ba": 2 * heads} if w.has("ssm_ba") else {"ssm_beta": heads, "ssm_alpha": heads}
+    inputs = {"ssm_in": channels + inner} if w.has("ssm_in") else {"attn_qkv": channels, "attn_gate": inner}
     return DeltaNet(
-        w.linear("attn_qkv", channels),
-        w.linear("attn_gate", inner),
+        [w.linear(name, rows) for name, rows in inputs.items()],
         [w.linear(name, rows) for name, rows in rates.items()],
         w.tensor("ssm_conv1d", channels, width),
         w.tensor("ssm_a", heads, suffix=""),

@@ -42,7 +42,7 @@ class SmallerModel(Drafter):
                 f"{draft_file.source} cannot draft for {file.source}: {unshared:,} of their tokens differ; "
                 "use a smaller model of the same family"
             )
-        self.weight_bytes = weight_bytes(model.embedding, model.blocks, model.norm, model.output)
+        self.weight_bytes = weight_bytes(model.embedding, model.layer_inputs, model.blocks, model.norm, model.output)
         self.cost = weight_bytes(model.blocks, model.output) / weight_bytes(target.blocks, target.output)
 
     @classmethod

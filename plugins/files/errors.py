@@ -7,6 +7,10 @@ class ModelFileError(ct.Error):
     """A model is missing, damaged or of a kind that cannot be read. The message names the file."""
 
 
+class HeaderCutShort(ModelFileError):
+    """The bytes end before the header does."""
+
+
 class PromptError(ct.Error):
     """A text or a conversation cannot be turned into tokens."""
 

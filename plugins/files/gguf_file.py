@@ -1,20 +1,16 @@
 """Opens a GGUF file, or all the parts of a split one."""
 
+import itertools
 import re
 from pathlib import Path
 
-import crosstie as ct
-from crosstie.core.graph import Constant
-from crosstie.core.graph.dtypes import WEIGHT_TYPES, dtype_of
+from crosstie.core.graph import Constant, dense_nbytes
 from crosstie.plugins.files.errors import ModelFileError
-from crosstie.plugins.files.gguf_header import MAX_HEADER_BYTES, TensorEntry, parse_header
+from crosstie.plugins.files.gguf_header import MAX_HEADER_BYTES, parse_header
 from crosstie.plugins.files.mapped import MappedFile
 from crosstie.plugins.files.metadata import Metadata
+from crosstie.plugins.files.weight_types import stored_type
 
-_TYPE_NAMES = {
-    **{0: "f32", 1: "f16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K"},
-    **{12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 26: "i32", 30: "bf16", 39: "MXFP4"},
-}
 _DEFAULT_ALIGNMENT = 32
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
@@ -61,26 +57,18 @@ def _read_part(path: Path) -> tuple[Metadata, dict[str, Constant]]:
     metadata = Metadata(str(path), header.values)
     alignment = metadata.integer("general.alignment", _DEFAULT_ALIGNMENT, minimum=1)
     start = header.nbytes + -header.nbytes % alignment
-    tensors = {}
+    tensors: dict[str, Constant] = {}
     for entry in header.tensors:
-        dtype = _dtype(path, entry)
+        dtype = stored_type(str(path), entry)
+        aligned = entry.offset % alignment == 0 and (start + entry.offset) % dtype.stored_as.itemsize == 0
         if entry.name in tensors:
             raise ModelFileError(f"{path} is damaged: it has two tensors called {entry.name}")
-        if not entry.shape or 0 in entry.shape or entry.shape[-1] % dtype.block or entry.offset % alignment:
+        if not entry.shape or 0 in entry.shape or entry.shape[-1] % dtype.block or not aligned:
             raise ModelFileError(
                 f"{path} is damaged: tensor {entry.name} cannot be {dtype}{list(entry.shape)} at offset {entry.offset}"
             )
         tensors[entry.name] = file.tensor(entry.name, entry.shape, dtype, start + entry.offset)
+    for first, second in itertools.pairwise(sorted(header.tensors, key=lambda entry: entry.offset)):
+        if first.offset + dense_nbytes(first.shape, tensors[first.name].dtype) > second.offset:
+            raise ModelFileError(f"{path} is damaged: tensors {first.name} and {second.name} overlap")
     return metadata, tensors
-
-
-def _dtype(path: Path, entry: TensorEntry) -> ct.DType:
-    if entry.type_id in _TYPE_NAMES:
-        return dtype_of(_TYPE_NAMES[entry.type_id])
-    from gguf import GGMLQuantizationType
-
-    name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type_id, f"number {entry.type_id}")
-    raise ModelFileError(
-        f"{path}: tensor {entry.name} has the weight type {name}, which crosstie cannot decode; "
-        f"use a file in {', '.join(dtype.name.upper() for dtype in WEIGHT_TYPES)}"
-    )

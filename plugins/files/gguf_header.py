@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from crosstie.plugins.files.errors import ModelFileError
+from crosstie.plugins.files.errors import HeaderCutShort, ModelFileError
 
 MAX_HEADER_BYTES = 2**27
 MAX_KEYS = MAX_TENSORS = 2**16
@@ -113,7 +113,7 @@ class _Parser:
     def ended(self) -> ModelFileError:
         if len(self.data) >= MAX_HEADER_BYTES:
             return self.damaged(f"its header runs past the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        return ModelFileError(f"{self.source} is truncated or damaged: it ends inside its header; download it again")
+        return HeaderCutShort(f"{self.source} is truncated or damaged: it ends inside its header; download it again")
 
     def damaged(self, how: str) -> ModelFileError:
         return ModelFileError(f"{self.source} is damaged: {how}; download it again")

@@ -16,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class MappedFile:
-    """It stays open, so a model survives its file being moved or replaced."""
+    """It stays open, so a model survives its file being moved or replaced, though not its being written to."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,11 +28,17 @@ class MappedFile:
             raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, file.close)
         self._descriptor = file.fileno()
-        self.size = os.fstat(self._descriptor).st_size
+        self.size, self._written = self._stamp()
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelFileError(f"{path} is only a Git LFS pointer; fetch the file itself with `git lfs pull`")
 
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
     def map(self, offset: int, nbytes: int) -> memoryview:
+        if self._stamp() != (self.size, self._written):
+            raise ModelFileError(f"{self.path} has been written to since it was opened; load the model again")
         if not nbytes:
             return memoryview(b"")
         lead = offset % mmap.ALLOCATIONGRANULARITY

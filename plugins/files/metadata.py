@@ -37,6 +37,7 @@ class Metadata(Mapping[str, Any]):
         self.source = source
         self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = f"{prefix}." if prefix else ""
+        self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key if key in self._values else self._prefix + key]
@@ -46,6 +47,11 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def unread(self) -> list[str]:
+        """The keys under the prefix, and without it, that no accessor has been asked for."""
+        names = [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
+        return [name for name in names if self._read.isdisjoint((name, self._prefix + name))]
 
     def error(self, key: str, problem: str) -> ModelFileError:
         """The error to raise about a key, where `problem` reads like "must be even"."""
@@ -86,6 +92,7 @@ class Metadata(Mapping[str, Any]):
         return Metadata(self.source, {f"{key}.{name}": value for name, value in values.items()}, key)
 
     def _one(self, key: str, default: T | None, fits: Callable[[Any], bool], kind: str) -> T:
+        self._read.add(key)
         value: T | None = self.get(key, default)
         if value is None:
             raise self.error(key, "is missing")

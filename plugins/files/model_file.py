@@ -23,6 +23,7 @@ class ModelFile:
     metadata: Metadata = field(repr=False)
     tensors: Mapping[str, ct.Tensor] = field(repr=False)
     load_tokenizer: Callable[[], Tokenizer | None] = field(default=lambda: None, repr=False)
+    _taken: set[str] = field(default_factory=set, init=False, repr=False)
 
     @property
     def architecture(self) -> str:
@@ -38,9 +39,14 @@ class ModelFile:
         if name not in self.tensors:
             raise ModelFileError(f"{self.source} lacks the tensor {name}, which a {self.architecture} model needs")
         found = self.tensors[name]
+        self._taken.add(name)
         if shape is not None and found.shape != tuple(shape):
             raise ModelFileError(
                 f"{self.source}: tensor {name} has the shape {list(found.shape)}, "
                 f"but the model's settings call for {list(shape)}"
             )
         return found
+
+    def untaken(self) -> list[str]:
+        """The names that `tensor` has not been asked for."""
+        return [name for name in self.tensors if name not in self._taken]

@@ -10,7 +10,7 @@ from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.folders import read_folder
 from crosstie.plugins.files.gguf_file import read_gguf
 from crosstie.plugins.files.model_file import ModelFile
-from crosstie.plugins.files.quantising import quant_type, quantised
+from crosstie.plugins.files.quantising import converted, quant_type, quantised
 from crosstie.plugins.files.text.sources import folder_tokenizer, gguf_tokenizer
 
 
@@ -24,8 +24,7 @@ def open_model(source: str | os.PathLike[str], quant: str | None = None) -> Mode
     else:
         metadata, weights, files = read_gguf(path)
         load_tokenizer = functools.partial(gguf_tokenizer, metadata)
-    if dtype:
-        weights = quantised(weights, dtype, files)
+    weights = quantised(weights, dtype, files) if dtype else converted(weights, files)
     tensors = {key: ct.lazy_constant(each.load, each.shape, each.dtype, key) for key, each in weights.items()}
     return ModelFile(name, metadata, tensors, load_tokenizer)
 

@@ -18,6 +18,8 @@ from crosstie.plugins.generation.slots import FRESH, Slot
 from crosstie.plugins.generation.steering import Chances, Steering, steering_for
 
 Choice = tuple[Tensor, Chances | None]
+NO_TOKEN = -1
+"""What is chosen from logits that are not numbers."""
 
 
 class Lane(NamedTuple):
@@ -134,7 +136,9 @@ class Decoder:
         self, sampler: Sampler, reports: bool, positions: Tensor, dials: Dials, steering: Steering | None
     ) -> Choice:
         with ct.on(self._session.last):
-            return _choice(sampler, self._session.logits(self._session.prompt_end), positions, dials, steering, reports)
+            logits = self._session.logits(self._session.prompt_end)
+            chosen, chances = _choice(sampler, logits, positions, dials, steering, reports)
+            return _if_finite(chosen, ct.max(logits, axis=-1)), chances
 
     def _step(self, step: Step, cursor: Cursor, dials: Dials) -> Choice:
         start = self._start(step, cursor)
@@ -176,6 +180,8 @@ class Decoder:
                 batch = continued(batch, ct.concat([cursor.tokens, *drafts], axis=1), snapshots=step.depth + 1)
             logits = session.logits(session.forward(batch))
             chosen, chances = _choice(step.sampler, logits, batch.positions, dials, steering, reports)
+            # The first token's check saw every row of the output matrix. A NaN from before it reaches all logits.
+            chosen = _if_finite(chosen, logits[..., 0])
             if not step.depth:
                 self._move(cursor, cells, chosen, 1, 0)
                 return chosen, chances
@@ -201,6 +207,10 @@ def _choice(
 ) -> Choice:
     chosen = sampler.choose(steering.applied(logits) if steering else logits, positions, dials)
     return chosen, Chances.of(logits, chosen) if reports else None
+
+
+def _if_finite(chosen: Tensor, logit: Tensor) -> Tensor:
+    return ct.where(ct.isfinite(logit), chosen, NO_TOKEN)
 
 
 def column_of(rows: Tensor, columns: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Engine:
         self.heads = len(model.heads)
         """How many heads the model has for predicting further tokens."""
         self.devices, self.placement = session.executables.devices, session.placement
-        self.weight_bytes = weight_bytes(model.embedding, model.blocks, model.norm, model.output)
+        self.weight_bytes = weight_bytes(model.embedding, model.layer_inputs, model.blocks, model.norm, model.output)
         self.weight_bytes += drafter.weight_bytes if drafter else 0
         self.state_bytes = limits.nbytes([memory for block in model.blocks for memory in block.mixer.memory])
         self.state_bytes += drafter.state_bytes(limits) if drafter else 0

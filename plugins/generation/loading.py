@@ -145,7 +145,7 @@ def _default_chunk(model: Model, devices: Sequence[ct.Device], options: Mapping[
 def _layer_sizes(model: Model, limits: Limits, drafter: Drafter | None, one_device: bool) -> list[int]:
     """The bytes that each block brings to its device. An output that is tied to the embedding may be held twice."""
     sizes = [weight_bytes(block) + limits.nbytes(block.mixer.memory) for block in model.blocks]
-    sizes[0] += model.embedding.nbytes
+    sizes[0] += weight_bytes(model.embedding, model.layer_inputs)
     sizes[-1] += (
         weight_bytes(model.embedding, model.norm, model.output) - model.embedding.nbytes
         if one_device

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import crosstie as ct
-from crosstie.plugins.generation.decoder import Decoder, Lane, Step
+from crosstie.plugins.generation.decoder import NO_TOKEN, Decoder, Lane, Step
 from crosstie.plugins.generation.drafting import Drafter
+from crosstie.plugins.generation.errors import GenerationError
 from crosstie.plugins.generation.pacing import Pacer
 from crosstie.plugins.generation.requests import Request, Stats, Update
 from crosstie.plugins.generation.sampling import Sampler
@@ -139,6 +140,11 @@ class Scheduler:
 
     def _extend(self, running: _Running, tokens: list[int], chances: Chances | None, lane: int) -> Update:
         request = running.request
+        if NO_TOKEN in tokens:
+            raise GenerationError(
+                "the model's logits are NaN or infinite: its weights are damaged, or its values overflow; "
+                "download it again, or try another device"
+            )
         update = request.extend(tokens)
         if chances and request.alternatives is not None:
             request.logprobs += chances.listed(lane, update.ids, request.alternatives)

@@ -37,7 +37,8 @@ class Session:
         """Traced after every batch, with its hidden states before the final norm."""
         self.state_bytes = 0
         self._recurrent: list[Tensor] = []
-        self._state = [self.allocate(b.mixer.memory, at) for b, at in zip(model.blocks, placement, strict=True)]
+        states = [self.allocate(block.mixer.memory, at) for block, at in zip(model.blocks, placement, strict=True)]
+        self._state = model.shared(states)
         self.prompt_end = ct.zeros((1, 1, model.width), ct.f32, self.last)
         """The hidden state of the last token that `read` was given."""
         self._whole_cache = all(executables.capabilities(device).live_context for device in set(placement))
@@ -60,7 +61,7 @@ class Session:
     def forward(self, batch: Batch, row: Tensor | None = None) -> Tensor:
         """Traced: the hidden states before the final norm, or only one `row` of a single sequence."""
         with ct.on(self.first):
-            x = ct.embed(self.model.embedding, batch.tokens)
+            x, batch = self.model.embed(batch)
         *earlier, (block, state, _) = zip(self.model.blocks, self._state, self.placement, strict=True)
         for each, its_state, device in earlier:
             with ct.on(device):
@@ -86,7 +87,7 @@ class Session:
         slots, rewind, counts = np.array(records, np.int32).T.copy()
         cells = np.where(positions < 0, -1, slots[:, None] * self.limits.context + positions)
         arrays: list[Any] = [tokens, positions, cells, slots, rewind, counts]
-        return Batch._make([*arrays, self.limits.context, self.span(int(positions.max()) + 1), snapshots, 0])
+        return Batch._make([*arrays, self.limits.context, self.span(int(positions.max()) + 1), snapshots, 0, None])
 
     def chunk_width(self, count: int) -> int:
         """The rows that `count` tokens of a prompt run as."""

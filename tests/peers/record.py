@@ -3,7 +3,8 @@
     PEER_PYTHON -m tests.peers.record LLAMA_CPP OUT
 
 PEER_PYTHON has torch, transformers, sentencepiece and the converter's other needs. LLAMA_CPP is llama.cpp's source. OUT
-gets each case's folder, GGUF file and logits, and CASE.json, which is the summary that tests/peers/recorded holds.
+gets each case's folder, GGUF file and logits, and CASE.json, which is the summary that tests/peers/recorded holds,
+as it does variants.json, with the last logits of each variant.
 """
 
 import copy
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.support.checkpoints import CONFIGS, TOKENS, fingerprint, write_folder
+from tests.support.checkpoints import CONFIGS, TOKENS, VARIANTS, VOCABULARY, fingerprint, write_folder
 
 RECORDED_COLUMNS = 8
 _SMALL_VISION = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56}
@@ -28,7 +29,12 @@ def transformers_logits(case, folder):
     else:
         loader, settings = transformers.AutoModelForCausalLM, {}
     model, report = loader.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **settings
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        use_kernels=False,
+        **settings,
     )
     missing = [key for key in report["missing_keys"] if "vision_model" not in key and "projector" not in key]
     if missing:
@@ -46,10 +52,17 @@ def convert(case, folder, path):
     converter = conversion.get_model_class(CONFIGS[case]["architectures"][0])
     converter.set_vocab = converter._set_vocab_none
     # It prefers transformers' reading of a config, which drops keys that it needs for step35, to the file itself.
+    usual = conversion.ModelBase.load_hparams
     if case == "step35":
         conversion.ModelBase.load_hparams = staticmethod(lambda *args, **kwargs: copy.deepcopy(CONFIGS[case]))
+    # It cuts Gemma's embeddings down to the tokens that this file lists.
+    if case.startswith("gemma"):
+        listing = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(listing))
     sys.argv = ["convert", str(folder), "--outtype", "f32", "--outfile", str(path)]
     convert_hf_to_gguf.main()
+    conversion.ModelBase.load_hparams = staticmethod(usual)
+    (folder / "tokenizer.json").unlink(missing_ok=True)
     reader = gguf.GGUFReader(path)
     architecture = reader.fields["general.architecture"].contents()
     keys = {name: field.contents() for name, field in reader.fields.items() if name.startswith(f"{architecture}.")}
@@ -73,6 +86,11 @@ def main(llama_cpp, out):
         }
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
         (out / f"{case}.json").write_text(f"{{\n{lines}\n}}\n")
+    lines = []
+    for name, (case, changes) in VARIANTS.items():
+        logits = transformers_logits(case, write_folder(out / name, case, changes=changes))
+        lines.append(f'"{name}": {json.dumps(logits[-4:, :RECORDED_COLUMNS].astype(float).round(5).tolist())}')
+    (out / "variants.json").write_text('{\n"version": 1,\n' + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,9 @@ def test_the_recording_is_current(made, case):
     [
         "command-r",
         "deepseek-coder",
+        "deepseek-llm",
+        "falcon",
+        "gemma-4",
         "gpt-2",
         "llama-bpe",
         "llama-spm",

@@ -9,7 +9,8 @@ import pytest
 from crosstie.core.graph.dtypes import from_stored
 from crosstie.plugins.files import open_model
 from crosstie.plugins.generation import load
-from tests.support.checkpoints import CONFIGS, TOKENS, checkpoint, fingerprint, write_folder
+from tests.plugins.generation.models import finish
+from tests.support.checkpoints import CONFIGS, TOKENS, VARIANTS, checkpoint, fingerprint, write_folder
 from tests.support.text_models import write_gguf
 
 # Logits have a spread near 1. The peer's keys and values are f32, and ours f16.
@@ -63,3 +64,21 @@ def test_the_tolerance_notices_two_value_heads_changing_places(tmp_path):
     tensors, name = checkpoint("qwen35"), "model.language_model.layers.0.linear_attn.A_log"
     tensors[name] = tensors[name][[1, 0, 2, 3, 4, 5]]
     assert error_of(write_folder(tmp_path, "qwen35", tensors=tensors), "qwen35") > 3 * TOLERANCE
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_setting_of_a_folder_acts_as_in_transformers(variant, tmp_path):
+    case, changes = VARIANTS[variant]
+    expected = np.array(recorded("variants")[variant])
+    logits = load(write_folder(tmp_path, case, changes=changes), "reference", ctx=32).logits(TOKENS)
+    assert np.abs(logits[-4:, : expected.shape[1]] - expected).max() < TOLERANCE
+    assert np.abs(np.array(recorded(case)["logits"])[-4:] - expected).max() > 3 * TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gemma4", "gpt-oss"])
+def test_sequences_that_run_together_on_two_devices_get_their_own_replies(case, tmp_path):
+    folder, prompts = write_folder(tmp_path, case), [TOKENS[:11], TOKENS[11:]]
+    alone = load(folder, "reference")
+    together = load(folder, ["cpu", "reference"], split=[1, 1], parallel=2, chunk=8)
+    assert finish(together, prompts, 4) == [alone.generate(prompt, 4).ids for prompt in prompts]

@@ -85,6 +85,52 @@ _STEP = {key: value for key, value in _BASE.items() if key != "num_key_value_hea
 }
 
 
+_PHI3 = _BASE | {
+    "rope_theta": 1000.0,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 16,
+    "rope_scaling": {"type": "longrope", "short_factor": [1, 1.1, 1.2, 1.5, 2, 3], "long_factor": [1.5, 2, 3, 5, 8, 9]},
+    "sliding_window": 9,
+    "pad_token_id": 0,
+}
+_GEMMA = _BASE | {"head_dim": 32, "sliding_window": 5, "tie_word_embeddings": True, "final_logit_softcapping": 3.0}
+_GEMMA3 = _GEMMA | {
+    "num_hidden_layers": 6,
+    "query_pre_attn_scalar": 32,
+    "rope_theta": 1000.0,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_GEMMA4 = _GEMMA | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1000.0, "partial_rotary_factor": 0.25},
+    },
+}
+_GEMMA4_SHARING = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+_GEMMA4_EXPERTS = _GEMMA4 | {"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GPT_OSS = _BASE | {
+    "head_dim": 32,
+    "sliding_window": 5,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "rope_theta": 1000.0,
+    "rope_scaling": _YARN | {"truncate": False, "beta_fast": 4.0},
+}
+
+
 def _config(model_type, model_class, settings):
     return {"model_type": model_type, "architectures": [model_class], **settings}
 
@@ -107,6 +153,24 @@ CONFIGS = {
         _HYBRID | _HYBRID_EXPERTS | {"rope_theta": 1000.0, "partial_rotary_factor": 0.25},
     ),
     "step35": _config("step3p7", "Step3p7ForConditionalGeneration", {"text_config": _STEP}),
+    "phi3": _config("phi3", "Phi3ForCausalLM", _PHI3),
+    "gemma3": _config("gemma3_text", "Gemma3ForCausalLM", _GEMMA3),
+    "gemma4": _config("gemma4_text", "Gemma4ForCausalLM", _GEMMA4_SHARING),
+    "gemma4-experts": _config("gemma4_text", "Gemma4ForCausalLM", _GEMMA4_EXPERTS),
+    "gpt-oss": _config("gpt_oss", "GptOssForCausalLM", _GPT_OSS),
+}
+# A case, and changes to its config that GGUF cannot always express.
+VARIANTS = {
+    "yarn-attention-factor": ("qwen3", {"rope_scaling": _YARN | {"attention_factor": 1.0}}),
+    "yarn-betas": ("qwen3", {"rope_scaling": _YARN | {"beta_fast": 4, "beta_slow": 2, "truncate": False}}),
+    "yarn-mscale": ("qwen3", {"rope_scaling": _YARN | {"mscale": 0.5, "mscale_all_dim": 2.0}}),
+    "yarn-outer-context": ("qwen3", {"rope_scaling": _YARN | {"factor": None}, "original_max_position_embeddings": 16}),
+    "yarn-added-by-hand": ("qwen3", {"rope_parameters": {"rope_type": "default"}, "rope_scaling": _YARN}),
+    "mistral-window": ("llama", {"model_type": "mistral", "sliding_window": 5}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "phi3-short": ("phi3", {"original_max_position_embeddings": 64, "sliding_window": None}),
+    "gemma3-scale": ("gemma3", {"query_pre_attn_scalar": 12, "sliding_window_pattern": 2}),
+    "gpt-oss-limit": ("gpt-oss", {"swiglu_limit": 0.5}),
 }
 
 
@@ -161,7 +225,56 @@ def _experts(case, config):
     return _under("mlp", shapes)
 
 
+def _norms(*names):
+    return {f"{name}.weight": (WIDTH,) for name in names}
+
+
+def _phi3_layer(config):
+    inner = config["intermediate_size"]
+    return _norms("input_layernorm", "post_attention_layernorm") | {
+        "self_attn.qkv_proj.weight": (2 * WIDTH, WIDTH),
+        "self_attn.o_proj.weight": (WIDTH, WIDTH),
+        "mlp.gate_up_proj.weight": (2 * inner, WIDTH),
+        "mlp.down_proj.weight": (WIDTH, inner),
+    }
+
+
+def _gpt_oss_layer(config):
+    count, inner = config["num_local_experts"], config["intermediate_size"]
+    attention = _attention("qwen2", config, None) | {"self_attn.o_proj.bias": (WIDTH,), "self_attn.sinks": (4,)}
+    experts = {"gate_up_proj": (count, WIDTH, 2 * inner), "gate_up_proj_bias": (count, 2 * inner)}
+    experts |= {"down_proj": (count, inner, WIDTH), "down_proj_bias": (count, WIDTH)}
+    router = {"mlp.router.weight": (count, WIDTH), "mlp.router.bias": (count,)}
+    return _norms("input_layernorm", "post_attention_layernorm") | attention | router | _under("mlp.experts", experts)
+
+
+def _gemma_layer(case, config, kind):
+    size = config.get("global_head_dim", config["head_dim"]) if kind == "full_attention" else config["head_dim"]
+    shapes = _attention(case, config | {"head_dim": size}, None)
+    shapes |= _under("mlp", _feed_forward(config["intermediate_size"]))
+    shapes |= _norms("input_layernorm", "post_attention_layernorm")
+    shapes |= _norms("pre_feedforward_layernorm", "post_feedforward_layernorm")
+    if case != "gemma3":
+        shapes["layer_scalar"] = (1,)
+    if extra := config.get("hidden_size_per_layer_input"):
+        shapes |= {"per_layer_input_gate.weight": (extra, WIDTH), "per_layer_projection.weight": (WIDTH, extra)}
+        shapes |= _norms("post_per_layer_input_norm")
+    if config.get("attention_k_eq_v") and kind == "full_attention":
+        del shapes["self_attn.v_proj.weight"]
+        shapes["self_attn.k_proj.weight"] = (size, WIDTH)
+    if count := config.get("num_experts"):
+        inner = config["moe_intermediate_size"]
+        shapes |= {"experts.gate_up_proj": (count, 2 * inner, WIDTH), "experts.down_proj": (count, WIDTH, inner)}
+        shapes |= _under("router", {"proj.weight": (count, WIDTH), "scale": (WIDTH,), "per_expert_scale": (count,)})
+        shapes |= _norms("pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+    return shapes
+
+
 def _layer(case, config, kind, dense=False):
+    if case.startswith("gemma"):
+        return _gemma_layer(case, config, kind)
+    if case in ("phi3", "gpt-oss"):
+        return _phi3_layer(config) if case == "phi3" else _gpt_oss_layer(config)
     dense = dense or "moe_intermediate_size" not in config
     return {
         **dict.fromkeys(("input_layernorm.weight", "post_attention_layernorm.weight"), (WIDTH,)),
@@ -174,6 +287,10 @@ def _shapes(case):
     config = CONFIGS[case].get("text_config", CONFIGS[case])
     layers = config["num_hidden_layers"]
     trunk = {"embed_tokens.weight": (VOCABULARY, WIDTH), "norm.weight": (WIDTH,)}
+    if extra := config.get("hidden_size_per_layer_input"):
+        trunk["embed_tokens_per_layer.weight"] = (VOCABULARY, layers * extra)
+        trunk["per_layer_model_projection.weight"] = (layers * extra, WIDTH)
+        trunk["per_layer_projection_norm.weight"] = (extra,)
     for index, kind in enumerate(config.get("layer_types", ["full_attention"] * layers)):
         layer = _layer(case, config, kind, dense=case == "step35" and not 0 < index < layers)
         if index >= layers:
@@ -197,7 +314,12 @@ def _values(case, name, shape):
     uniform = np.frombuffer(noise, np.int8).reshape(shape) / np.float32(128)
     if len(shape) > 1:
         return uniform * np.float32(np.sqrt(3 / shape[-1]))
-    counted_from_one = case in ("qwen35", "qwen35moe", "qwen3next", "step35") and "linear_attn" not in name
+    counted_from_one = case in ("qwen35", "qwen35moe", "qwen3next", "step35", "gemma3") and "linear_attn" not in name
+    if name.endswith(("scalar", "scale")):
+        return uniform / 2 + 1
+    if case.startswith("gemma4") and "q_norm" in name:
+        # Its scores are not scaled, and large ones would magnify the rounding of keys to f16.
+        return uniform / 8 + np.float32(0.25)
     return uniform / 2 + np.float32("norm" in name and not counted_from_one)
 
 
@@ -220,11 +342,11 @@ def checkpoint(case):
     return {name: _values(case, name, shape) for name, shape in _shapes(case).items()}
 
 
-def write_folder(folder, case, shards=2, tensors=None):
+def write_folder(folder, case, shards=2, tensors=None, changes=()):
     """A config.json and BF16 weights, with no tokenizer."""
     folder, tensors = Path(folder), tensors or checkpoint(case)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[case]))
+    (folder / "config.json").write_text(json.dumps(CONFIGS[case] | dict(changes)))
     files = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
     places = {name: files[index % shards] if shards > 1 else "model.safetensors" for index, name in enumerate(tensors)}
     for file in set(places.values()):

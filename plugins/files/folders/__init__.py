@@ -5,9 +5,10 @@ from pathlib import Path
 from crosstie.core.graph import Constant
 from crosstie.plugins.files.errors import ModelFileError
 from crosstie.plugins.files.folders.checkpoint import read_checkpoint
+from crosstie.plugins.files.folders.config import read_config
 from crosstie.plugins.files.folders.names import rename
 from crosstie.plugins.files.folders.rope import rope_divisors
-from crosstie.plugins.files.folders.settings import read_config, translate
+from crosstie.plugins.files.folders.settings import translate
 from crosstie.plugins.files.folders.transforms import transform
 from crosstie.plugins.files.metadata import Metadata
 
@@ -20,7 +21,9 @@ def read_folder(folder: Path) -> tuple[Metadata, dict[str, Constant], list[Path]
         remedy = f"name a file in it, such as {found}" if found else "give a .gguf file, a model folder or a hub id"
         raise ModelFileError(f"{folder} is not a model folder, as it has no config.json; {remedy}")
     architecture, config = read_config(config_path)
-    stored, shards = read_checkpoint(folder)
+    if (folder / "adapter_config.json").exists():
+        raise ModelFileError(f"{folder} holds a PEFT adapter, which crosstie does not apply; merge it into the weights")
+    stored, shards = read_checkpoint(folder, architecture)
     layers = config.integer("num_hidden_layers", minimum=1, maximum=len(stored))
     weights = rename(stored, architecture, layers, str(folder))
     if "output.weight" not in weights and not config.flag("tie_word_embeddings", True):

@@ -1,53 +1,21 @@
 """Translates a config.json into GGUF's keys."""
 
-from pathlib import Path
 from typing import Any
 
-from crosstie.plugins.files.errors import ModelFileError
+from crosstie.plugins.files.folders.config import GEMMAS, HYBRIDS
 from crosstie.plugins.files.folders.rope import rope_keys, rope_settings
 from crosstie.plugins.files.metadata import Metadata
-from crosstie.plugins.files.text_files import read_object
 
-HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
-_ARCHITECTURES = {
-    **{"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"},
-    **{"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next"},
-    **{"step3p5": "step35", "step3p7": "step35"},
-}
-_SYNONYMS = {
-    "num_key_value_heads": ("num_attention_groups",),
-    "num_experts": ("moe_num_experts", "n_routed_experts", "num_local_experts"),
-    "num_experts_per_tok": ("moe_top_k",),
-    "shared_expert_intermediate_size": ("share_expert_dim", "share_expert_dims"),
-    "norm_topk_prob": ("norm_expert_weight",),
-}
 _MAX_HEAD_SIZE = 2**12
-
-
-def read_config(path: Path) -> tuple[str, Metadata]:
-    """The GGUF architecture, and the settings of the text model, each under one name."""
-    outer = read_object(path)
-    kind = Metadata(str(path), outer).text("model_type").removesuffix("_text")
-    if kind not in _ARCHITECTURES:
-        raise ModelFileError(
-            f"{path} has the unknown architecture {kind!r}; model folders may be of {', '.join(_ARCHITECTURES)}"
-        )
-    inner = outer.get("text_config")
-    values = outer | inner if isinstance(inner, dict) else outer
-    for name, others in _SYNONYMS.items():
-        values[name] = next((values[each] for each in (name, *others) if values.get(each) is not None), None)
-    config = Metadata(str(path), values)
-    if "quantization_config" in config:
-        raise config.error("quantization_config", "cannot be honoured; use the unquantised model, or a GGUF file")
-    if config.text("hidden_act", "silu") not in ("silu", "swish") and _ARCHITECTURES[kind] != "step35":
-        raise config.error("hidden_act", f"must be silu, not {config['hidden_act']!r}")
-    return _ARCHITECTURES[kind], config
+_PARTLY_ROTATED = (*HYBRIDS, "step35", "phi3", "gemma4")
 
 
 def translate(config: Metadata, architecture: str, layers: int, mtp_blocks: int) -> dict[str, Any]:
     width, heads = config.integer("hidden_size", minimum=1), config.integer("num_attention_heads", minimum=1)
     head_size = config.integer("head_dim", min(width // heads, _MAX_HEAD_SIZE), minimum=2, maximum=_MAX_HEAD_SIZE)
     rotated_share = 0.25 if architecture in HYBRIDS else 1.0
+    if architecture not in _PARTLY_ROTATED and rope_settings(config).number("partial_rotary_factor", 1.0) != 1:
+        raise config.error("partial_rotary_factor", f"must be 1 in a {architecture} model")
     keys: dict[str, Any] = {
         "block_count": layers + mtp_blocks,
         "nextn_predict_layers": mtp_blocks or None,
@@ -60,7 +28,7 @@ def translate(config: Metadata, architecture: str, layers: int, mtp_blocks: int)
         "attention.key_length": head_size,
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-5 if architecture == "step35" else 1e-6),
-        **rope_keys(rope_settings(config), head_size, rotated_share),
+        **rope_keys(config, head_size, rotated_share),
     }
     if architecture in ("qwen3moe", "qwen35moe", "qwen3next", "step35"):
         keys |= _expert_keys(config, architecture)
@@ -68,10 +36,96 @@ def translate(config: Metadata, architecture: str, layers: int, mtp_blocks: int)
         keys |= _delta_net_keys(config, layers, mtp_blocks)
     if architecture == "step35":
         keys |= _step_keys(config, head_size, layers + mtp_blocks)
-    elif "sliding_window" in config and config.flag("use_sliding_window", config["model_type"] == "mistral"):
-        # Within the window, a sliding layer is a full one.
-        keys["context_length"] = min(keys["context_length"], config.integer("sliding_window", minimum=1))
+    elif architecture not in HYBRIDS:
+        keys |= _window_keys(config, layers)
+    if architecture in GEMMAS:
+        keys |= _gemma_keys(config)
+    if architecture == "gemma4":
+        keys |= _gemma4_keys(config, keys["attention.sliding_window_pattern"])
+    if architecture == "phi3":
+        keys["rope.scaling.original_context_length"] = config.integer("original_max_position_embeddings", 4096)
+    if architecture == "gpt-oss":
+        keys |= {
+            "expert_count": config.integer("num_experts", minimum=1),
+            "expert_used_count": config.integer("num_experts_per_tok", 4, minimum=1),
+            "expert_feed_forward_length": config.integer("intermediate_size", minimum=1),
+            "swiglu_clamp_exp": config.number("swiglu_limit", 7.0),
+        }
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+def _window_keys(config: Metadata, layers: int) -> dict[str, Any]:
+    kind = config.text("model_type")
+    if kind == "llama" or (kind.startswith("qwen") and not config.flag("use_sliding_window", False)):
+        return {}
+    if "layer_types" in config and kind not in ("mistral", "phi3", "qwen3_moe"):
+        sliding = [each == "sliding_attention" for each in config.texts("layer_types")]
+    elif kind in ("qwen2", "qwen3"):
+        sliding = [index >= config.integer("max_window_layers", 28) for index in range(layers)]
+    elif kind in (*GEMMAS, "gpt_oss"):
+        period = 2 if kind == "gpt_oss" else config.integer("sliding_window_pattern", 6, minimum=1)
+        sliding = [(index + 1) % period > 0 for index in range(layers)]
+    elif "layer_types" in config and len(set(config.texts("layer_types"))) > 1:
+        raise config.error("layer_types", f"must all be alike in a {kind} model")
+    else:
+        sliding = [True] * layers
+    if len(sliding) < layers:
+        raise config.error("layer_types", f"must hold {layers} values, not {len(sliding)}")
+    if kind == "gemma4":
+        sliding[layers - 1] = False
+    return {
+        "attention.sliding_window": config.integer("sliding_window", 0),
+        "attention.sliding_window_pattern": tuple(sliding),
+    }
+
+
+def _gemma_keys(config: Metadata) -> dict[str, Any]:
+    sliding = rope_settings(config, "sliding_attention")
+    if sliding.text("rope_type") != "default" or sliding.number("partial_rotary_factor", 1.0) != 1:
+        raise config.error("rope_parameters", "must leave the rope of sliding layers whole and unscaled")
+    keys = {"rope.freq_base_swa": sliding.number("rope_theta")}
+    if "final_logit_softcapping" in config:
+        keys["final_logit_softcapping"] = config.number("final_logit_softcapping")
+    if config["model_type"] == "gemma3":
+        if (scalar := config.number("query_pre_attn_scalar")) <= 0:
+            raise config.error("query_pre_attn_scalar", "must be above 0")
+        keys["attention.scale"] = scalar**-0.5
+    return keys
+
+
+def _gemma4_keys(config: Metadata, sliding: tuple[bool, ...]) -> dict[str, Any]:
+    size, key_heads = config.integer("head_dim"), config.integer("num_key_value_heads")
+    full_size, full_key_heads = config.integer("global_head_dim", 512), key_heads
+    if config.flag("attention_k_eq_v", False):
+        full_key_heads = config.integer("num_global_key_value_heads", key_heads)
+    if "per_layer_config" in config:
+        full = _full_layer_config(config, sliding)
+        full_size, full_key_heads = full.integer("head_dim", size), full.integer("num_key_value_heads", key_heads)
+    if not 2 <= full_size <= _MAX_HEAD_SIZE:
+        raise config.error("global_head_dim", f"must be from 2 to {_MAX_HEAD_SIZE:,}, not {full_size:,}")
+    keys: dict[str, Any] = {
+        **rope_keys(config, full_size, 1.0),
+        **dict.fromkeys(("attention.key_length", "attention.value_length"), full_size),
+        **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), size),
+        "attention.head_count_kv": tuple(key_heads if each else full_key_heads for each in sliding),
+        "attention.shared_kv_layers": config.integer("num_kv_shared_layers", 0),
+        "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
+    }
+    if full_key_heads == key_heads:
+        keys["attention.head_count_kv"] = key_heads
+    return keys | (_expert_keys(config, "gemma4") if config.flag("enable_moe_block", False) else {})
+
+
+def _full_layer_config(config: Metadata, sliding: tuple[bool, ...]) -> Metadata:
+    """What sets the full layers apart, which must be the same for each of them."""
+    by_layer = {
+        key.rpartition(".")[2].lstrip("0") or "0": each for key, each in config.section("per_layer_config").items()
+    }
+    full = by_layer.get(str(sliding.index(False)), {})
+    expected = {str(index): full for index, slides in enumerate(sliding) if full and not slides}
+    if by_layer != expected or not isinstance(full, dict) or full.keys() - {"head_dim", "num_key_value_heads"}:
+        raise config.error("per_layer_config", "may only give all full layers one head_dim and num_key_value_heads")
+    return Metadata(config.source, full)
 
 
 def _expert_keys(config: Metadata, architecture: str) -> dict[str, Any]:
@@ -113,6 +167,8 @@ def _step_keys(config: Metadata, head_size: int, blocks: int) -> dict[str, Any]:
     for kind, share, used in (("full_attention", 0.5, not all(sliding)), ("sliding_attention", 1.0, any(sliding))):
         if used and rope_settings(config, kind).number("partial_rotary_factor", 1.0) != share:
             raise config.error("partial_rotary_factors", f"must be {share} for {kind} layers")
+    if rope_settings(config, "sliding_attention").text("rope_type") != "default":
+        raise config.error("rope_parameters", "must leave the rope of sliding layers unscaled")
     return {
         "attention.head_count": tuple(sliding_heads if each else heads for each in sliding),
         "attention.head_count_kv": tuple(sliding_kv_heads if each else kv_heads for each in sliding),

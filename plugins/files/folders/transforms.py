@@ -11,7 +11,8 @@ import crosstie as ct
 from crosstie.core.graph import Constant
 from crosstie.core.graph.dtypes import from_stored
 from crosstie.plugins.files.errors import ModelFileError
-from crosstie.plugins.files.folders.settings import HYBRIDS
+from crosstie.plugins.files.folders.config import HYBRIDS
+from crosstie.plugins.files.folders.gpt_oss import expert_stacks
 from crosstie.plugins.files.metadata import Metadata
 from crosstie.plugins.files.quantising import KEPT_EXACT
 
@@ -21,16 +22,18 @@ Weights = dict[str, Constant]
 def transform(stored: Mapping[str, Constant], metadata: Metadata) -> Weights:
     architecture = metadata.text("general.architecture")
     weights = _stack_experts(stored, metadata)
+    if architecture == "gpt-oss":
+        weights = expert_stacks(weights, metadata.source)
     for name in list(weights):
         block, role = _split(name)
         shape = weights[name].shape
         if role in ("ssm_conv1d.weight", "attn_gate.weight", "ffn_gate_inp.weight") and len(shape) > 2:
             weights[name] = _reshaped(weights[name], (shape[0], int(np.prod(shape[1:]))))
-        if len(shape) == 1 or name.endswith(KEPT_EXACT):
+        if len(shape) == 1 or name.endswith((*KEPT_EXACT, ".bias")):
             weights[name] = _in_f32(weights[name], _change_of_value(name, architecture))
         if role == "ffn_gate_inp_shexp.weight":
             weights[name] = _reshaped(weights[name], (int(np.prod(shape)),))
-        if role == "ffn_gate_up_exps.weight":
+        if role == "ffn_gate_up_exps.weight" and architecture != "gemma4":
             weights |= _gate_and_up(block, weights.pop(name), metadata)
         elif role == "ssm_in.weight":
             weights |= _regrouped_projections(block, weights.pop(name), metadata)
@@ -49,7 +52,11 @@ def _split(name: str) -> tuple[str, str]:
 def _change_of_value(name: str, architecture: str) -> Callable[[NDArray[Any]], NDArray[Any]]:
     if name.endswith(".ssm_a"):
         return lambda logarithm: -np.exp(logarithm)
-    if architecture in (*HYBRIDS, "step35") and name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):
+    if (
+        architecture in (*HYBRIDS, "step35", "gemma3")
+        and name.endswith("norm.weight")
+        and not name.endswith("ssm_norm.weight")
+    ):
         return lambda offset: offset + 1
     return lambda values: values
 

@@ -2,7 +2,8 @@
 
 import heapq
 import re
-from collections.abc import Mapping, Sequence
+import string
+from collections.abc import Collection, Mapping, Sequence
 
 _SPACE = "▁"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -14,7 +15,10 @@ def piece_bytes(piece: str) -> bytes:
 
 
 class SentencePiece:
-    """`whole` are the tokens, controls among them, that are found in a text before it is merged."""
+    """`whole` are the tokens, controls among them, that are found in a text before it is merged.
+
+    Those in `stripping` take the white space after them with them.
+    """
 
     def __init__(
         self,
@@ -25,20 +29,24 @@ class SentencePiece:
         controls: Mapping[str, int],
         unknown: int,
         space_first: bool,
+        stripping: Collection[str] = (),
     ) -> None:
         self.size, self.controls = len(pieces), controls
         self._pieces, self._scores, self._whole = pieces, scores, whole
-        self._ids = {piece: token for token, piece in enumerate(pieces) if piece not in whole}
+        self._ids = {piece: token for token, piece in enumerate(pieces) if piece not in controls}
+        self._stripping = stripping
         self._byte_ids = [self._ids.get(f"<0x{byte:02X}>", unknown) for byte in range(256)]
         self._prefix = " " * space_first
         longest_first = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
         self._whole_pattern = re.compile(f"({longest_first or '(?!)'})")
 
     def encode(self, text: str) -> list[int]:
-        tokens = []
-        for index, part in enumerate(self._whole_pattern.split(text)):
+        tokens, parts = [], self._whole_pattern.split(text)
+        for index, part in enumerate(parts):
             if index % 2:
                 tokens.append(self._whole[part])
+                if part in self._stripping:
+                    parts[index + 1] = parts[index + 1].lstrip(string.whitespace)
             elif part:
                 for piece in self._merge((self._prefix + part).replace(" ", _SPACE)):
                     known = piece in self._ids

@@ -1,6 +1,8 @@
 """Builds a tokenizer from GGUF metadata, or from the files of a model folder."""
 
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,8 @@ def gguf_tokenizer(metadata: Metadata) -> Tokenizer | None:
     model = keys.text("model", "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
-        raise keys.error("model", f"is {model!r}, but only gpt2 and llama tokenizers can be read; give token ids")
+    if model not in ("gpt2", "llama", "gemma4"):
+        raise keys.error("model", f"is {model!r}, but only gpt2, llama and gemma4 can be read; give token ids")
     tokens = keys.texts("tokens")
     kinds = keys.integers("token_type", len(tokens), _NORMAL)
     whole = {tokens[at]: at for at, kind in enumerate(kinds) if _UNKNOWN <= kind <= _USER_DEFINED and tokens[at]}
@@ -34,15 +36,36 @@ def gguf_tokenizer(metadata: Metadata) -> Tokenizer | None:
         return keys.integer(key, maximum=len(tokens) - 1) if key in keys else default
 
     vocabulary: Vocabulary
+    stop_ids = [token_id("eot"), token_id("eom")]
     if model == "llama":
         scores, unknown = keys.numbers("scores", len(tokens)), token_id("unknown") or 0
         space_first = keys.flag("add_space_prefix", True)
+        # GGUF has no key for Phi-3's markers, which swallow the white space after them. Its name stands for one.
+        phi3 = re.search("phi[- ]?3", keys.text("general.name", ""), re.IGNORECASE)
+        stripping = whole.keys() - {"<unk>", "<s>", "<|endoftext|>"} if phi3 else set()
         vocabulary = SentencePiece(
-            tokens, scores, whole=whole, controls=controls, unknown=unknown, space_first=space_first
+            tokens,
+            scores,
+            whole=whole,
+            controls=controls,
+            unknown=unknown,
+            space_first=space_first,
+            stripping=stripping,
         )
         bos, eos, add_bos = token_id("bos", controls.get("<s>")), token_id("eos", controls.get("</s>")), True
+    elif model == "gemma4":
+        description = _describe_gemma4(tokens, keys.texts("merges"), whole, controls)
+        vocabulary = Pipeline(json.dumps(description, ensure_ascii=False), metadata.source)
+        bos, eos, add_bos = token_id("bos"), token_id("eos"), True
+        stop_ids += [whole.get("<eos>"), whole.get("<|tool_response>")]
     else:
-        name = keys.text("pre")
+        name = keys.text("pre", "") or "default"
+        if name == "default":
+            warnings.warn(
+                f"{metadata.source} does not name its pre-tokenizer, so text may be cut into other tokens than the "
+                "model was trained on; a file from a newer converter names it",
+                stacklevel=2,
+            )
         if name not in PRE_TOKENIZERS:
             raise keys.error("pre", f"is {name!r}; give token ids, or use one of {', '.join(sorted(PRE_TOKENIZERS))}")
         description = _describe_bpe(tokens, keys.texts("merges"), whole, controls, PRE_TOKENIZERS[name])
@@ -53,7 +76,7 @@ def gguf_tokenizer(metadata: Metadata) -> Tokenizer | None:
         vocabulary,
         bos_id=bos,
         eos_id=eos,
-        stop_ids=[token for token in map(token_id, ("eot", "eom")) if token is not None],
+        stop_ids=[token for token in stop_ids if token is not None],
         add_bos=keys.flag("add_bos_token", add_bos),
         chat_template=keys.text("tokenizer.chat_template", ""),
     )
@@ -72,12 +95,9 @@ def _describe_bpe(
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre.patterns
     ]
-    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
-        "added_tokens": [
-            {"id": token, "content": text, "special": text in controls, **exact} for text, token in whole.items()
-        ],
+        "added_tokens": _added_tokens(whole, controls),
         "normalizer": {"type": "NFC"} if pre.composed else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, byte_level]},
         "decoder": byte_level,
@@ -88,6 +108,24 @@ def _describe_bpe(
             "merges": merges,
         },
     }
+
+
+def _describe_gemma4(
+    tokens: Sequence[str], merges: Sequence[str], whole: Mapping[str, int], controls: Mapping[str, int]
+) -> dict[str, Any]:
+    """BPE over characters, in SentencePiece's spelling."""
+    vocab = dict(zip(tokens, range(len(tokens)), strict=True))
+    return {
+        "version": "1.0",
+        "added_tokens": _added_tokens(whole, controls),
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": merges},
+    }
+
+
+def _added_tokens(whole: Mapping[str, int], controls: Mapping[str, int]) -> list[dict[str, Any]]:
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return [{"id": token, "content": text, "special": text in controls, **exact} for text, token in whole.items()]
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer | None:

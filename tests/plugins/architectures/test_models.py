@@ -94,6 +94,24 @@ def test_linear_scaling_equals_dividing_every_frequency(tmp_path):
     divided = logits_of(edited(path, tensors={"rope_freqs.weight": np.full(8, 4, np.float32)}))
     np.testing.assert_allclose(scaled, divided, atol=1e-5)
     assert error_of(scaled, logits_of(path)) > TOLERANCE
+    np.testing.assert_array_equal(logits_of(edited(path, {"rope.scale_linear": 4.0, "logit_scale": 1.0})), scaled)
+
+
+def test_qwen3_nexts_older_single_projection_gives_the_same_logits(tmp_path):
+    path, names = small(tmp_path, "qwen3next"), ["blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"]
+    qkv, z = map(contents(path)[2].get, names)
+    joined = np.concatenate([part.reshape(2, -1, 32) for part in (*np.split(qkv, [32, 64]), z)], axis=1)
+    older = edited(path, tensors={"blk.0.ssm_in.weight": joined.reshape(-1, 32)} | dict.fromkeys(names))
+    np.testing.assert_allclose(logits_of(older), logits_of(path), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["blk.0.ffn_down.weight", "output.weight", "token_embd.weight"])
+def test_weights_that_give_nan_logits_are_an_error(tmp_path, name):
+    path = small(tmp_path)
+    weights, first = contents(path)[2][name], load(path, "reference").generate([1, 2], 1).ids[0]
+    weights[first if name == "token_embd.weight" else 5] = np.nan
+    with pytest.raises(ct.Error, match="logits are NaN"), np.errstate(all="ignore"):
+        load(edited(path, tensors={name: weights}), "reference").generate([1, 2], 3)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +130,10 @@ def test_linear_scaling_equals_dividing_every_frequency(tmp_path):
         ("llama", {"rope.scaling.type": "longrope"}, {}, "must be none, linear or yarn"),
         ("llama", {}, {"rope_freqs.weight": np.ones(3, np.float32)}, r"rope_freqs.weight has the shape \[3\]"),
         ("llama", {}, {"rope_freqs.weight": np.zeros(8, np.float32)}, "rope_freqs.weight must hold positive"),
+        ("llama", {}, {"blk.0.ffn_down.scale": np.ones(1, np.float32)}, "has the tensor blk.0.ffn_down.scale"),
+        ("llama", {"block_count": 1}, {}, "has the tensor blk.1"),
+        ("llama", {"attention.causal": False}, {}, "attention.causal is False, which crosstie does not apply"),
+        ("llama", {"never_seen": 2}, {}, "never_seen is 2"),
         ("qwen3", {}, {"blk.0.attn_q_norm.weight": None}, "lacks the tensor blk.0.attn_q_norm"),
         ("qwen3moe", {"expert_used_count": 5}, {}, "expert_used_count must be from 1 to 4"),
         ("qwen35", {"ssm.time_step_rank": 3}, {}, "must be a multiple of 2"),
@@ -135,7 +157,7 @@ def test_a_package_can_add_an_architecture(tmp_path):
 
     path, plugin = small(tmp_path, "qwen2"), Plugin()
     contrary = edited(path, architecture="contrary")
-    with pytest.raises(ModelFileError, match="is 'contrary', but crosstie knows only llama, qwen2"):
+    with pytest.raises(ModelFileError, match="is 'contrary', but crosstie knows only .*llama, phi3, qwen2"):
         load(contrary, "reference")
     registry().register(plugin)
     try:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import crosstie as ct
 from crosstie.core.graph.dtypes import Q4_0, Q8_0, from_stored
@@ -48,6 +49,13 @@ def test_matrices_keep_their_type_and_vectors_become_f32(folder, kind, dtype):
         ({"num_attention_heads": 8, "head_dim": 16}, "attn_q.weight has the shape"),
         ({"hidden_act": "gelu"}, "hidden_act must be silu"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is that of awq"),
+        ({"quantization": {"bits": 4}}, "is that of MLX"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping is 30"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"layer_types": ["chunked_attention"] * 2}, "holds chunked_attention"),
+        ({"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is a rope setting"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "not 'dynamic'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -62,7 +70,7 @@ odd_values = st.sampled_from(
 )
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3moe", "qwen35moe", "qwen3next", "step35"])
+@pytest.mark.parametrize("case", ["llama", "qwen3moe", "qwen35moe", "qwen3next", "step35", "gemma4", "gpt-oss", "phi3"])
 def test_any_odd_setting_gives_a_model_or_a_clear_error(tmp_path, case):
     write_folder(tmp_path, case)
     usual = CONFIGS[case] | CONFIGS[case].get("text_config", {}) | {"text_config": None}
@@ -167,3 +175,18 @@ def test_what_cannot_be_quantised_is_refused(tmp_path, folder):
     tensors = {"w": (np.zeros((1, 34), np.uint8), gguf.GGMLQuantizationType.Q8_0)}
     with pytest.raises(ModelFileError, match="already quantised"):
         open_model(write_gguf(tmp_path / "model.gguf", {}, tensors), "Q4_0")
+
+
+def test_gpt_oss_experts_in_mxfp4_keep_their_values(tmp_path):
+    rng, levels = np.random.default_rng(0), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes, scales = rng.integers(0, 16, (4, 6, 2, 32), np.uint8), rng.integers(120, 130, (4, 6, 2), np.uint8)
+    values = np.concatenate([levels, -levels])[codes] * 2.0 ** (scales[..., None] - 127.0)
+    parts = {"blocks": codes[..., ::2] | codes[..., 1::2] << 4, "scales": scales}
+    tensors = {f"model.layers.0.mlp.experts.gate_up_proj_{name}": part for name, part in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    changes = {"quantization_config": {"quant_method": "mxfp4"}, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["gpt-oss"] | changes))
+    for first, name in enumerate(["gate", "up"]):
+        blocks = stored(open_model(tmp_path).tensors[f"blk.0.ffn_{name}_exps.weight"])
+        found = gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4)
+        np.testing.assert_array_equal(found, values.reshape(4, 6, 64)[:, first::2])

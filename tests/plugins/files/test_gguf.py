@@ -1,4 +1,5 @@
 import gc
+import os
 import struct
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import crosstie as ct
 from crosstie.core.graph.dtypes import QUANTISED_TYPES
 from crosstie.plugins.files import ModelFileError, open_model
 from crosstie.plugins.files.gguf_header import parse_header
+from crosstie.plugins.files.weight_types import CONVERTED_TYPES
 from tests.support.text_models import write_gguf
 
 TENSORS = {f"t{index}": np.arange(64, dtype=np.float32).reshape(2, 32) + index for index in range(5)}
@@ -76,6 +78,7 @@ def header(tensors, keys, rest=b""):
 
 
 NAME = struct.pack("<Q", 1) + b"k"
+TWO_TENSORS = NAME + struct.pack("<IQIQQ", 1, 16, 0, 0, 1) + b"j" + struct.pack("<IQIQ", 1, 16, 0, 32)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,9 @@ NAME = struct.pack("<Q", 1) + b"k"
         (header(1, 0, NAME + struct.pack("<I", 2**31)), "axes"),
         (header(1, 0, NAME + struct.pack("<IQQIQ", 2, 2**62, 2**62, 0, 0)), "truncated"),
         (header(1, 0, NAME + struct.pack("<IQIQ", 1, 33, 2, 0)), "cannot be Q4_0"),
-        (header(1, 0, NAME + struct.pack("<IQIQ", 1, 256, Kind.IQ2_XXS, 0)), "weight type IQ2_XXS"),
+        (header(1, 0, NAME + struct.pack("<IQIQ", 1, 256, Kind.Q8_K, 0)), "weight type Q8_K"),
+        (header(1, 0, NAME + struct.pack("<IQIQ", 1, 8, 0, 4)), "at offset 4"),
+        (header(2, 0, TWO_TENSORS + bytes(256)), "tensors k and j overlap"),
         (header(1, 0, NAME + struct.pack("<IQIQ", 1, 256, 999, 0)), "weight type number 999"),
         (header(0, 0), "general.architecture is missing"),
     ],
@@ -143,3 +148,26 @@ def test_a_model_survives_its_file_being_replaced(tmp_path):
     file = open_model(path)
     write_gguf(tmp_path / "new.gguf", {}, {}).replace(path)
     np.testing.assert_array_equal(stored(file.tensors["t4"]), TENSORS["t4"])
+
+
+def test_a_file_that_is_overwritten_after_opening_is_an_error(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", {}, TENSORS)
+    os.utime(path, (0, 0))
+    file = open_model(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(ModelFileError, match="written to since it was opened"):
+        stored(file.tensors["t4"])
+
+
+@pytest.mark.parametrize("name", CONVERTED_TYPES)
+def test_a_converted_type_is_within_a_step_of_the_gguf_packages_values(tmp_path, name):
+    block, itemsize = gguf.GGML_QUANT_SIZES[Kind[name]]
+    blocks = np.random.default_rng(0).integers(0, 256, (600, itemsize), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, Kind[name])).max(axis=1)
+    blocks = blocks[(largest > 0.05) & (largest < 1e4)][:12].reshape(2, 3, 2 * itemsize)
+    weight = open_model(write_gguf(tmp_path / "model.gguf", {}, {"w": (blocks, Kind[name])})).tensors["w"]
+    assert (weight.dtype.name, weight.shape) == ("Q8_0", (2, 3, 2 * block))
+    found = gguf.dequantize(stored(weight), Kind.Q8_0).reshape(-1, 32)
+    expected = gguf.dequantize(blocks, Kind[name]).reshape(-1, 32)
+    assert (np.abs(found - expected) <= np.abs(expected).max(axis=1, keepdims=True) / 200).all()

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from crosstie.plugins.files import ModelFileError, hub
-from tests.support.text_models import write_chat_model
+from tests.support.text_models import write_chat_model, write_gguf
 
 COMMIT = "c" * 40
 GGUFS = ["m-Q8_0.gguf", "m-F16.gguf", "m-BF16.gguf", "big/m-Q4_0-00001-of-00002.gguf", "big/m-Q4_0-00002-of-00002.gguf"]
@@ -35,6 +35,18 @@ def test_only_the_files_of_one_model_are_chosen():
         hub._choose("a/b", others, "")
 
 
+def test_companions_are_passed_over_and_no_weights_are_chosen_twice():
+    names = ["M-Q4_0.gguf", "mtp-M-Q4_0.gguf", "mtp-M-Q8_0.gguf", "imatrix.gguf", "MTP/M-Q4_0.gguf"]
+    assert hub._choose("a/b", names, "") == hub._choose("a/b", names, "Q4_0") == names[:1]
+    assert hub._choose("a/b", names, "mtp-M-Q4_0") == names[1:2]
+    with pytest.raises(ModelFileError, match="does not name one"):
+        hub._choose("a/b", names, "Q8_0")
+    assert hub._choose("a/b", [*GGUFS, "M-MTP-Q4_K_M.gguf"], "") == ["M-MTP-Q4_K_M.gguf"]
+    assert hub._choose("a/b", [*GGUFS, "big/m-Q4_0.gguf"], "Q4_0") == ["big/m-Q4_0.gguf"]
+    folder = ["config.json", "model.safetensors"]
+    assert hub._choose("a/b", [*folder, "model-00001-of-00001.safetensors", "model.fp16.safetensors"], "") == folder
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append(self.path)
@@ -51,6 +63,9 @@ class Hub(BaseHTTPRequestHandler):
             status, body = 200, json.dumps({"id": "owner/tiny", "sha": COMMIT, "siblings": siblings}).encode()
         else:
             status, body = 200, files[path.rpartition("/")[2]]
+            if wanted := self.headers["Range"]:
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                status, body = 206, body[first : last + 1]
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": f'"{digest(body)}"', "X-Repo-Commit": COMMIT}
         for name, value in (headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})).items():
@@ -92,6 +107,10 @@ def test_a_model_is_fetched_once_and_then_works_offline(tmp_path):
             assert first.returncode == 0 and first.stdout.strip(), first.stderr
             server.requests.clear()
             assert (run("owner/tiny").stdout, server.requests) == (first.stdout, [])
+            keys = {"general.architecture": "mamba", "padding": "x" * 1_500_000}
+            server.files = {"m.gguf": write_gguf(tmp_path / "m.gguf", keys).read_bytes()}
+            assert "is 'mamba', but crosstie knows only" in run("owner/tiny:m").stderr
+            assert not list((tmp_path / "hf").rglob("*.gguf"))
         finally:
             server.shutdown()
     assert run("owner/tiny", cache="second").stdout == first.stdout

@@ -34,10 +34,12 @@ def test_any_text_comes_back_from_its_tokens(tokenizers, text):
     assert tokenizers[0].encode(text) == tokenizers[1].encode(text)
 
 
+@pytest.mark.filterwarnings("ignore:.*pre-tokenizer")
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_where_its_family_does(pre):
     tokenizer, tokens = byte_level(pre=pre, add_bos_token=False), byte_level_tokens()
     single_digits = pre.startswith(("qwen", "deepseek-r1", "deepseek-coder", "smollm", "star", "ref", "comm", "tek"))
+    single_digits |= pre.startswith(("code", "exa", "miner", "mellum2", "meg", "kor", "f2", "stable", "seed", "vik"))
     expected = ["hello", "Ġthe", *(["1", "2"] if single_digits else ["12"])]
     assert [tokens[token] for token in tokenizer.encode("hello the12")] == expected
 
@@ -172,3 +174,17 @@ def test_text_that_is_not_unicode_is_refused(tokenizers):
     for tokenizer in tokenizers:
         with pytest.raises(PromptError, match="not valid UTF-8"):
             tokenizer.encode(b"caf\xe9".decode(errors="surrogateescape"))
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_a_file_that_names_no_pre_tokenizer_takes_text_with_a_warning(pre):
+    with pytest.warns(UserWarning, match="does not name its pre-tokenizer"):
+        tokenizer = byte_level(pre=pre)
+    assert [byte_level_tokens()[token] for token in tokenizer.encode("hello 12")] == ["hello", "Ġ", "12"]
+
+
+def test_phi3s_markers_swallow_the_white_space_after_them():
+    usual, tokens = sentence_piece()
+    keys = byte_level_keys(model="llama", tokens=tokens, token_type=[2, 3, 3] + [1] * (len(tokens) - 3), scores=0.0)
+    phi3 = gguf_tokenizer(Metadata("model.gguf", keys | {"general.name": "Phi 3 Mini"}))
+    assert phi3.encode("</s>\n a") == phi3.encode("</s>a") != usual.encode("</s>\n a")
