@@ -40,4 +40,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     results = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[2]).write_text(draw([row for row in results if row["tg"] and row["peer_tg"]]))
+    Path(sys.argv[2]).write_text(
+        draw([row for row in results if row["tg"] and row["peer_tg"] and not row.get("options")])
+    )

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
 #
-# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [start] [splitting] [speculation] [copies] [onnx] [general] [models]
-# By default it runs every part. It needs the cuda, vulkan, opencl and onnx extras, pytest-xdist, array-api-strict,
-# expecttest, onnxruntime, torch and transformers. Logs and certificates go to $RESULTS, and
-# 25 GB of model files with random weights to $MODELS.
+# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models]
+# By default it runs every part. It needs the cuda, vulkan, opencl, serve and onnx extras, pytest-xdist, aiohttp,
+# array-api-strict, expecttest, onnxruntime, torch and transformers. Logs and certificates go to $RESULTS, and
+# 50 GB of model files with random weights to $MODELS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 RESULTS=${RESULTS:-gpu-results} MODELS=${MODELS:-gpu-models} JOBS=${JOBS:-$(nproc)}
@@ -51,6 +51,23 @@ part_speed() {
     python3 benchmarks/gpu_speed.py "$MODELS" --warm && python3 benchmarks/gpu_speed.py "$MODELS" --out "$RESULTS/speed.json"
 }
 
+part_serving() {
+    models llama-8b-Q4_K_M
+    local model="$MODELS/llama-8b-Q4_K_M.gguf" address=http://127.0.0.1:${PORT:-8321} server failed=0
+    for options in "" --throughput; do
+        python3 -m crosstie serve "$model" --device cuda --no-check --parallel 64 --port "${address##*:}" $options 2>/dev/null &
+        server=$!
+        until python3 -c "import urllib.request as r; r.urlopen('$address/health')" 2>/dev/null; do
+            kill -0 $server || return
+            sleep 1
+        done
+        python3 benchmarks/serving_load.py "$address/v1" 64 256 || failed=1
+        kill $server
+        wait $server
+    done
+    python3 benchmarks/paging.py "$model" --device cuda --streams 63 --prompt 8192 && return $failed
+}
+
 part_start() {
     models llama-8b-Q4_0
     local cache TIMEFORMAT="%R s to the first token" model="$MODELS/llama-8b-Q4_0.gguf"
@@ -86,7 +103,7 @@ part_general() { python3 benchmarks/general_speed.py cuda vulkan opencl; }
 
 part_models() { python3 benchmarks/torch_models.py cuda eager inductor crosstie; }
 
-[ $# -gt 0 ] || set -- suite tests sanitizer speed start splitting speculation copies onnx general models
+[ $# -gt 0 ] || set -- suite tests sanitizer speed serving start splitting speculation copies onnx general models
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
 done

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     depth: int = 0
     prompt: int = 512
     tokens: int = 128
+    options: str = ""
 
 
 ROWS = [
@@ -46,6 +47,14 @@ ROWS = [
     Row("vulkan", "llama-8b-Q4_0", 229, 10_193),
     Row("vulkan", "llama-8b-Q4_K", 208, 11_072),
     Row("vulkan", "qwen35-9b-Q4_K", 163, 8_162),
+    Row("cuda", "llama-8b-Q4_K_M", 5_320, prompt=0, options="--parallel 128 --ctx 512"),
+    Row("cuda", "llama-8b-Q4_K_M", 5_320, prompt=0, options="--parallel 128 --ctx 512 --throughput"),
+    Row("cuda", "llama-8b-Q4_K_M", peer_pp=8_260, prompt=32_768, tokens=0),
+    Row("cuda", "llama-8b-Q4_K_M", 174, depth=32_768, prompt=0),
+    Row("cuda", "llama-8b-Q4_K_M", depth=32_768, prompt=0, options="--kv Q8_0"),
+    Row("cuda", "qwen3moe-30b-Q4_K_M", 303, 9_855),
+    Row("cuda", "qwen3moe-30b-Q4_K_M", 1_265, prompt=0, options="--parallel 32 --ctx 512"),
+    Row("vulkan", "qwen3moe-30b-Q4_K_M"),
     Row("opencl", "llama-8b-Q4_0"),
     Row("opencl", "llama-8b-Q4_K"),
 ]
@@ -63,6 +72,7 @@ def lengths(row):
 
 def ours(row, path, repeats):
     options = ["--device", row.device, "--strict", "--no-check", "--json", "-r", str(repeats), *lengths(row)]
+    options += row.options.split()
     return json.loads(subprocess.check_output([sys.executable, "-m", "crosstie", "bench", path, *options]))
 
 
@@ -85,8 +95,9 @@ def table_line(r):
         return f"{value:,.0f}" if value else ""
 
     note = f", depth {r['depth']:,}" * bool(r["depth"]) + f", prompt of {r['prompt']:,}" * (r["prompt"] > 512)
+    note += f", `{r['options']}`" if r["options"] else ""
     lead = f"{r['tg'] / r['peer_tg']:.2f}x" if r["tg"] and r["peer_tg"] else ""
-    share = f"{r['tg'] / r['limit']:.0%}" if r["tg"] and not r["depth"] else ""
+    share = f"{r['tg'] / r['limit']:.0%}" if r["tg"] and not (r["depth"] or r["options"] or "moe" in r["model"]) else ""
     memory = f"{r['peak_bytes'] / 1e9:.2f} GB ({r['memory_ratio']:.2f}x)"
     cells = [r["device"], r["model"] + note, rate(r["tg"]), rate(r["peer_tg"]), lead, share]
     return "| " + " | ".join([*cells, rate(r["pp"]), rate(r["peer_pp"]), memory]) + " |"
@@ -112,7 +123,8 @@ def main():
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     results = []
     for row, path in rows:
-        results.append(measure(with_live_peer(row, path, peers[row.device]) if row.device in peers else row, path))
+        live = row.device in peers and not row.options
+        results.append(measure(with_live_peer(row, path, peers[row.device]) if live else row, path))
         print(table_line(results[-1]), flush=True)
         if args.out:
             args.out.write_text(json.dumps(results))

@@ -162,6 +162,7 @@ from crosstie.core.ops.norms import batch_norm, group_norm, l2_norm, layer_norm,
 from crosstie.core.ops.pooling import argmax_pool, avg_pool, max_pool
 from crosstie.core.ops.resizing import interpolate, resize
 from crosstie.core.ops.sequence.cached_attention import cached_attention
+from crosstie.core.ops.sequence.paged_attention import paged_attention
 from crosstie.core.ops.sequence.recurrent import causal_conv, gated_delta
 from crosstie.core.ops.sequence.rope import rope
 from crosstie.core.planning.plan import Plan
@@ -341,6 +342,7 @@ __all__ = [
     "ones",
     "ones_like",
     "pad",
+    "paged_attention",
     "permute_dims",
     "pi",
     "positive",

@@ -6,7 +6,7 @@ from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import tuned
 from crosstie.backends.cpu.steps import Binding, Field, Shared, Step, permuted, pieces, round_up
 from crosstie.backends.cpu.variant import Variant
-from crosstie.backends.ops import Attention, CachedAttention
+from crosstie.backends.ops import Attention, OverCache
 
 CHUNK, PARTS, FEW, MANY = 32, 4, 32, 64
 MANY_FROM = 16
@@ -24,14 +24,16 @@ class _Operands(NamedTuple):
     keys: View
     values: View
     mask: View | None = None
-    slots: View | None = None
+    pages: View | None = None
     positions: View | None = None
+    key_scales: View | None = None
+    value_scales: View | None = None
 
     @staticmethod
     def of(node: Node) -> "_Operands":
-        if isinstance(node.op, CachedAttention):
-            q, keys, values, slots, positions, output = node.views
-            return _Operands(q, output, keys, values, None, slots, positions)
+        if isinstance(node.op, OverCache):
+            q, keys, values, _, positions, *scales, output = node.views
+            return _Operands(q, output, keys, values, None, node.op.pages(node), positions, *scales)
         q, keys, values, *mask, output = (permuted(view, 0, 2, 1, 3) for view in node.views)
         return _Operands(q, output, keys, values, *mask)
 
@@ -41,7 +43,7 @@ class _Operands(NamedTuple):
 
     @property
     def cost(self) -> int:
-        return self.q.size * self.keys.shape[1]
+        return self.q.size * self.keys.shape[1] * (self.pages.shape[1] if self.pages else 1)
 
     def blocks(self, limit: int) -> int:
         return self.q.shape[0] * self.keys.shape[2] * pieces(self.queries, limit)
@@ -51,7 +53,7 @@ class _Operands(NamedTuple):
 
 
 def _parameters(node: Node) -> list[Field]:
-    if isinstance(node.op, CachedAttention):
+    if isinstance(node.op, OverCache):
         return [float(node.op.scale), min(node.op.window, 2**31), True]
     assert isinstance(node.op, Attention)
     return [float(node.op.scale), 0, node.op.causal]
@@ -88,6 +90,8 @@ def _has_many(node: Node) -> bool:
 
 
 VARIANTS = (
-    Variant("many_queries", (Attention, CachedAttention), _many, _has_many),
-    Variant("few_queries", (Attention, CachedAttention), _few),
+    Variant("many_queries", Attention, _many, _has_many),
+    Variant("few_queries", Attention, _few),
+    Variant("many_queries", OverCache, _many, _has_many, every_type=True),
+    Variant("few_queries", OverCache, _few, every_type=True),
 )

@@ -7,7 +7,7 @@ from crosstie.backends import Node, Refusal
 from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, aligned, divide_up
 from crosstie.backends.cuda.ops import AttentionStep, parts_of
 from crosstie.backends.dtypes import f16
-from crosstie.backends.ops import CachedAttention
+from crosstie.backends.ops import OverCache
 
 _MAX_SIZE = 256
 _MAX_WRITTEN_ROWS = 32
@@ -24,6 +24,8 @@ def _refuse_few(node: Node, chip: Chip) -> Refusal | None:
         return Refusal(f"a head's size is a multiple of 16, up to {_MAX_SIZE}")
     if not all(cache.dtype is f16 and aligned(cache) for cache in (keys, values)):
         return Refusal("the caches are f16, in rows aligned to 16 bytes")
+    if OverCache.pages(node).shape[1] > 1 and keys.shape[1] % 16:
+        return Refusal("a page holds a multiple of 16 cells")
     return None
 
 
@@ -35,15 +37,17 @@ def _refuse_many(node: Node, chip: Chip) -> Refusal | None:
 
 def _builder(node: Node, setting: Setting, *, writes: bool) -> Builder:
     """What `heads.cuh` and `softmax.cuh` need."""
-    op, (q, keys, values, slots, positions, *rest), *_ = parts_of(node)
+    op, (q, keys, values, _, positions, *rest), *_ = parts_of(node)
     attention = op.attention if isinstance(op, AttentionStep) else op
-    assert isinstance(attention, CachedAttention)
+    assert isinstance(attention, OverCache)
     builder = Builder(setting)
     builder.define(**dict(zip(("SEQUENCES", "TOKENS", "HEADS", "SIZE"), q.shape, strict=True)))
-    builder.define(**dict(zip(("CACHE_SLOTS", "CONTEXT", "KEY_HEADS"), keys.shape, strict=False)))
+    builder.define(
+        **dict(zip(("PAGES", "PAGE", "KEY_HEADS"), keys.shape, strict=False)), CONTEXT=attention.context(node)
+    )
     builder.define(SCALE=attention.scale / math.log(2), WINDOW=min(attention.window, 2**31 - 1), WRITES=writes)
     builder.views(q=q)
-    builder.views(keys=keys, values=values, slots=slots, positions=positions, early=True)
+    builder.views(keys=keys, values=values, pages=attention.pages(node), positions=positions, early=True)
     if not isinstance(op, AttentionStep):
         builder.define(PAIRS=0, INTERLEAVED=False, NORMED=False)
         return builder
@@ -69,12 +73,12 @@ def _write_caches(node: Node, setting: Setting) -> list[Launch]:
 
 def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     op, (q, keys, *_), result, operands = parts_of(node)
-    (sequences, tokens, heads, size), (_, context, key_heads, _) = q.shape, keys.shape
+    (sequences, tokens, heads, size), context, key_heads = q.shape, OverCache.context(node), keys.shape[2]
     rows, queries, pitch = sequences * tokens, tokens * heads // key_heads, 2 * (size + 8)
     # The warps and the splits set the order of sums, so they depend on neither the batch nor the context.
     warps = 8 if size <= 128 else 4
     splits = min(max(setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
-    fixed_bytes, row_bytes = (warps * 32 + 8) * pitch + 4, size * 4
+    fixed_bytes, row_bytes = (warps * 32 + 8) * pitch + 4 + 4 * warps, size * 4
     most_rows = min((setting.chip.block_shared_bytes() - fixed_bytes) // row_bytes, _MAX_WRITTEN_ROWS)
     writes = isinstance(op, AttentionStep) and rows <= most_rows
     builder = _builder(node, setting, writes=writes)
@@ -103,6 +107,6 @@ def _many(node: Node, setting: Setting) -> Sequence[Launch]:
 
 
 VARIANTS = (
-    Variant("attend_many", (CachedAttention, AttentionStep), _refuse_many, _many),
-    Variant("attend_few", (CachedAttention, AttentionStep), _refuse_few, _few),
+    Variant("attend_many", (OverCache, AttentionStep), _refuse_many, _many),
+    Variant("attend_few", (OverCache, AttentionStep), _refuse_few, _few),
 )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, Op, View
 from crosstie.backends.expr import Expr, arg
-from crosstie.backends.ops import CachedAttention, GatedDelta
+from crosstie.backends.ops import GatedDelta, OverCache
 
 VALUE = arg(0)
 
@@ -18,7 +18,7 @@ class AttentionStep(Op):
     """
 
     name = "attention_step"
-    attention: CachedAttention
+    attention: OverCache
     interleaved: bool
     eps: float | None
 

@@ -11,7 +11,7 @@ from crosstie.backends.cuda.ops import VALUE, AttentionStep, Finished, NormedDel
 from crosstie.backends.dtypes import f32
 from crosstie.backends.expr import arg
 from crosstie.backends.generator import attention_layer_example
-from crosstie.backends.ops import CachedAttention, CausalConv, GatedDelta, L2Norm, Map, RmsNorm, Rope, Scatter
+from crosstie.backends.ops import CausalConv, GatedDelta, L2Norm, Map, OverCache, RmsNorm, Rope, Scatter
 
 
 def _example(function: Any, *shapes: Shape) -> Example:
@@ -61,7 +61,7 @@ def _step(node: Node, key_write: Node, value_write: Node, graph: Surroundings, n
         return None
     if (q.turn.op, q.turn.inputs[1:], q.norm and q.norm.op) != (k.turn.op, k.turn.inputs[1:], k.norm and k.norm.op):
         return None
-    assert isinstance(node.op, CachedAttention) and isinstance(q.turn.op, Rope)
+    assert isinstance(node.op, OverCache) and isinstance(q.turn.op, Rope)
     eps = q.norm.op.eps if q.norm and isinstance(q.norm.op, RmsNorm) else None
     norms = [norm.inputs[1] for norm in (q.norm, k.norm) if norm]
     inputs = (q.source, *node.inputs[1:], *q.turn.inputs[1:], cells, k.source, v, *norms)
@@ -70,10 +70,10 @@ def _step(node: Node, key_write: Node, value_write: Node, graph: Surroundings, n
     return Replace([*dict.fromkeys(q.nodes + k.nodes), key_write, value_write, node], [step])
 
 
-@rule(CachedAttention, example=attention_layer_example)
+@rule(OverCache, example=attention_layer_example)
 def rope_and_write_into_attention(node: Node, graph: Surroundings) -> Proposal:
     key_write, value_write = (_write_before(node, cache, graph) for cache in node.inputs[1:3])
-    if not (key_write and value_write) or key_write is value_write:
+    if not (key_write and value_write) or key_write is value_write or node.inputs[1].dtype.integer:
         return None
     return [found for normed in (True, False) if (found := _step(node, key_write, value_write, graph, normed))]
 
@@ -130,7 +130,7 @@ def map_into_producer(node: Node, graph: Surroundings) -> Proposal:
     proposals = []
     for view in dict.fromkeys(node.inputs):
         source = graph.producer(view)
-        if source and isinstance(source.op, CachedAttention | AttentionStep | CausalConv | RmsNorm):
+        if source and isinstance(source.op, OverCache | AttentionStep | CausalConv | RmsNorm):
             alone = list(graph.readers(view)) == [node] and not graph.is_output(view)
             if alone and view.whole and view.storage is source.outputs[0].storage:
                 proposals.append(_finished(source, node))

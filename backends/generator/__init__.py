@@ -1,6 +1,6 @@
 """One kernel generator for C, CUDA C, OpenCL C and GLSL, for any backend. docs/generator.md is its guide."""
 
-from crosstie.backends.generator.attention import is_prompt
+from crosstie.backends.generator.attention import is_prompt, read_attention_inputs
 from crosstie.backends.generator.builder import (
     SCRATCH,
     Argument,
@@ -64,6 +64,7 @@ __all__ = [
     "is_prompt",
     "literal",
     "pitched",
+    "read_attention_inputs",
     "prelude_file",
     "refuse_optional_types",
     "render",

@@ -9,7 +9,7 @@ from crosstie.backends import Node, Refusal
 from crosstie.backends.dtypes import f32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
-from crosstie.backends.ops import CachedAttention
+from crosstie.backends.ops import OverCache
 
 MAX_HEAD_SIZE = 512
 PROMPT_ROWS = 16
@@ -25,26 +25,38 @@ def is_prompt(node: Node) -> bool:
 def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
     if not target.dialect.grouped or max(target.threads, target.thread_limit) < _THREADS:
         return Refusal(f"the kernel needs groups of {_THREADS} threads")
+    if node.inputs[1].dtype.integer:
+        return Refusal("the kernel reads caches of floats")
     if node.inputs[0].shape[3] > MAX_HEAD_SIZE:
         return Refusal(f"the kernel holds heads of at most {MAX_HEAD_SIZE} elements")
     return Refusal("the kernel is for prompts") if prompt and not is_prompt(node) else None
 
 
+def read_attention_inputs(builder: Builder, node: Node) -> None:
+    """Under the names that `attention_span.kernel` and `pages.kernel` use."""
+    q, keys, values, _, positions = node.inputs
+    for name, view in dict(q=q, keys=keys, values=values, pages=OverCache.pages(node), positions=positions).items():
+        builder.read(name, view)
+
+
 def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
-    assert isinstance(node.op, CachedAttention)
+    assert isinstance(node.op, OverCache)
     (q, keys, values, _, positions), (y,) = node.inputs, node.outputs
     (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
     splits = 1 if prompt else 2 if target.software else 32
     sharing = heads // key_heads
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
-    span: dict[str, Any] = {"context": keys.shape[1], "window": min(node.op.window, 2**31 - 1), "splits": splits}
+    span: dict[str, Any] = {
+        "context": node.op.context(node),
+        "window": min(node.op.window, 2**31 - 1),
+        "splits": splits,
+    }
 
     target = replace(target, threads=_THREADS)
     scratch, builder = Scratch(), Builder(target, _THREADS)
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
     partials = scratch.take((sequences * tokens * heads, splits, size), f32)
-    for name, view in zip(("q", "keys", "values", "slots", "positions"), node.inputs, strict=True):
-        builder.read(name, view)
+    read_attention_inputs(builder, node)
     for name, view in ({"y": y} if prompt else {"statistics": statistics, "partials": partials}).items():
         builder.write(name, view)
     first = builder.launch(
@@ -71,6 +83,6 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
 
 
 VARIANTS = tuple(
-    Variant(name, CachedAttention, functools.partial(_refuse, prompt=flag), functools.partial(_attention, prompt=flag))
+    Variant(name, OverCache, functools.partial(_refuse, prompt=flag), functools.partial(_attention, prompt=flag))
     for name, flag in (("whole_rows", True), ("split_cells", False))
 )

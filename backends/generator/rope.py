@@ -11,7 +11,7 @@ from crosstie.backends import Node, Op, Proposal, Replace, Surroundings, View, r
 from crosstie.backends.dtypes import f16, f32
 from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
 from crosstie.backends.generator.dialects import Target
-from crosstie.backends.ops import CachedAttention, RmsNorm, Rope, Scatter
+from crosstie.backends.ops import OverCache, RmsNorm, Rope, Scatter
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def attention_layer_example(rng: np.random.Generator) -> tuple[Any, Sequence[Any
     return _layer, [rng.normal(0, 0.5, shape).astype(t.stored_as) for shape, t in zip(shapes, types, strict=True)]
 
 
-@rule(CachedAttention, example=attention_layer_example)
+@rule(OverCache, example=attention_layer_example)
 def rope_into_cache(node: Node, graph: Surroundings) -> Proposal:
     q = _chain(node.inputs[0], graph)
     if q is None:

@@ -11,7 +11,7 @@ from crosstie.backends.dtypes import f16
 from crosstie.backends.openvino import scalars
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory, Write, as_numbers
-from crosstie.backends.ops import CachedAttention
+from crosstie.backends.ops import OverCache
 
 CELL_STEP, STEPS_TO_DOUBLE = 64, 16
 """A window grows in steps that widen with it, since OpenVINO prepares and keeps kernels for every shape."""
@@ -20,6 +20,7 @@ RUNS = 8
 MAX_SPREAD_QUERIES = 16
 MAX_TOKENS_IN_RUNS = 8
 _HIDDEN = -3e38
+_NO_CELL = -(2**30)
 
 
 def _visible(cells: NDArray[Any], positions: NDArray[Any], window: int) -> NDArray[np.bool_]:
@@ -29,23 +30,27 @@ def _visible(cells: NDArray[Any], positions: NDArray[Any], window: int) -> NDArr
 
 @dataclass
 class Window:
-    """The cells that one step's queries can see, in every cache that is read with the same slots and positions.
+    """The cells that one step's queries can see, in every cache that is read with the same pages and positions.
 
     Its last cell is hidden from them all, and takes the new rows that belong elsewhere.
     """
 
-    slots: Value
+    pages: Value
     positions: Value
     width: int
-    slot_count: int
+    page_count: int
+    page: int
+    pitch: int
+    """The cells from the start of one page to that of the next."""
     context: int
     caches: list[tuple[Value, NDArray[Any]]] = field(default_factory=list)
+    """Each as rows of cells."""
 
     def __post_init__(self) -> None:
         sequences, tokens = shape_of(self.positions)
         self.seen = op.parameter([sequences, tokens, -1], ov.Type.boolean)
-        self.bounds = op.parameter([3, sequences, 1], ov.Type.i32)
-        """The slot of each sequence, its first cell and the number of its cells."""
+        self.bounds = op.parameter([2, sequences, 1, -1], ov.Type.i32)
+        """For each cell of the window, its row in the caches if a query sees it, and its own number."""
         self._shown: tuple[Any, ...] = ()
         self._arrays: list[NDArray[Any]] = []
         self._bound: list[NDArray[Any]] = []
@@ -55,10 +60,11 @@ class Window:
     def parameters(self) -> list[Value]:
         return [self.seen, self.bounds, *(parameter for parameter, _ in self.caches)]
 
-    def show(self, slots: NDArray[Any], positions: NDArray[Any], request: Any, first: int) -> None:
+    def show(self, pages: NDArray[Any], positions: NDArray[Any], request: Any, first: int) -> None:
         """Bind the request's inputs from `first` on, for this launch. The caches' stay if they have not moved."""
-        slots, positions = slots.clip(0, self.slot_count - 1), positions.astype(np.int64)
-        starts = np.zeros(len(slots), np.int64)
+        sequences, positions = len(positions), positions.astype(np.int64)
+        pages = pages.reshape(sequences, -1).clip(0, self.page_count - 1).astype(np.int64)
+        starts = np.zeros(sequences, np.int64)
         if self.width:
             earliest = positions.min(axis=1, where=positions >= 0, initial=self.context - 1)
             starts = np.maximum(earliest + 1 - self.width, 0) // CELL_STEP * CELL_STEP
@@ -68,28 +74,45 @@ class Window:
         length = max(min(-(-needed // step) * step, room), -(-needed // RUNS) * RUNS)
         cells = starts[:, None] + np.arange(length)
         seen = _visible(cells, positions, self.width) & (cells < self.context)[:, None]
-        bounds = np.array([slots, starts, np.full(len(slots), length)], np.int32)[..., None]
-        in_place = len(slots) == 1 and starts[0] + length <= self.context
-        shown = (length, int(slots[0]), int(starts[0])) if in_place else (length,)
+        live, cells = np.logical_or.reduce(seen, axis=1), np.minimum(cells, self.context - 1)
+        rows = np.take_along_axis(pages, cells // self.page, 1) * self.pitch + cells % self.page
+        numbers = np.arange(rows.size).reshape(rows.shape)
+        bounds = np.array([np.where(live, rows, _NO_CELL), numbers], np.int32)[:, :, None]
+        start = self._in_one_run(rows[0], live[0]) if sequences == 1 and starts[0] + length <= self.context else None
+        shown = (length, start)
         # Until all is bound, an interrupt must leave nothing to reuse.
         fresh, self._shown = shown != self._shown, ()
         if fresh:
             self._arrays = [
-                cache[slots[0], starts[0] : starts[0] + length][None]
-                if in_place
-                else np.zeros((len(slots), length, *cache.shape[2:]), cache.dtype)
+                np.empty((sequences, length, *cache.shape[1:]), cache.dtype)
+                if start is None
+                else cache[None, start : start + length]
                 for _, cache in self.caches
             ]
-        if not in_place:
+        if start is None:
             for array, (_, cache) in zip(self._arrays, self.caches, strict=True):
-                for row, slot, start in zip(array, slots, starts, strict=True):
-                    live = cache[slot, start : start + length]
-                    row[: len(live)], row[len(live) :] = live, 0
+                cache.take(rows, axis=0, out=array, mode="clip")
         arrays = [seen, bounds, *(self._arrays if fresh else [])]
         self._bound = arrays
         for index, (array, parameter) in enumerate(zip(arrays, self.parameters, strict=False), first):
             request.set_input_tensor(index, shared(array, parameter.get_element_type()))
         self._shown = shown
+
+    def _in_one_run(self, rows: NDArray[Any], live: NDArray[np.bool_]) -> int | None:
+        """The row from which the caches can be shown where they lie, if there is one."""
+        anchor = int(live.argmax())
+        start = int(rows[anchor]) - anchor
+        if self.pitch == self.page:
+            inside = 0 <= start <= self.page_count * self.page - len(rows)
+        else:
+            inside = self.context == self.page
+        return start if inside and (rows == start + np.arange(len(rows)))[live].all() else None
+
+
+def _pitch(cache: View) -> int | None:
+    cell = cache.nbytes // (cache.shape[0] * cache.shape[1])
+    pitch, rest = divmod(cache.strides[0], cell) if cache.shape[0] > 1 else (cache.shape[1], 0)
+    return pitch if pitch >= cache.shape[1] and not rest else None
 
 
 def _first_row(cache: View, write: Write) -> int | None:
@@ -98,7 +121,7 @@ def _first_row(cache: View, write: Write) -> int | None:
     if write.ids is None or not target.contiguous or target.nbytes != target.shape[0] * cell:
         return None
     first, rest = divmod(cache.offset - target.offset, cell)
-    return None if rest or cache.strides[0] % cell else first
+    return None if rest else first
 
 
 def _can_be_windowed(cache: View, memory: Memory) -> bool:
@@ -115,13 +138,15 @@ def _live_cells(cache: View, window: Window, memory: Memory, is_keys: bool) -> V
 
     A hidden key's score is masked. A hidden value is only multiplied by 0, so the spare cell must not take a NaN.
     """
-    sequences, cell = shape_of(window.slots)[0], cache.shape[2:]
+    sequences, cell = shape_of(window.positions)[0], cache.shape[2:]
     parameter = op.parameter([sequences, -1, *cell], ELEMENTS[cache.dtype])
-    window.caches.append((parameter, memory.partition.numpy(cache)))
+    pages = memory.partition.numpy(cache)
+    shape = ((window.page_count - 1) * window.pitch + window.page, *cell)
+    strides = (pages[0, 0].nbytes, *pages.strides[2:])
+    window.caches.append((parameter, np.lib.stride_tricks.as_strided(pages, shape, strides)))
     cells = op.convert(parameter, ov.Type.f32)
-    pitch = cache.strides[0] // (cache.nbytes // (cache.shape[0] * cache.shape[1]))
     for write in memory.pending(cache):
-        where = (id(window), id(write.ids), write.target.shape[0], _first_row(cache, write), pitch)
+        where = (id(window), id(write.ids), write.target.shape[0], _first_row(cache, write))
         places, inside = memory.once(where, lambda: _places(window, write.ids, *where[2:]))  # noqa: B023
         # Full rounding, with its subnormals and overflow, would take ten more kernels for each write.
         rounds = cache.dtype is f16 and write.unrounded is not None
@@ -136,17 +161,18 @@ def _live_cells(cache: View, window: Window, memory: Memory, is_keys: bool) -> V
     return cells
 
 
-def _places(window: Window, ids: Value, rows: int, first: Any, pitch: int) -> tuple[Value, Value]:
+def _places(window: Window, ids: Value, rows: int, first: Any) -> tuple[Value, Value]:
     """For each sequence and written row, its cell among all of the window's, and whether it belongs there."""
-    sequences, count = shape_of(window.slots)[0], shape_of(ids)[0]
-    slot, start, length = (op.gather(window.bounds, integers(row), integers(0)) for row in range(3))
-    cell = op.subtract(ids, op.add(op.add(op.multiply(slot, integers(pitch)), start), integers(first)))
-    spare = op.subtract(length, integers(1))
-    end = op.minimum(spare, op.subtract(integers(window.context), start))
-    inside = op.logical_and(op.greater_equal(cell, integers(0)), op.less(cell, end))
-    inside = op.logical_and(inside, scalars.within(ids, rows))
-    places = op.add(scalars.pick(inside, cell, spare), op.multiply(length, integers(np.arange(sequences)[:, None])))
-    return places, reshape(inside, (sequences, count, 1, 1))
+    sequences, count = shape_of(window.positions)[0], shape_of(ids)[0]
+    shown, numbers = (op.gather(window.bounds, integers(row), integers(0)) for row in range(2))
+    written = reshape(op.subtract(ids, integers(first)), (1, count, 1))
+    # OpenVINO compares integers as floats, which is exact only against 0.
+    same = op.equal(op.bitwise_xor(shown, written), integers(0))
+    match = op.logical_and(same, reshape(scalars.within(ids, rows), (1, count, 1)))
+    spare = op.reduce_max(numbers, integers([2]), True)
+    places = op.reduce_min(op.select(match, numbers, spare), integers(2))
+    inside = op.reduce_logical_or(match, integers(2))
+    return reshape(places, (sequences, count)), reshape(inside, (sequences, count, 1, 1))
 
 
 def _attend(q: Value, keys: Value, values: Value, seen: Value, runs: int, memory: Memory) -> Value:
@@ -210,15 +236,17 @@ def parameters_of(*values: Value) -> list[Value]:
 
 def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -> Value:
     """`windows` gains the one that the node needs. It is None on a device whose shapes must be static."""
-    assert isinstance(node.op, CachedAttention)
-    q, keys, values, slots, positions = node.inputs
-    slot_count, context, key_heads, size = keys.shape
-    width, key = node.op.window, (memory.version(slots), memory.version(positions), node.op.window, keys.shape[:2])
+    assert isinstance(node.op, OverCache)
+    q, keys, values, pages, positions = node.inputs
+    (page_count, page, key_heads, size), context, pitch = keys.shape, node.op.context(node), _pitch(keys)
+    width = node.op.window
+    key = (memory.version(pages), memory.version(positions), width, page_count, page, pitch)
 
     def new_window() -> Window | None:
-        window = Window(memory.load(slots), memory.load(positions), width, slot_count, context)
+        assert pitch
+        window = Window(memory.load(pages), memory.load(positions), width, page_count, page, pitch, context)
         if windows is None or not all(
-            each.partial_shape.is_static for each in parameters_of(window.slots, window.positions)
+            each.partial_shape.is_static for each in parameters_of(window.pages, window.positions)
         ):
             return None
         windows.append(window)
@@ -229,7 +257,7 @@ def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -
         seen = op.less_equal(cells, last)
         return op.logical_and(seen, op.greater(cells, op.subtract(last, integers(width)))) if width else seen
 
-    windowed = _can_be_windowed(keys, memory) and _can_be_windowed(values, memory)
+    windowed = pitch and pitch == _pitch(values) and _can_be_windowed(keys, memory) and _can_be_windowed(values, memory)
     if windowed and (window := memory.once(("window", key), new_window)):
         seen = window.seen
         caches = [_live_cells(keys, window, memory, is_keys=True), _live_cells(values, window, memory, is_keys=False)]
@@ -237,8 +265,9 @@ def cached_attention(node: Node, memory: Memory, windows: list[Window] | None) -
         runs = RUNS if q.shape[0] == 1 and q.shape[1] <= MAX_TOKENS_IN_RUNS else 1
     else:
         runs = 1
-        chosen, seen = scalars.clamp(memory.load(slots), slot_count), memory.once(("mask", key), whole_mask)
-        caches = [op.gather(memory.load(cache), chosen, integers(0)) for cache in (keys, values)]
+        chosen, seen = scalars.clamp(memory.load(pages), page_count), memory.once(("mask", key), whole_mask)
+        shape = (q.shape[0], context, key_heads, size)
+        caches = [reshape(op.gather(memory.load(cache), chosen, integers(0)), shape) for cache in (keys, values)]
     scaled = op.multiply(memory.load(q), floats(node.op.scale))
     grouped = reshape(scaled, (*q.shape[:2], key_heads, q.shape[2] // key_heads, size))
     mixed = _attend(grouped, caches[0], caches[1], seen, runs, memory)

@@ -29,7 +29,7 @@ from crosstie.backends.openvino import pooling, products, scalars, weights
 from crosstie.backends.openvino.executable import Model
 from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
-from crosstie.backends.ops import CachedAttention, L2Norm, LayerNorm, Linear, MapReduce, RmsNorm, Softmax
+from crosstie.backends.ops import L2Norm, LayerNorm, Linear, MapReduce, OverCache, RmsNorm, Softmax
 
 ACTIVATION_GROUP = 32
 """Against quantised weights, activations are rounded to 8 bits in groups of this many."""
@@ -83,8 +83,10 @@ class OpenVinoDevice(HostMemory, GraphDevice):
         return settings | {"SNIPPETS_MODE": "DISABLE"} if self.target == "CPU" else settings
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
-        if type(node.op) not in LOWERINGS and not isinstance(node.op, CachedAttention):
+        if type(node.op) not in LOWERINGS and not isinstance(node.op, OverCache):
             return Refusal(f"OpenVINO has no {node.op.name} op")
+        if isinstance(node.op, OverCache) and node.inputs[1].dtype.integer:
+            return Refusal("it attends over caches of floats")
         if any(view.dtype.quantised and not view.whole_constant for view in node.inputs):
             return Refusal("OpenVINO keeps weights compressed only when they are whole constants")
         if (

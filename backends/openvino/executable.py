@@ -14,7 +14,7 @@ from crosstie.backends.openvino.attention import Window, cached_attention, param
 from crosstie.backends.openvino.library import Value, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.lowering import lower
 from crosstie.backends.openvino.memory import Feed, Memory, Write, holds_bits
-from crosstie.backends.ops import CachedAttention
+from crosstie.backends.ops import OverCache
 
 Compiler = Callable[[Any], Any]
 Array = NDArray[Any]
@@ -108,7 +108,7 @@ class Model(Executable):
         self._partition, memory = partition, Memory(partition, on_processor)
         self._windows: list[Window] = []
         for node in partition.nodes:
-            if isinstance(node.op, CachedAttention):
+            if isinstance(node.op, OverCache):
                 memory.put(node.outputs[0], cached_attention(node, memory, self._windows if dynamic_shapes else None))
             else:
                 lower(node, memory)
@@ -122,7 +122,7 @@ class Model(Executable):
         ]
         self._bounds: list[_Request] = []
         self._indices = [
-            [self._known_early(value, memory.feeds, compiler) for value in (window.slots, window.positions)]
+            [self._known_early(value, memory.feeds, compiler) for value in (window.pages, window.positions)]
             for window in self._windows
         ]
 
@@ -142,8 +142,8 @@ class Model(Executable):
         for request in self._bounds:
             request.run()
         first = 0
-        for window, (slots, positions) in zip(self._windows, self._indices, strict=True):
-            window.show(slots, positions, self.main.request, first)
+        for window, (pages, positions) in zip(self._windows, self._indices, strict=True):
+            window.show(pages, positions, self.main.request, first)
             first += len(window.caches) + 2
         self.main.run()
         rows: dict[tuple[int, int], tuple[Any, Any]] = {}

@@ -94,9 +94,7 @@ def attention(op: ops.Attention, q: Array, k: Array, v: Array, mask: Array | flo
     return np.asarray(softmax(scores) @ v)
 
 
-def cached_attention(
-    op: ops.CachedAttention, q: Array, keys: Array, values: Array, slots: Array, positions: Array
-) -> Array:
+def cached_attention(op: ops.OverCache, q: Array, keys: Array, values: Array, slots: Array, positions: Array) -> Array:
     result = np.zeros(q.shape)
     for (sequence, token), position in np.ndenumerate(positions):
         seen = slice(max(position + 1 - op.window, 0) if op.window else 0, max(position + 1, 0))
@@ -105,6 +103,28 @@ def cached_attention(
             heads = q[sequence, token].reshape(len(k), -1, q.shape[3])
             result[sequence, token] = (softmax(heads @ k.mT * op.scale) @ v).reshape(q.shape[2:])
     return result
+
+
+def paged_attention(
+    op: ops.PagedAttention, q: Array, keys: Array, values: Array, pages: Array, positions: Array, *scales: Array
+) -> Array:
+    result = np.zeros(q.shape)
+    for sequence in range(len(q)):
+        one = slice(sequence, sequence + 1)
+        k, v = (
+            cells_seen(cache, pages[sequence], positions[sequence], *scales[which : which + 1])[None]
+            for which, cache in enumerate((keys, values))
+        )
+        result[one] = cached_attention(op, q[one], k, v, np.zeros(1, int), positions[one])
+    return result
+
+
+def cells_seen(cache: Array, pages: Array, positions: Array, scales: Array | None = None) -> Array:
+    """One sequence's cells in order, as far as its last position."""
+    places = np.arange(min(int(positions.max(initial=-1)) + 1, len(pages) * cache.shape[1]))
+    where = np.clip(pages[places // cache.shape[1]], 0, len(cache) - 1), places % cache.shape[1]
+    factors = 1.0 if scales is None else scales[where].repeat(cache.shape[3] // scales.shape[3], -1)
+    return np.asarray(cache[where] * factors)
 
 
 def _recur(
@@ -165,6 +185,7 @@ ORACLES: dict[type[Op], Callable[..., Array | tuple[Array, ...]]] = {
     ops.Rope: rope,
     ops.Attention: attention,
     ops.CachedAttention: cached_attention,
+    ops.PagedAttention: paged_attention,
     ops.CausalConv: causal_conv,
     ops.GatedDelta: gated_delta,
 }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from crosstie.backends import Node, Refusal
 from crosstie.backends.dtypes import f16
-from crosstie.backends.generator import Builder, Launch, Target, aligned, ceil_div, is_prompt
-from crosstie.backends.ops import CachedAttention
+from crosstie.backends.generator import Builder, Launch, Target, aligned, ceil_div, is_prompt, read_attention_inputs
+from crosstie.backends.ops import OverCache
 from crosstie.backends.vulkan.matrices import KERNELS
 
 
@@ -24,12 +24,11 @@ def refuse(side: int, node: Node, target: Target) -> Refusal | None:
 
 
 def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
-    assert isinstance(node.op, CachedAttention)
+    assert isinstance(node.op, OverCache)
     builder = Builder(target, 4 * target.subgroup)
-    for name, view in zip(("q", "keys", "values", "slots", "positions"), node.inputs, strict=True):
-        builder.read(name, view)
+    read_attention_inputs(builder, node)
     builder.write("y", node.outputs[0])
-    (sequences, tokens, heads, size), (_, context, key_heads, _) = node.inputs[0].shape, node.inputs[1].shape
+    (sequences, tokens, heads, size), key_heads = node.inputs[0].shape, node.inputs[1].shape[2]
     launch = builder.launch(
         "matrix_attention",
         sequences * key_heads * ceil_div(tokens * heads // key_heads, 4 * side),
@@ -39,7 +38,7 @@ def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
         size=size,
         key_heads=key_heads,
         sharing=heads // key_heads,
-        context=context,
+        context=node.op.context(node),
         window=min(node.op.window, 2**31 - 1),
         scale=node.op.scale,
     )

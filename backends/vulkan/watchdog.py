@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from crosstie.backends import Node
-from crosstie.backends.ops import CachedAttention, ExpertLinear, Linear, Matmul
+from crosstie.backends.ops import ExpertLinear, Linear, Matmul, OverCache
 
 
 def operations(node: Node) -> int:
@@ -13,8 +13,8 @@ def operations(node: Node) -> int:
     results = sum(view.size for view in node.outputs)
     if isinstance(node.op, Linear | ExpertLinear | Matmul):
         return 2 * results * node.inputs[0].shape[-1]
-    if isinstance(node.op, CachedAttention):
-        return 4 * results * max(node.inputs[1].shape)
+    if isinstance(node.op, OverCache):
+        return 4 * results * node.op.context(node)
     return results + sum(view.size for view in node.inputs[:1])
 
 

@@ -6,7 +6,7 @@ import crosstie as ct
 from crosstie.conformance.harness.catalogue import case, grid, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
-from crosstie.core.graph.dtypes import DType, bf16, f16, f32
+from crosstie.core.graph.dtypes import DType, bf16, f16, f32, i8
 from crosstie.core.tracing.tensor import Tensor
 
 SHARP = 2.5
@@ -136,3 +136,55 @@ def cached_attention(
     return bench.into(
         ct.cached_attention(q, *caches, bench.indices(slots), bench.indices(positions), window=window), into
     )
+
+
+@case(
+    "paged_attention",
+    "Ops",
+    grid(tokens=[1, 32]) + grid(sequences=3, tokens=4, padded=1, page=16) + grid(window=70, page=8) + grid(dtype=i8),
+    grid(page=[1, 24, 32, 256], tokens=[1, 32])
+    + grid(last=[0, 63, 64, 127, 128])
+    + rows_of("last tokens size", (2047, 1, 128), (1500, 5, 64), (700, 70, 128), (300, 40, 256), group=4)
+    + grid(sequences=[4, 16], tokens=[1, 3])
+    + grid(sequences=2, tokens=40, padded=1, page=16)
+    + grid(window=[1, 100], tokens=[1, 40])
+    + grid(dtype=[f32, bf16], size=20)
+    + grid(cache=["offset", "unaligned", "padded"], tokens=[1, 32])
+    + grid(dtype=i8, tokens=[4, 32], size=[24, 128], sequences=2),
+)
+def paged_attention(
+    bench: Bench,
+    dtype: DType = f16,
+    cache: str = "dense",
+    sequences: int = 1,
+    tokens: int = 1,
+    group: int = 2,
+    size: int = 64,
+    page: int = 64,
+    last: int = 200,
+    window: int = 0,
+    padded: int = 0,
+) -> Tensor:
+    """Pages are shuffled, and all sequences share their first. The rows of the table end in pages that do not exist."""
+    rng, each = bench.rng, last // page + 1
+    ends = np.append(last, rng.integers(0, last + 1, sequences - 1))
+    positions = np.maximum(ends[:, None] - np.arange(tokens)[::-1], -1)
+    count = sequences * each + 1
+    pages = np.full((sequences, each + 2), -1)
+    pages[:, :each] = rng.permutation(count)[1:].reshape(sequences, each)
+    pages[:, 0], pages[:, -1] = pages[0, 0], count + 5
+    if padded:
+        positions[:, max(tokens * 2 // 3, 1) :] = -1
+        positions[1::2], pages[1::2] = -1, -1
+    keys, values = (rng.standard_normal((count, page, 2, size), np.float32) for _ in range(2))
+    scales: list[Tensor | None] = [None, None]
+    if dtype is i8:
+        keys, values = (np.clip(np.round(each * 50), -128, 127) for each in (keys, values))
+        shape = (count, page, 2, size // 32 or 1)
+        scales = [bench.array(rng.uniform(0.01, 0.03, shape), f16) for _ in range(2)]
+    else:
+        values[np.setdiff1d(np.arange(count), pages)] = 6e4
+    q = bench.random((sequences, tokens, 2 * group, size), f32, scale=SHARP)
+    caches = bench.array(keys, dtype, cache), bench.array(values, dtype, cache)
+    indices = bench.indices(pages), bench.indices(positions)
+    return ct.paged_attention(q, *caches, *indices, window=window, key_scales=scales[0], value_scales=scales[1])

@@ -106,6 +106,20 @@ def attention_of_many_sequences_keeps_its_bits(rig: Rig, sequences: int = 2) -> 
     _same_rows(rig, "cached_attention", ct.cached_attention, batches)
 
 
+@promise("batch_invariance", grid(last=300), grid(last=[5, 500], page=[16, 64]), stage=Stage.PROGRAMS)
+def paged_attention_keeps_its_bits(rig: Rig, last: int = 100, page: int = 64) -> None:
+    """With more sequences, more tokens, a longer table, and its pages in other places."""
+    q, count = rig.rng.standard_normal((16, 4, 8, 64), np.float32), 1024 // page
+    keys, values = rig.rng.standard_normal((2, count, page, 2, 64), np.float32).astype(np.float16)
+    positions = (np.append(last, rig.rng.integers(0, 500, 15))[:, None] + np.arange(4)).astype(np.int32)
+    batches = []
+    for sequences, tokens, context in ((1, 1, 512), (16, 1, 512), (1, 4, 512), (2, 3, 1024)):
+        order = rig.rng.permutation(count)
+        pages = np.tile(order.argsort()[: context // page], (sequences, 1)).astype(np.int32)
+        batches.append([q[:sequences, :tokens], keys[order], values[order], pages, positions[:sequences, :tokens]])
+    _same_rows(rig, "paged_attention", ct.paged_attention, batches)
+
+
 @promise("batch_invariance", (), grid(size=[32, 128]), stage=Stage.PROGRAMS)
 def delta_rule_keeps_its_bits(rig: Rig, size: int = 32) -> None:
     q, k, v = rig.rng.standard_normal((3, 2, 4, 2, size), np.float32) / np.float32(size**0.5)

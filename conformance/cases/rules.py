@@ -87,9 +87,10 @@ def fused_linear(
 @case(
     "attention block",
     "Programs",
-    grid(tokens=[1, 20], normed=[0, 1]),
+    grid(tokens=[1, 20], normed=[0, 1]) + grid(sequences=2, tokens=[3, 20], page=16),
     rows_of("sequences tokens", (1, 1), (3, 1), (2, 4), (1, 70), size=[64, 128], normed=[0, 1], interleaved=[0, 1])
-    + grid(size=256, pairs=32, normed=1, gated=1, tokens=[1, 4, 32]),
+    + grid(size=256, pairs=32, normed=1, gated=1, tokens=[1, 4, 32])
+    + rows_of("sequences tokens", (1, 1), (8, 1), (2, 4), (1, 70), page=[8, 64], context=640, normed=1),
 )
 def attention_block(
     bench: Bench,
@@ -100,26 +101,30 @@ def attention_block(
     normed: int = 0,
     interleaved: int = 0,
     gated: int = 0,
+    context: int = 128,
+    page: int = 0,
 ) -> Tensor:
     """From projections to attention, as models write it, so that whatever rules a device has for it apply."""
-    context, lead = 128, (sequences, tokens)
-    slots = bench.rng.permutation(sequences + 1)[:sequences]
+    lead, length = (sequences, tokens), page or context
+    count = sequences * context // length + 1
+    pages = bench.rng.permutation(count)[:-1].reshape(sequences, -1)
     places = bench.rng.integers(0, context - tokens, (sequences, 1)) + np.arange(tokens)
+    rows = np.take_along_axis(pages, places // length, 1) * length + places % length
     places[-1, max(tokens - 1, 1) :] = -1
-    positions, cells = (
-        bench.indices(places),
-        bench.indices(np.where(places < 0, -1, places + slots[:, None] * context).ravel()),
-    )
+    positions, cells = bench.indices(places), bench.indices(np.where(places < 0, -1, rows).ravel())
     both = bench.random((*lead, 4, size * (1 + gated)), scale=SHARP)
     q, k, v = both[..., :size], bench.random((*lead, 2, size)), bench.random((*lead, 2, size))
     if normed:
         q, k = (ct.rms_norm(each, bench.weights((size,), f32, spread=1)) for each in (q, k))
     table = rope_table(bench, context, pairs or size // 2)
     q, k = (ct.rope(each, table, positions, interleaved=bool(interleaved)) for each in (q, k))
-    keys, values = (bench.random((sequences + 1, context, 2, size), f16) for _ in range(2))
-    for cache, rows in ((keys, k), (values, v)):
-        ct.scatter(cache.reshape(-1, 2, size), cells, rows.reshape(-1, 2, size))
-    mixed = ct.cached_attention(q, keys, values, bench.indices(slots), positions)
+    keys, values = (bench.random((count, length, 2, size), f16) for _ in range(2))
+    for cache, new in ((keys, k), (values, v)):
+        ct.scatter(cache.reshape(-1, 2, size), cells, new.reshape(-1, 2, size))
+    if page:
+        mixed = ct.paged_attention(q, keys, values, bench.indices(pages), positions)
+    else:
+        mixed = ct.cached_attention(q, keys, values, bench.indices(pages[:, 0]), positions)
     return mixed * ct.sigmoid(both[..., size:]) if gated else mixed
 
 

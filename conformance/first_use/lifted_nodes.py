@@ -15,6 +15,7 @@ from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Bytes, Constant, Node, Op, Role, Shape, Storage, View
 from crosstie.core.graph.dtypes import DType, to_stored
+from crosstie.core.ops.sequence.cached_attention import OverCache
 from crosstie.core.ops.sequence.recurrent import Recurrent
 
 _KEPT_CONSTANT_BYTES, _KEPT_BYTES = 2**16, 2**24
@@ -162,9 +163,10 @@ def _constraints(node: Node, rng: np.random.Generator) -> Iterator[tuple[View, A
         yield inputs[-1], ids_to_the_end(rng, inputs[-2].shape[0], inputs[-1].size, distinct=False)
     elif isinstance(op, ops.Scatter):
         yield inputs[1], ids_to_the_end(rng, node.outputs[0].shape[0], inputs[1].size, distinct=True)
-    elif isinstance(op, ops.CachedAttention):
-        (slots, context), (sequences, tokens) = inputs[1].shape[:2], inputs[4].shape
-        yield inputs[3], rng.permutation(max(slots, sequences))[:sequences]
+    elif isinstance(op, OverCache):
+        (count, page), (sequences, tokens), each = inputs[1].shape[:2], inputs[4].shape, op.pages(node).shape[1]
+        yield inputs[3], np.array([np.resize(rng.permutation(count), each) for _ in range(sequences)])
+        context = min(count, each) * page
         # Far enough in to span several tiles. A long prompt starts nearer, since its oracle costs by the token.
         yield (
             inputs[4],

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.backends.reference.oracles import ORACLES, scalar
+from crosstie.backends.reference.oracles import ORACLES, cells_seen, scalar
 from crosstie.conformance.judging.data import Array
 from crosstie.core import ops
 from crosstie.core.arrays.products import Contract
@@ -199,14 +199,18 @@ def _attention(node: Node, y: Array, q: Array, k: Array, v: Array, *rest: Array)
     if isinstance(op, ops.CachedAttention):
         slots, ends = np.clip(rest[0], 0, len(k) - 1), np.maximum(rest[1].max(-1) + 1, 0)
         seen = [k[slot, :end] for slot, end in zip(slots, ends, strict=True)]
+    elif isinstance(op, ops.PagedAttention):
+        seen = [cells_seen(k, pages, positions, *rest[2:3]) for pages, positions in zip(*rest[:2], strict=True)]
     else:
         seen = [k]
     size = q.shape[-1]
     largest = np.max([abs(keys).reshape(-1, size).max(0, initial=0.0) for keys in seen], axis=0)
     scores = abs(op.scale) * _length(q * largest)
-    narrow = max((ROUNDING[view.dtype] for view in node.inputs[:3] if view.dtype is not f32), default=0.0)
-    relative = 4 * _summing(size) * scores + _summing(max(k.shape[1:3])) + narrow * (3 + scores)
-    return np.asarray(relative * ORACLES[type(op)](op, q, k, abs(v), *rest))
+    types = [f16 if view.dtype.integer else view.dtype for view in node.inputs[:3]]
+    narrow = max((ROUNDING[dtype] for dtype in types if dtype is not f32), default=0.0)
+    cells = op.context(node) if isinstance(op, ops.PagedAttention) else max(k.shape[1:3])
+    relative = 4 * _summing(size) * scores + _summing(cells) + narrow * (3 + scores)
+    return np.asarray(relative * ORACLES[type(op)](op, q, k, abs(v), *rest[:3], *map(abs, rest[3:])))
 
 
 def _softmax(node: Node, y: Array, x: Array) -> Slack:
@@ -250,6 +254,7 @@ BOUNDS: dict[type[Op], Callable[..., Slack]] = {
     ops.Rope: lambda node, y, x, table, positions: 4 * ULP * _peak(x) * max(abs(table).max(initial=0.0), 1.0),
     ops.Attention: _attention,
     ops.CachedAttention: _attention,
+    ops.PagedAttention: _attention,
     ops.CausalConv: lambda node, y, x, taps, *_: _summing(taps.shape[1]) * abs(y).max() * (y.ndim == 3),
     ops.GatedDelta: _gated_delta,
 }

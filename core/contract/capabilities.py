@@ -63,7 +63,7 @@ class Capabilities:
     batch_invariance: bool = False
     """It honours `Node.invariant`."""
     live_context: bool = False
-    """`CachedAttention` costs what the positions ask for, whatever the length of the cache that it is shown."""
+    """Attention over a cache costs what the positions ask for, whatever the length of the cache that it is shown."""
     alignment: int = 256
     """Every storage starts at a multiple of this inside its buffer."""
     max_allocation: int = 2**62

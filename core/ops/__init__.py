@@ -10,6 +10,7 @@ from crosstie.core.ops.linear import Dequantize, Embed, ExpertLinear, Linear, Li
 from crosstie.core.ops.map_reduce import MapReduce
 from crosstie.core.ops.norms import L2Norm, LayerNorm, RmsNorm, Softmax
 from crosstie.core.ops.sequence.cached_attention import CachedAttention
+from crosstie.core.ops.sequence.paged_attention import PagedAttention
 from crosstie.core.ops.sequence.recurrent import CausalConv, GatedDelta
 from crosstie.core.ops.sequence.rope import Rope
 
@@ -38,6 +39,7 @@ __all__ = [
     "Map",
     "MapReduce",
     "Matmul",
+    "PagedAttention",
     "Reduce",
     "RmsNorm",
     "Rope",

@@ -7,7 +7,6 @@ from crosstie.core.graph import Node
 from crosstie.core.graph.primitives import Matmul
 from crosstie.core.ops import (
     Attention,
-    CachedAttention,
     Contract,
     Conv,
     Embed,
@@ -17,6 +16,7 @@ from crosstie.core.ops import (
     Rope,
     Scatter,
 )
+from crosstie.core.ops.sequence.cached_attention import OverCache
 
 
 def bytes_moved(node: Node) -> int:
@@ -29,9 +29,9 @@ def bytes_moved(node: Node) -> int:
         sizes[-1] = node.inputs[0].size * node.outputs[0].dtype.itemsize
     elif isinstance(node.op, Rope):
         sizes[1] = min(sizes[1], sizes[1] // node.inputs[1].shape[0] * node.inputs[2].size)
-    elif isinstance(node.op, CachedAttention):
+    elif isinstance(node.op, OverCache):
         # How much of the caches it reads depends on the positions, which only the device knows.
-        sizes[1:3] = 0, 0
+        sizes = [sizes[0], *sizes[3:5], sizes[-1]]
     return sum(sizes)
 
 

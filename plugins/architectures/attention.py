@@ -7,6 +7,7 @@ import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.model import Layer, Linear
+from crosstie.plugins.architectures.paged import Paged
 from crosstie.plugins.architectures.rope import Rope
 from crosstie.plugins.architectures.weights import Weights
 
@@ -35,7 +36,7 @@ class Attention:
 
     @property
     def memory(self) -> Sequence[Memory]:
-        return [Memory((self.key_heads, self.size))] * 2
+        return Memory.for_attention(self.key_heads, self.size, self.window)
 
     def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
         q, k, v = self._project(h)
@@ -52,11 +53,10 @@ class Attention:
             y = y * ct.sigmoid(gate)
         return self.output(y.reshape(*h.shape[:2], -1))
 
-    def _share_beside_sinks(self, q: Tensor, batch: Batch, cache: Tensor, sinks: Tensor) -> Tensor:
+    def _share_beside_sinks(self, q: Tensor, batch: Batch, cache: Paged, sinks: Tensor) -> Tensor:
         """How much of each query's attention the real keys keep. No attention op gives the sum that this needs."""
         sequences, tokens = q.shape[:2]
-        keys = cache[:, : batch.span]
-        keys = ct.gather(keys, batch.slots) if keys.shape[0] > 1 else keys
+        keys = cache.read(batch.slots, batch.span)
         grouped = ct.permute_dims(q, (0, 2, 1, 3)).reshape(sequences, self.key_heads, -1, self.size)
         scores = (grouped @ ct.permute_dims(keys, (0, 2, 3, 1))).reshape(sequences, self.heads, tokens, -1)
         lead = scores * (self.scale or self.size**-0.5) - sinks[:, None, None]

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import crosstie as ct
 from crosstie import Tensor
+from crosstie.plugins.architectures.paged import Paged
 
-State = Sequence[Tensor]
-"""The arrays that a layer asked for, in order."""
+State = Sequence[Any]
+"""What a layer asked for, in order: a `Paged` for each paged memory, and an array for any other."""
 
 
 class Memory(NamedTuple):
@@ -19,6 +20,15 @@ class Memory(NamedTuple):
 
     shape: tuple[int, ...]
     recurrent: bool = False
+    paged: bool = False
+    """Its cells lie in the pool that all sequences share, and only `attend` and `recall` use them."""
+    window: int = 0
+    """If it is paged, how many of the latest tokens are ever read, or 0 for all."""
+
+    @staticmethod
+    def for_attention(key_heads: int, size: int, window: int = 0) -> Sequence["Memory"]:
+        """Keys and values."""
+        return [Memory((key_heads, size), paged=True, window=window)] * 2
 
     @property
     def dtype(self) -> ct.DType:
@@ -57,14 +67,26 @@ class Batch(NamedTuple):
         self, q: Tensor, k: Tensor, v: Tensor, state: State, window: int = 0, scale: float | None = None
     ) -> Tensor:
         """Add keys and values to their caches, and attend to all that each sequence has there."""
-        for cache, new in zip(state, (k, v), strict=True):
-            ct.scatter(cache.reshape(-1, *cache.shape[2:]), self.cells, new)
+        keys, values = state
+        if isinstance(keys, Paged):
+            rows = keys.rows(self.slots, self.positions)
+            keys.write(rows, k)
+            values.write(rows, v)
+        else:
+            for cache, new in ((keys, k), (values, v)):
+                ct.scatter(cache.reshape(-1, *cache.shape[2:]), self.cells, new)
         return self.recall(q, state, window, scale)
 
     def recall(self, q: Tensor, state: State, window: int = 0, scale: float | None = None) -> Tensor:
         """Attend to caches that already hold this step's keys and values."""
-        keys, values = (cache[:, : self.span] for cache in state)
-        return ct.cached_attention(q, keys, values, self.slots, self.positions, scale=scale, window=window)
+        keys, values = state
+        options: dict[str, Any] = dict(scale=scale, window=window)
+        if isinstance(keys, Paged):
+            options |= dict(key_scales=keys.scales, value_scales=values.scales)
+            pages = keys.pages(self.slots, self.span)
+            return ct.paged_attention(q, keys.cells, values.cells, pages, self.positions, **options)
+        shown = keys[:, : self.span], values[:, : self.span]
+        return ct.cached_attention(q, *shown, self.slots, self.positions, **options)
 
     def convolve(self, x: Tensor, taps: Tensor, windows: Tensor) -> Tensor:
         y, latest = ct.causal_conv(x, taps, windows, self.slots, self.rewind, self.counts, snapshots=self.snapshots)

@@ -38,7 +38,7 @@ class UnscaledAttention:
 
     @property
     def memory(self) -> Sequence[Memory]:
-        return [Memory((self.own.heads, self.size))] * 2 if self.own else []
+        return Memory.for_attention(self.own.heads, self.size, self.window) if self.own else []
 
     def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
         by_head, own = (*h.shape[:2], -1, self.size), self.own

@@ -29,6 +29,11 @@ class Sync(StrEnum):
     BLOCKING = "blocking"
 
 
+class CacheType(StrEnum):
+    F16 = "F16"
+    Q8_0 = "Q8_0"
+
+
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Trace = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Write a timeline for Perfetto.")]
 
@@ -48,6 +53,13 @@ class ModelOptions:
     ctx: Annotated[int | None, _option("N", "Tokens of context for each sequence. By default 4096.", min=1)] = None
     chunk: Annotated[int | None, _option("N", "Tokens of a prompt that run in one step.", min=1)] = None
     parallel: Annotated[int, _option("N", "Sequences that run at once.", min=1)] = 1
+    pool: Annotated[
+        int | None, _option("N", "Tokens that all sequences hold together. By default, by memory.", min=1)
+    ] = None
+    kv: Annotated[CacheType, Option(case_sensitive=False, help="The type of the keys and values.")] = CacheType.F16
+    throughput: Annotated[
+        bool, Option("--throughput", help="Run faster, but let a reply depend on the other requests.")
+    ] = False
     draft: Annotated[str | None, _option("N|auto", "Tokens to draft ahead, by MTP heads or --draft-model.")] = None
     draft_model: Annotated[str | None, _option("MODEL", "A smaller model with the same vocabulary.")] = None
     threads: Annotated[int | None, _option("N", "Threads of the cpu device.", "-t", "--threads", min=1, max=1024)] = (
@@ -98,6 +110,9 @@ class ModelOptions:
             ctx=self.ctx or (least_ctx if least_ctx > min(trained, DEFAULT_CONTEXT) else None),
             chunk=self.chunk,
             parallel=self.parallel,
+            pool=self.pool,
+            kv=self.kv.value,
+            throughput=self.throughput,
             draft=draft,
             draft_model=self.draft_model if draft else None,
             must_fit=must_fit,

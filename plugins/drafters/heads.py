@@ -13,8 +13,8 @@ from crosstie.plugins.architectures.model import Model, weight_bytes
 from crosstie.plugins.files import ModelFile
 from crosstie.plugins.generation.drafting import MAX_DEPTH, Choose, Drafter, continued
 from crosstie.plugins.generation.errors import GenerationError
+from crosstie.plugins.generation.limits import Limits
 from crosstie.plugins.generation.session import Session
-from crosstie.plugins.generation.slots import Limits
 
 
 def holds_only_heads(file: ModelFile) -> bool:

@@ -14,8 +14,9 @@ from crosstie.plugins.files import ModelFile
 from crosstie.plugins.generation.decoder import column_of
 from crosstie.plugins.generation.drafting import Choose, Drafter, continued
 from crosstie.plugins.generation.errors import GenerationError
+from crosstie.plugins.generation.limits import Limits
 from crosstie.plugins.generation.session import Session
-from crosstie.plugins.generation.slots import FRESH, Limits
+from crosstie.plugins.generation.slots import FRESH
 
 _MOST_UNSHARED = 0.01
 """Sizes of one family differ in a few special and padding tokens."""
@@ -50,7 +51,8 @@ class SmallerModel(Drafter):
         return draft_file is not None and not holds_only_heads(draft_file)
 
     def state_bytes(self, limits: Limits) -> int:
-        return limits.nbytes([memory for block in self._model.blocks for memory in block.mixer.memory])
+        memories = [memory for block in self._model.blocks for memory in block.mixer.memory]
+        return limits._replace(pool=0).nbytes(memories)
 
     def attach(self, session: Session) -> None:
         placement = [session.last] * len(self._model.blocks)
@@ -80,9 +82,12 @@ class SmallerModel(Drafter):
         if known:
             record.length, record.rewind = known - 2, int(np.asarray(self._rewind)[slot])
         else:
-            record.restart(record.reusable(wanted))
+            session.store.begin(record, wanted, len(wanted))
         while record.length < len(wanted):
             session.read(record, wanted)
+            if not known:
+                session.store.share(record, wanted)
+        session.store.send_table()
         values = [np.array(each, np.int32) for each in ([slot], [[ids[-2]]], [record.rewind])]
         session.executables.submit((self, "note"), self._note, *values).result()
 

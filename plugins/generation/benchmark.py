@@ -43,7 +43,8 @@ def bench(
         start = time.perf_counter()
         while slot.length < len(ids):
             engine.session.read(slot, ids)
-        engine.decoder.first_token(slot.length - 1, Request(ids[-1:], 1, sampling, None, (), ignore_eos=True))
+        request = Request(ids[-1:], 1, sampling, None, (), ignore_eos=True)
+        engine.decoder.first_token(slot.length - 1, request).result()
         return count / (time.perf_counter() - start)
 
     def time_decoding(count: int) -> float:

@@ -29,6 +29,8 @@ class Lane(NamedTuple):
     token: int
     sampling: Sampling
     key: int
+    under_way: bool = False
+    """It is in steps that are still queued, so only the device knows where it stands."""
 
 
 class Cursor(NamedTuple):
@@ -54,25 +56,32 @@ class Decoder:
         self._session, self._drafter, self._executables = session, drafter, session.executables
         self._seats: dict[int, tuple[Cursor, Dials]] = {}
         self._steps: dict[Step, ct.Jitted] = {}
+        self._lanes = 0
+        self._parked = ct.zeros((session.limits.slots, 3), ct.i32, session.first)
+        """The token, position and rewind of each slot, on their way from one seating to the next."""
 
     def lanes_for(self, sequences: int) -> int:
         return min(power_of_two(sequences), self._session.limits.slots)
 
-    def first_token(self, position: int, request: Request) -> tuple[int, Chances | None]:
-        """The token after the prompt that the session read last, which ends at `position`."""
+    def first_token(self, position: int, request: Request) -> ct.Pending:
+        """Queue the choice of the token after the prompt that the session read last, which ends at `position`."""
         steering = self._steering([request], np.zeros((1, 0), np.int32)) if request.guide else None
         call = self._first_token_call(position, request.sampling, request.key, steering, request.reports)
-        chosen, chances = self._executables.submit(*call).result()
-        return int(chosen[0, 0]), chances
+        return self._executables.submit(*call)
 
     def seat(self, lanes: Sequence[Lane]) -> None:
-        """Make these the sequences that steps advance."""
-        self._executables.submit(*self._seating_call(lanes, self.lanes_for(len(lanes))))
+        """Make these the sequences that steps advance, after those that are queued."""
+        if any(lane.under_way for lane in lanes):
+            self._executables.submit(*self._parking_call(self._lanes))
+        self._lanes = self.lanes_for(len(lanes))
+        self._executables.submit(*self._seating_call(lanes, self._lanes))
 
     def warm_up(self, count: int, sampling: Sampling) -> None:
         """Compile what comes before the steps of `count` lanes."""
         self._executables.get(*self._first_token_call(0, sampling, 0))
         self._executables.get(*self._seating_call([], count))
+        if self._session.limits.slots > 1:
+            self._executables.get(*self._parking_call(count))
 
     def compiled(self, step: Step) -> ct.Jitted:
         """It gives, for each lane, the target's token after each of the depth + 1 that it ran, then how many stand.
@@ -110,7 +119,23 @@ class Decoder:
         return kind, partial(self._first_token, sampler, reports), *arguments
 
     def _seating_call(self, lanes: Sequence[Lane], count: int) -> tuple[Any, ...]:
-        return (self, count), partial(_overwrite, self._seat(count)), self._on_host(lanes, count)
+        under_way = np.zeros((count, 1), bool)
+        under_way[: len(lanes), 0] = [lane.under_way for lane in lanes]
+        return (self, count), partial(self._take_seats, *self._seat(count)), *self._on_host(lanes, count), under_way
+
+    def _parking_call(self, count: int) -> tuple[Any, ...]:
+        return (self, count, "park"), partial(self._park, self._seat(count)[0])
+
+    def _park(self, cursor: Cursor) -> None:
+        with ct.on(self._session.first):
+            ct.scatter(self._parked, cursor.slots, _standing(cursor))
+
+    def _take_seats(self, cursor: Cursor, dials: Dials, given: Cursor, settings: Dials, under_way: Tensor) -> None:
+        with ct.on(self._session.first):
+            now = ct.where(under_way, ct.gather(self._parked, given.slots), _standing(given))
+        values = Cursor(now[:, :1], now[:, 1:2], given.slots, now[:, 2])
+        for array, value in zip((*cursor, *dials), (*values, *settings), strict=True):
+            array[...] = value
 
     def _function(self, step: Step) -> Callable[[], Choice]:
         return partial(self._step, step, *self._seat(step.lanes))
@@ -218,7 +243,5 @@ def column_of(rows: Tensor, columns: Tensor) -> Tensor:
     return ct.sum(ct.where(ct.arange(rows.shape[1]) == columns, rows, 0), axis=1, keepdims=True)
 
 
-def _overwrite(targets: Sequence[Sequence[Tensor]], values: Sequence[Sequence[Tensor]]) -> None:
-    for arrays, new in zip(targets, values, strict=True):
-        for array, value in zip(arrays, new, strict=True):
-            array[...] = value
+def _standing(cursor: Cursor) -> Tensor:
+    return ct.concat([cursor.tokens, cursor.positions, cursor.rewind[:, None]], axis=1)

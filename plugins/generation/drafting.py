@@ -9,8 +9,8 @@ from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch
 from crosstie.plugins.architectures.model import Model
 from crosstie.plugins.files import ModelFile
+from crosstie.plugins.generation.limits import Limits
 from crosstie.plugins.generation.session import Session
-from crosstie.plugins.generation.slots import Limits
 
 MAX_DEPTH = 15
 

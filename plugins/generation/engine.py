@@ -22,6 +22,7 @@ from crosstie.plugins.generation.sampling import Sampler, Sampling
 from crosstie.plugins.generation.scheduler import Scheduler
 from crosstie.plugins.generation.session import Session
 from crosstie.plugins.generation.steering import MAX_ALTERNATIVES
+from crosstie.plugins.generation.store import Occupancy
 
 if TYPE_CHECKING:
     from crosstie.plugins.files import Tokenizer
@@ -131,7 +132,7 @@ class Engine:
 
     @property
     def reuse(self) -> bool:
-        """Whether a prompt skips the whole chunks that a slot already holds."""
+        """Whether a prompt skips the whole chunks that the pool already holds."""
         return self._scheduler.reuse
 
     @reuse.setter
@@ -149,6 +150,10 @@ class Engine:
     @property
     def running(self) -> int:
         return self.parallel - len(self._scheduler.idle)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return self.session.store.occupancy
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """A text is a user's message, or for a model with no chat template, a text to continue."""
@@ -211,7 +216,7 @@ class Engine:
             raise
 
     def cancel(self, request: Request) -> None:
-        """Free its slot. A finished request is left as it is."""
+        """Free its slot and its pages. A finished request is left as it is."""
         if self._held:
             self._scheduler.cancel(request)
 

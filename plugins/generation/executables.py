@@ -12,14 +12,20 @@ _RULES_OFF = ("maps_into_reduction",)
 """It would change the order in which a prompt's experts are added, and with that a seeded text."""
 
 
+def _paged_too(disabled: Sequence[ct.Disabled]) -> tuple[ct.Disabled, ...]:
+    """A device has one kernel for both, so a user who switches off `cached_attention` means a model's attention."""
+    cached, paged = {"op:cached_attention"}, {"op:paged_attention"}
+    twins = [ct.Disabled(each.tags - cached | paged, each.reason) for each in disabled if cached <= each.tags]
+    return (*disabled, *twins)
+
+
 class Executables:
     """`options` are those of `ct.jit`."""
 
-    def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any]) -> None:
-        self.devices, self._options = (
-            tuple(devices),
-            {**options, "rules_off": (*options.get("rules_off", ()), *_RULES_OFF)},
-        )
+    def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any], throughput: bool = False) -> None:
+        self.devices, self.throughput = tuple(devices), throughput
+        rules_off, disable = (*options.get("rules_off", ()), *_RULES_OFF), _paged_too(options.get("disable", ()))
+        self._options: dict[str, Any] = {**options, "rules_off": rules_off, "disable": disable}
         self.seconds = 0.0
         """The time spent on compiling and on loading weights."""
         self._compiled: dict[Hashable, ct.Jitted] = {}
@@ -30,9 +36,15 @@ class Executables:
         return device.capabilities.without((*self._options.get("disable", ()), *found))
 
     def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
-        """Only prompts may trade batch invariance for speed, since they always run alone and in the same chunks."""
-        streams = prompt and len(self.devices) > 1
-        return ct.jit(function, self.devices, batch_invariant=not prompt, stream_weights=streams, **self._options)
+        """Prompts may always trade batch invariance for speed, since they run alone and in the same chunks."""
+        invariant, streams = not prompt and not self.throughput, prompt and len(self.devices) > 1
+        return ct.jit(function, self.devices, batch_invariant=invariant, stream_weights=streams, **self._options)
+
+    def has_kernel(self, device: ct.Device, op: str, function: Callable[..., Any], *args: Any) -> bool:
+        """Whether the device runs that op of the function as it is."""
+        probe = ct.jit(function, device, batch_invariant=True, **{**self._options, "check": False, "strict": False})
+        parts = (part for node in probe.plan(*args).graph.nodes if node.device is device for part in (node, *node.body))
+        return any(part.op.name == op for part in parts)
 
     def get(self, key: Hashable, function: Callable[..., Any], *args: Any, prompt: bool = False) -> ct.Jitted:
         """`key` must tell apart all that makes a different graph."""

@@ -4,20 +4,22 @@ import gc
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures import build_model
-from crosstie.plugins.architectures.batch import Batch
-from crosstie.plugins.architectures.model import Model, weight_bytes
+from crosstie.plugins.architectures.batch import Batch, Memory
+from crosstie.plugins.architectures.model import Model
+from crosstie.plugins.architectures.paged import Paged
 from crosstie.plugins.files import ModelFile, open_model
 from crosstie.plugins.generation.drafting import MAX_DEPTH, Drafter
 from crosstie.plugins.generation.engine import Draft, Engine
 from crosstie.plugins.generation.errors import GenerationError, whole_number
 from crosstie.plugins.generation.executables import Executables
+from crosstie.plugins.generation.fitting import Fitting
+from crosstie.plugins.generation.limits import CacheType, Limits
 from crosstie.plugins.generation.session import Session
-from crosstie.plugins.generation.slots import Limits
 
 Source = str | os.PathLike[str] | ModelFile
 
@@ -39,6 +41,9 @@ def load(
     ctx: int | None = None,
     parallel: int = 1,
     chunk: int | None = None,
+    pool: int | None = None,
+    kv: CacheType = "F16",
+    throughput: bool = False,
     draft: Draft = 0,
     draft_model: Source | None = None,
     drafter: str | None = None,
@@ -58,6 +63,9 @@ def load(
     ctx: the tokens that one sequence can hold. By default 4,096, or what the model was trained for if that is less.
     parallel: the sequences that can run at once.
     chunk: the tokens of a prompt that run together, which is also the unit in which a prefix is reused.
+    pool: the tokens that all sequences can hold together, at least `ctx`. By default it follows the free memory.
+    kv: the type of the keys and values, "F16" or "Q8_0".
+    throughput: let a reply depend on what runs beside it and before it, for speed.
     draft: the tokens to guess in each step, or "auto". With a `draft_model`, 0 means "auto".
     drafter: the name of the drafter. By default `draft_model` drafts, or else the model's own heads.
     must_fit: without it, a model that is too large is placed all the same, to be planned; see `Engine.shortfall`.
@@ -70,6 +78,8 @@ def load(
     model = build_model(file)
     parallel = whole_number("parallel", parallel, 1, MAX_PARALLEL)
     context = whole_number("ctx", min(DEFAULT_CONTEXT, model.context) if ctx is None else ctx, 2, MAX_CELLS // parallel)
+    pool = 0 if pool is None else whole_number("pool, which must hold one context,", pool, context, MAX_CELLS)
+    _check_cache_type(kv, model, file)
     draft = "auto" if draft == 0 and (draft_model is not None or drafter) else draft
     depth = AUTO_DEPTH if draft == "auto" else whole_number('draft, unless it is "auto",', draft, 0, MAX_DEPTH)
     guesser = None
@@ -87,16 +97,15 @@ def load(
         disable=tuple(disable),
     )
     chunk = _default_chunk(model, devices, options) if chunk is None else whole_number("chunk", chunk, 1)
-    limits, shortfall = Limits(parallel, context, min(chunk, context), depth + 1), ""
-    sizes = _layer_sizes(model, limits, guesser, one_device=len(devices) == 1)
+    limits, shortfall = Limits(parallel, context, min(chunk, context), depth + 1, pool, kv), ""
     by_device = {ct.find_device(name): nbytes for name, nbytes in (budgets or {}).items()}
     try:
-        placement = ct.share_layers(sizes, devices, split, by_device or None)
+        limits, placement = Fitting(model, guesser, devices, split, by_device or None).fit(limits)
     except ct.OutOfMemory as error:
         if must_fit:
             raise
-        placement, shortfall = (devices[-1],) * len(sizes), str(error)
-    session = Session(model, placement, limits, Executables(devices, options))
+        placement, shortfall = (devices[-1],) * len(model.blocks), str(error)
+    session = Session(model, placement, limits, Executables(devices, options, throughput), pooled=True)
     _sessions.add(session)
     if guesser:
         guesser.attach(session)
@@ -107,6 +116,14 @@ def load(
 
 def _open(source: Source, quant: str | None) -> ModelFile:
     return source if isinstance(source, ModelFile) else open_model(source, quant)
+
+
+def _check_cache_type(kv: str, model: Model, file: ModelFile) -> None:
+    if kv not in get_args(CacheType):
+        raise GenerationError(f"kv must be one of {', '.join(get_args(CacheType))}, not {kv!r}")
+    caches = [memory for block in model.blocks for memory in block.mixer.memory if not memory.recurrent]
+    if kv != "F16" and not (caches and all(memory.paged for memory in caches)):
+        raise GenerationError(f"the layers of {file.source} keep no paged keys and values, so kv cannot be {kv}")
 
 
 def _drafter(
@@ -130,7 +147,7 @@ def _default_chunk(model: Model, devices: Sequence[ct.Device], options: Mapping[
     def mix(rows: int) -> Tensor:
         each_row, each_sequence = ct.zeros((1, rows), ct.i32), ct.zeros(1, ct.i32)
         batch = Batch(each_row, each_row, each_row, each_sequence, each_sequence, each_sequence, rows, rows)
-        state = [ct.zeros(memory.layout(1, rows, 1), memory.dtype) for memory in mixers[0].memory]
+        state = [_blank(memory, rows) for memory in mixers[0].memory]
         return mixers[0](ct.zeros((1, rows, model.width)), batch, state)
 
     for device in devices if mixers else ():
@@ -142,14 +159,6 @@ def _default_chunk(model: Model, devices: Sequence[ct.Device], options: Mapping[
     return HOST_CHUNK if all(device.synchronous for device in devices) else ACCELERATOR_CHUNK
 
 
-def _layer_sizes(model: Model, limits: Limits, drafter: Drafter | None, one_device: bool) -> list[int]:
-    """The bytes that each block brings to its device. An output that is tied to the embedding may be held twice."""
-    sizes = [weight_bytes(block) + limits.nbytes(block.mixer.memory) for block in model.blocks]
-    sizes[0] += weight_bytes(model.embedding, model.layer_inputs)
-    sizes[-1] += (
-        weight_bytes(model.embedding, model.norm, model.output) - model.embedding.nbytes
-        if one_device
-        else weight_bytes(model.norm, model.output)
-    )
-    sizes[-1] += drafter.weight_bytes + drafter.state_bytes(limits) if drafter else 0
-    return sizes
+def _blank(memory: Memory, rows: int) -> Tensor | Paged:
+    cells = ct.zeros(memory.layout(1, rows, 1), memory.dtype)
+    return Paged(cells, ct.zeros((1, 1), ct.i32)) if memory.paged else cells

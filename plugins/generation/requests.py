@@ -31,6 +31,8 @@ class Stats:
     drafted: list[int] = field(default_factory=list)
     """How many drafts there were at each depth."""
     accepted: list[int] = field(default_factory=list)
+    recomputed_tokens: int = 0
+    """The tokens that ran a second time, since their sequence had to give up its pages."""
 
     def count_drafts(self, depth: int, accepted: int) -> None:
         for counts, reached in ((self.drafted, depth), (self.accepted, accepted)):

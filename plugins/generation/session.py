@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.model import Model
 from crosstie.plugins.generation.errors import ContextExceeded, GenerationError
 from crosstie.plugins.generation.executables import Executables
-from crosstie.plugins.generation.slots import Limits, Slot
+from crosstie.plugins.generation.limits import Limits
+from crosstie.plugins.generation.slots import Slot
+from crosstie.plugins.generation.store import Store
 
 # Each width is compiled apart. A processor pays for a padded row as for a real one, so it gets more of them.
 PROCESSOR_WIDTHS = (4, 8, 16, 24, 32, 48, 64, 96)
 ACCELERATOR_WIDTHS = (16,)
 SHORTEST_SPAN = 256
+REPLAY_WIDTH = 16
 
 
 def power_of_two(least: int) -> int:
@@ -27,31 +31,56 @@ def power_of_two(least: int) -> int:
 
 
 class Session:
-    """`placement` gives the device of each block. The embedding goes with the first, and the output with the last."""
+    """`placement` gives the device of each block. The embedding goes with the first, and the output with the last.
 
-    def __init__(self, model: Model, placement: Sequence[ct.Device], limits: Limits, executables: Executables) -> None:
+    Unless it is `pooled`, each slot always has pages for a whole context, so any step may run on it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        placement: Sequence[ct.Device],
+        limits: Limits,
+        executables: Executables,
+        *,
+        pooled: bool = False,
+    ) -> None:
+        limits = limits if pooled else limits._replace(pool=0)
         self.model, self.placement, self.limits, self.executables = model, tuple(placement), limits, executables
         self.first, self.last = placement[0], placement[-1]
-        self.slots = [Slot(index, limits) for index in range(limits.slots)]
+        self.store = Store(limits, executables)
+        self.slots = self.store.slots
         self.follower: Callable[[Batch, Tensor], None] | None = None
         """Traced after every batch, with its hidden states before the final norm."""
         self.state_bytes = 0
-        self._recurrent: list[Tensor] = []
         states = [self.allocate(block.mixer.memory, at) for block, at in zip(model.blocks, placement, strict=True)]
         self._state = model.shared(states)
         self.prompt_end = ct.zeros((1, 1, model.width), ct.f32, self.last)
         """The hidden state of the last token that `read` was given."""
-        self._whole_cache = all(executables.capabilities(device).live_context for device in set(placement))
         self._padding_is_dear = any(device.synchronous and not device.compiles_graphs for device in placement)
 
     def allocate(self, memories: Sequence[Memory], device: ct.Device) -> State:
         """State that rolls back and is reused together with the model's own."""
-        arrays = [ct.zeros(self.limits.layout(memory), memory.dtype, device) for memory in memories]
         self.state_bytes += self.limits.nbytes(memories)
-        self._recurrent += [array for array, memory in zip(arrays, memories, strict=True) if memory.recurrent]
-        for slot in self.slots:
-            slot.recurrent = bool(self._recurrent)
-        return arrays
+        return self.store.allocate(memories, device)
+
+    @cached_property
+    def _whole_cache(self) -> bool:
+        """Whether attention costs only what the positions ask for. Without a kernel for pages, all are copied."""
+        blocks = zip(self.model.blocks, self.placement, strict=True)
+        paged = {(device, memory.shape) for block, device in blocks for memory in block.mixer.memory if memory.paged}
+        live = all(self.executables.capabilities(device).live_context for device in set(self.placement))
+        return live and all(self._attends_to_pages(device, shape) for device, shape in paged)
+
+    def _attends_to_pages(self, device: ct.Device, heads: tuple[int, ...]) -> bool:
+        def attend(q: Tensor, indices: Tensor, cells: Tensor, scales: Tensor | None = None) -> Tensor:
+            cache = ct.astype(cells, ct.f16 if scales is None else ct.i8)
+            return ct.paged_attention(q, cache, cache, indices, indices[:, :1], key_scales=scales, value_scales=scales)
+
+        arrays = self.limits._replace(pool=1).arrays(Memory(heads, paged=True))
+        floats = [np.zeros(shape, np.float16) for shape, _ in arrays]
+        arguments = np.zeros((1, 1, *heads), np.float32), np.zeros((1, 2), np.int32), *floats
+        return self.executables.has_kernel(device, "paged_attention", attend, *arguments)
 
     def span(self, length: int) -> int:
         """The part of the cache to show to attention. A device that pays for all that it is shown gets buckets."""
@@ -96,24 +125,36 @@ class Session:
 
     def read(self, slot: Slot, ids: Sequence[int]) -> ct.Pending:
         """Queue the next chunk of a sequence whose first `slot.length` tokens are in the slot."""
-        start, chunk = slot.length, self.limits.chunk
-        part = ids[start : start + chunk]
-        batch = self.batch({slot: part}, self.chunk_width(len(part)))
-        pending = self._reader(batch).submit(batch, np.array([len(part) - 1], np.int32))
+        part = ids[slot.length : slot.length + self.limits.chunk]
+        return self._run(slot, part, self.chunk_width(len(part)), prompt=True)
+
+    def replay(self, slot: Slot, ids: Sequence[int]) -> ct.Pending:
+        """The same for a few tokens that were once decoded. They leave the bits that decoding them left."""
+        return self._run(slot, ids[slot.length : slot.length + REPLAY_WIDTH], REPLAY_WIDTH, prompt=False)
+
+    def _run(self, slot: Slot, part: Sequence[int], width: int, *, prompt: bool) -> ct.Pending:
+        self._make_room({slot: part})
+        batch = self.batch({slot: part}, width)
+        pending = self._reader(batch, prompt).submit(batch, np.array([len(part) - 1], np.int32))
         slot.advance(len(part), 1)
-        if len(part) == chunk and start == len(slot.prefix):
-            slot.prefix += part
-            if self._recurrent and slot.length < len(ids) <= slot.length + chunk:
-                self._checkpoint().submit(batch.slots)
-                slot.checkpoint = slot.length
         return pending
+
+    def _make_room(self, rows: Mapping[Slot, Sequence[int]]) -> None:
+        if not self.store.reserve({slot: slot.length + len(ids) for slot, ids in rows.items()}):
+            capacity, in_use, _ = self.store.occupancy
+            raise ContextExceeded(
+                f"these tokens do not fit in the pool of {capacity:,}, of which sequences hold {in_use:,}; "
+                "let one finish, or raise the pool (--pool)"
+            )
+        self.store.send_table()
 
     def warm_up(self) -> None:
         """Compile all that `read` needs at the start of a sequence."""
         for width in {self.chunk_width(count + 1) for count in range(self.limits.chunk)}:
             self._reader(self._blank(width))
-        if self._recurrent:
-            self._checkpoint()
+        if self.limits.pages < self.limits.slots * self.limits.pages_for(self.limits.context):
+            self._reader(self._blank(REPLAY_WIDTH), prompt=False)
+        self.store.warm_up()
 
     def read_plan(self, width: int) -> ct.Plan:
         return self.executables.jit(self._read, prompt=True).plan(self._blank(width), np.zeros(1, np.int32))
@@ -127,6 +168,13 @@ class Session:
         for slot, ids in rows.items():
             self.check(ids, slot.length)
         width = max(map(len, rows.values()))
+        if width > (stride := self.limits.stride) and self.slots[0].slides:
+            starts = {slot: ids[:-stride] for slot, ids in rows.items() if len(ids) > stride}
+            earlier = dict(zip(starts, self.feed(starts, prompt=prompt), strict=True))
+            ends = {slot: ids[-stride:] for slot, ids in rows.items()}
+            later = zip(rows, self.feed(ends, prompt=prompt), strict=True)
+            return [np.concatenate([earlier[slot], logits]) if slot in earlier else logits for slot, logits in later]
+        self._make_room(rows)
         snapshots = 1 if prompt else min(self.limits.snapshots, width + 1)
         batch = self.batch(rows, self.chunk_width(width) if prompt else width, snapshots)
         key = (self, "feed", batch.tokens.shape, batch.span, prompt)
@@ -153,20 +201,11 @@ class Session:
     def _blank(self, width: int) -> Batch:
         return self.batch({Slot(0, self.limits): [0] * width}, width)
 
-    def _reader(self, batch: Batch) -> ct.Jitted:
-        key = (self, "read", batch.tokens.shape, batch.span)
-        return self.executables.get(key, self._read, batch, np.zeros(1, np.int32), prompt=True)
-
-    def _checkpoint(self) -> ct.Jitted:
-        return self.executables.get((self, "checkpoint"), self._save_checkpoint, np.zeros(1, np.int32))
+    def _reader(self, batch: Batch, prompt: bool = True) -> ct.Jitted:
+        key = (self, "read", batch.tokens.shape, batch.span, prompt)
+        return self.executables.get(key, self._read, batch, np.zeros(1, np.int32), prompt=prompt)
 
     def _read(self, batch: Batch, row: Tensor) -> None:
         hidden = self.forward(batch, row)
         with ct.on(self.last):
             self.prompt_end[...] = hidden
-
-    def _save_checkpoint(self, slots: Tensor) -> None:
-        for array in self._recurrent:
-            assert array.device is not None
-            with ct.on(array.device):
-                ct.scatter(array[:, -1], slots, ct.gather(array[:, 0], slots))

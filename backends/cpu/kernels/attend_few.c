@@ -126,11 +126,13 @@ static void attend_irregular_head(const Arguments *a, const Parameters *p, const
                                   const float *q, float *sums, float *rows) {
     i64 first = most(block->first - start, 0), end = least(block->end - start, CHUNK);
     float *value_rows = rows + CHUNK * block->size;
-    widen(&a->keys, block->keys, start, first, end, rows);
-    widen(&a->values, block->values, start, first, end, value_rows);
+    widen(a, &a->keys, &a->key_scales, block, start, first, end, rows);
+    widen(a, &a->values, &a->value_scales, block, start, first, end, value_rows);
     Chunk keys = {(char *)rows, block->size * sizeof(float), (char *)rows, NOWHERE};
     Chunk values = {(char *)value_rows, block->value_size * sizeof(float), (char *)rows, NOWHERE};
-    for (i64 i = 0; i < block->count; i++) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F32, q, sums);
+    i64 i = 0;
+    for (; i + 3 <= block->count; i += 3) attend_chunk(a, p, block, i, 3, start, keys, values, TYPE_F32, q, sums);
+    for (; i < block->count; i++) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F32, q, sums);
 }
 
 // An item is one part of the blocks of several adjacent key heads. Cells go across the lanes.
@@ -160,11 +162,13 @@ KERNEL(attend_few, Arguments, Parameters) {
                 read_row(q + h * q_floats + i * blocks->size, blocks[h].queries[i].q, a->q.type, a->q.stride[3],
                          a->q.shape[3], blocks->size);
             }
-        int regular = is_regular(&a->keys) && is_regular(&a->values);
+        int regular = is_regular(&a->keys) && is_regular(&a->values) && chunks_lie_in_one_page(a);
         for (; start < blocks->end; start += PARTS * CHUNK) {
             i64 next = start + PARTS * CHUNK < blocks->end ? start + PARTS * CHUNK :
                 first_chunk(blocks, (part + 1) % PARTS);
             i64 ahead[CHUNK], cell = 0, column = 0, cells = part + 1 < PARTS || next > start ? blocks->end - next : 0;
+            if (cells <= 0) next = start, cells = 0;
+            const char *next_keys = row_at(a, &a->keys, blocks, next), *next_values = row_at(a, &a->values, blocks, next);
             for (i64 h = 0; h < heads; h++) {
                 float *sums = partials + h * partials_step;
                 if (!regular) {
@@ -172,12 +176,11 @@ KERNEL(attend_few, Arguments, Parameters) {
                     continue;
                 }
                 for (int c = 0; c < CHUNK; c++) {
-                    ahead[c] = (cell < cells ? next + cell : start) * a->keys.stride[1] + column * a->keys.stride[2];
+                    ahead[c] = (cell < cells ? cell : 0) * a->keys.stride[1] + column * a->keys.stride[2];
                     if (++column == heads) column = 0, cell++;
                 }
-                Chunk keys = {blocks[h].keys + start * a->keys.stride[1], a->keys.stride[1], blocks->keys, ahead};
-                Chunk values = {blocks[h].values + start * a->values.stride[1], a->values.stride[1], blocks->values,
-                                ahead};
+                Chunk keys = {row_at(a, &a->keys, &blocks[h], start), a->keys.stride[1], next_keys, ahead};
+                Chunk values = {row_at(a, &a->values, &blocks[h], start), a->values.stride[1], next_values, ahead};
                 attend_head(a, p, &blocks[h], start, keys, values, q + h * q_floats, sums);
             }
         }

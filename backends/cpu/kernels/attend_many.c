@@ -98,8 +98,8 @@ KERNEL(attend_many, Arguments, Parameters) {
         }
         for (i64 start = block.first / CHUNK * CHUNK; start < block.end; start += CHUNK) {
             i64 first = most(block.first - start, 0), last = least(block.end - start, CHUNK);
-            widen(&a->keys, block.keys, start, first, last, keys);
-            widen(&a->values, block.values, start, first, last, values);
+            widen(a, &a->keys, &a->key_scales, &block, start, first, last, keys);
+            widen(a, &a->values, &a->value_scales, &block, start, first, last, values);
             for (i64 b = 0; b < count; b++) attend_band(a, p, &block, b, &bands[b], start, keys, values);
         }
         for (i64 b = 0; b < count; b++)

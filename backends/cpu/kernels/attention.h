@@ -11,9 +11,10 @@ enum {
 
 typedef struct {
     Array q, output;     // [sequences, tokens, heads, size]
-    Array keys, values;  // [slots, cells, key heads, size]
+    Array keys, values;  // [pages, cells, key heads, size]
     Array mask;          // [sequences, tokens, heads, cells], or null.
-    Array slots, positions;  // Null when sequence i reads slot i.
+    Array pages, positions;  // Null when sequence i reads page i.
+    Array key_scales, value_scales;  // Null unless the caches are i8.
     float *partials;
 } Arguments;
 
@@ -32,7 +33,7 @@ typedef struct {
 typedef struct {
     i64 count, first, end;
     i64 size, value_size;  // Padded.
-    const char *keys, *values;
+    i64 sequence, key_head;
     Query queries[MANY];
 } Block;
 
@@ -41,16 +42,16 @@ INLINE i64 queries_per_head(const Arguments *a) { return a->q.shape[1] * (a->q.s
 
 // Blocks are numbered by sequence, then key head, then run of `limit` queries.
 static void find_block(const Arguments *a, const Parameters *p, i64 number, i64 limit, Block *block) {
-    i64 key_heads = a->keys.shape[2], group = a->q.shape[2] / key_heads, cells = a->keys.shape[1];
+    i64 key_heads = a->keys.shape[2], group = a->q.shape[2] / key_heads;
+    i64 cells = a->keys.shape[1] * (a->pages.data ? a->pages.shape[1] : 1);
     i64 runs = pieces(queries_per_head(a), limit), start = number % runs * limit;
     i64 key_head = number / runs % key_heads, sequence = number / runs / key_heads;
-    i64 slot = a->slots.data ? clamp(index_at(&a->slots, sequence, 0), a->keys.shape[0]) : sequence;
     block->count = least(limit, queries_per_head(a) - start), block->first = cells, block->end = 0;
     block->size = padded(a->q.shape[3]), block->value_size = padded(a->values.shape[3]);
-    block->keys = at(&a->keys, slot, 0, key_head), block->values = at(&a->values, slot, 0, key_head);
+    block->sequence = sequence, block->key_head = key_head;
     for (i64 i = 0; i < block->count; i++) {
         i64 token = (start + i) / group, head = key_head * group + (start + i) % group;
-        i64 last = a->slots.data ? index_at(&a->positions, sequence, token)
+        i64 last = a->pages.data ? index_at(&a->positions, sequence, token)
                    : p->causal   ? cells - a->q.shape[1] + token
                                  : cells - 1;
         Query *query = &block->queries[i];
@@ -62,22 +63,52 @@ static void find_block(const Arguments *a, const Parameters *p, i64 number, i64 
     }
 }
 
+// The key head's row in one of the sequence's cells, of a cache or of its scales.
+INLINE const char *row_at(const Arguments *a, const Array *cache, const Block *block, i64 cell) {
+    if (!a->pages.data) return at(cache, block->sequence, cell, block->key_head);
+    i64 page = clamp(index_at(&a->pages, block->sequence, cell / cache->shape[1]), cache->shape[0]);
+    return at(cache, page, cell % cache->shape[1], block->key_head);
+}
+
 // Whether the kernels can read it where it lies, in whole groups of vectors.
 INLINE int is_regular(const Array *cache) {
     return cache->type == TYPE_F16 && cache->stride[3] == 2 && cache->shape[3] == padded(cache->shape[3]);
+}
+
+INLINE int chunks_lie_in_one_page(const Arguments *a) {
+    return !a->pages.data || a->pages.shape[1] == 1 || a->keys.shape[1] % CHUNK == 0;
 }
 
 INLINE void fetch(const char *start, i64 bytes) {
     for (i64 byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 1);
 }
 
+static void dequantise(float *restrict row, const Array *cache, const int8_t *restrict codes, const Array *scales,
+                       const char *scale) {
+    i64 run = cache->shape[3] / scales->shape[3], step = cache->stride[3];
+    for (i64 d = 0; d < cache->shape[3]; d += run, scale += scales->stride[3]) {
+        vhalf bits = {LOAD(uint16_t, scale)};
+        float factor = load_f16((const char *)&bits)[0];
+        if (step == 1 && run == 32) for (int i = 0; i < 32; i++) row[d + i] = codes[d + i] * factor;
+        else for (i64 i = d; i < d + run; i++) row[i] = codes[i * step] * factor;
+    }
+    for (i64 d = cache->shape[3]; d < padded(cache->shape[3]); d++) row[d] = 0;
+}
+
 // Cells [first, end) of the chunk at `start`, as padded rows of f32.
-static void widen(const Array *cache, const char *head, i64 start, i64 first, i64 end, float *rows) {
+static void widen(const Arguments *a, const Array *cache, const Array *scales, const Block *block, i64 start, i64 first,
+                  i64 end, float *rows) {
+    if (first >= end) return;
     const Array from = *cache;
-    i64 size = padded(from.shape[3]);
+    i64 size = padded(from.shape[3]), together = chunks_lie_in_one_page(a);
+    const char *cells = row_at(a, cache, block, start), *factors = scales->data ? row_at(a, scales, block, start) : 0;
     for (i64 c = first; c < end; c++) {
-        const char *cell = head + (start + c) * from.stride[1];
-        if (!is_regular(&from)) read_row(rows + c * size, cell, from.type, from.stride[3], from.shape[3], size);
+        const char *cell = together ? cells + c * from.stride[1] : row_at(a, cache, block, start + c);
+        if (factors) {
+            const char *scale = together ? factors + c * scales->stride[1] : row_at(a, scales, block, start + c);
+            fetch(cell + CHUNK * from.stride[1], from.shape[3]);
+            dequantise(rows + c * size, &from, (const int8_t *)cell, scales, scale);
+        } else if (!is_regular(&from)) read_row(rows + c * size, cell, from.type, from.stride[3], from.shape[3], size);
         else for (i64 d = 0; d < size; d += 4 * LANES) {
             fetch(cell + CHUNK * from.stride[1] + 2 * d, 8 * LANES);
             UNROLL for (int i = 0; i < 4; i++)

@@ -22,6 +22,7 @@ struct Shared {
     Half queries[8 * PITCH];
     Half fresh[FRESH][2][SIZE];
     int arrived;
+    u32 landing[WARPS];  // for each warp, the new rows that land in its cells
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -109,7 +110,7 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     Shared& shared = as<Shared>(shared_memory());
     int lane = lane_index(), warp = warp_index(), split = blockIdx.z, team = blockIdx.x;
     int head = team % KEY_HEADS, first_query = team / KEY_HEADS % divide_up(QUERIES, 8) * 8;
-    int sequence = team / KEY_HEADS / divide_up(QUERIES, 8), slot = clamp(a.slots(sequence), 0, CACHE_SLOTS - 1);
+    int sequence = team / KEY_HEADS / divide_up(QUERIES, 8);
 
     Softmax<1> softmax;
     if (first_query + lane / 4 < QUERIES)
@@ -123,7 +124,7 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     if (WRITES) angle = a.angles(min(lane, ROWS - 1));
 #endif
 #if WRITES
-    int cell = lane < ROWS ? a.cells(lane) : -1, fresh_cell = cell >= 0 && cell / CONTEXT == slot ? cell % CONTEXT : -1;
+    int cell = lane < ROWS ? a.cells(lane) : -1;
 #endif
 
     int first_round = all.empty() ? 0 : all.first / ROUND, last_round = all.empty() ? 0 : all.last / ROUND;
@@ -136,8 +137,23 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     Half *keys = shared.warps[warp].cells[0], *values = shared.warps[warp].cells[1];
     auto first_cell = [=](int round) { return round * ROUND + 16 * warp; };
     auto needed = [=](int round) { return first_cell(round) <= all.last && first_cell(round) + 16 > all.first; };
-    if (needed(round)) start_cells<16, 32>(a, keys, values, slot, head, first_cell(round), lane);
+    int page = page_of(a, sequence, first_cell(round));
+    if (needed(round)) start_cells<16, 32>(a, keys, values, sequence, head, first_cell(round), page, lane);
     end_copy_group();
+#if WRITES
+    // Where this lane's row goes among the warp's 16 cells of a round, or -1.
+    auto place_in = [=](int round, int page) {
+        int within = cell % PAGE - first_cell(round) % PAGE;
+        return cell >= 0 && cell / PAGE == page && within >= 0 && within < 16 ? within : -1;
+    };
+    bool lands_here = false;
+    UNROLL_BY_8 for (int each = round; each <= last_round; each = after(each))
+        lands_here |= needed(each) & (place_in(each, page_of(a, sequence, first_cell(each))) >= 0);
+    u32 landing = __ballot_sync(WHOLE_WARP, lands_here);
+    if (lane == 0) shared.landing[warp] = landing;
+    __syncthreads();
+    UNROLL for (int other = 0; other < WARPS; other++) landing |= shared.landing[other];
+#endif
     prefetch_constants(a, __shfl_sync(WHOLE_WARP, angle, sequence * TOKENS + warp % TOKENS));
     for (int i = HELD * PITCH + threadIdx.x; i < 8 * PITCH; i += THREADS) shared.queries[i].bits = 0;
     wait_for_inputs();
@@ -153,7 +169,7 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
         UNROLL for (int j = 0; j < 4; j++) operands[i][j] = operands_of(a, sequence, token, q_head, element + j);
     });
 
-    // Every block works out the new keys and values of its slot for itself, and one of them writes the cache.
+    // Every block works out the new keys and values in its cells for itself, and one of them writes the cache.
     for (int job = warp; job < HELD + (WRITES ? 2 * ROWS : 0); job += WARPS) {
         if (job < HELD) {
             int query = min(first_query + job, QUERIES - 1), row = sequence * TOKENS + query / GROUP, position = 0;
@@ -167,7 +183,7 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
 #if WRITES
         int row = (job - HELD) / 2, value = (job - HELD) % 2;
         bool writes = row / TOKENS == sequence && first_query == 0 && rank == 0;
-        if (__shfl_sync(WHOLE_WARP, fresh_cell, row) < 0 && !writes) continue;
+        if (!(landing >> row & 1) && !writes) continue;
         Head x = key_or_value_of(a, value, row, head, __shfl_sync(WHOLE_WARP, angle, row));
         x.store(shared.fresh[row][value]);
         if (writes) write_cache(a, x, value, __shfl_sync(WHOLE_WARP, cell, row), head);
@@ -176,13 +192,13 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
     __syncthreads();
 
     for (; round <= last_round; round = after(round)) {
+        int next_page = page_of(a, sequence, first_cell(after(round)));
         wait_for_copies<0>();
         __syncwarp();
         if (needed(round)) {
 #if WRITES
-            int within = fresh_cell - first_cell(round);
-            for (u32 rows = __ballot_sync(WHOLE_WARP, fresh_cell >= 0 && within >= 0 && within < 16); rows;
-                 rows &= rows - 1) {
+            int within = place_in(round, page);
+            for (u32 rows = __ballot_sync(WHOLE_WARP, within >= 0); rows; rows &= rows - 1) {
                 int row = __ffs(rows) - 1, offset = __shfl_sync(WHOLE_WARP, within, row) * PITCH + 8 * lane;
                 if (8 * lane >= SIZE) continue;
                 as<uint4>(keys + offset) = as<uint4>(shared.fresh[row][0] + 8 * lane);
@@ -193,7 +209,9 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
             softmax.attend<16>(shared.queries, keys, values, first_cell(round));
             __syncwarp();
         }
-        if (needed(after(round))) start_cells<16, 32>(a, keys, values, slot, head, first_cell(after(round)), lane);
+        page = next_page;
+        if (needed(after(round)))
+            start_cells<16, 32>(a, keys, values, sequence, head, first_cell(after(round)), page, lane);
         end_copy_group();
     }
 

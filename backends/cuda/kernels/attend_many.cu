@@ -18,7 +18,6 @@ KERNEL(THREADS, 1) attend_many(ARGUMENTS) {
     // Late queries see the most, so they go first.
     int first_query = ((BLOCKS - 1 - blockIdx.x / KEY_HEADS % BLOCKS) * WARPS + warp) * 16;
     wait_for_inputs();
-    int slot = clamp(a.slots(sequence), 0, CACHE_SLOTS - 1);
 
     Softmax<2> softmax;
     Sight mine, all;
@@ -33,12 +32,16 @@ KERNEL(THREADS, 1) attend_many(ARGUMENTS) {
     __syncthreads();
     UNROLL for (int other = 0; other < WARPS; other++) all.include(shared.sights[other]);
 
+    // A page's number is read a turn early, so that the copies need not wait for it.
+    int first_cell = all.first / CELLS * CELLS, page = page_of(a, sequence, first_cell);
     auto start = [&](int cell) {
         auto& stage = shared.cells[cell / CELLS % 2];
-        if (cell <= all.last) start_cells<CELLS, THREADS>(a, stage[0], stage[1], slot, head, cell, threadIdx.x);
+        if (cell <= all.last) {
+            start_cells<CELLS, THREADS>(a, stage[0], stage[1], sequence, head, cell, page, threadIdx.x);
+            page = page_of(a, sequence, cell + CELLS);
+        }
         end_copy_group();
     };
-    int first_cell = all.first / CELLS * CELLS;
     start(first_cell);
     UNROLL_BY_8 for (int i = 0; i < 16; i++) {
         int query = min(first_query + i, QUERIES - 1), position = 0;

@@ -86,8 +86,8 @@ DEVICE Head key_or_value_of(const Arguments& a, bool value, int row, int head, i
 }
 
 DEVICE void write_cache(const Arguments& a, Head& x, bool value, int cell, int head) {
-    if (cell < 0 || cell >= (long long)CACHE_SLOTS * CONTEXT) return;
-    int slot = cell / CONTEXT, within = cell % CONTEXT;
-    x.store(value ? &a.values(slot, within, head, 0) : &a.keys(slot, within, head, 0));
+    if (cell < 0 || cell >= (long long)PAGES * PAGE) return;
+    int page = cell / PAGE, within = cell % PAGE;
+    x.store(value ? &a.values(page, within, head, 0) : &a.keys(page, within, head, 0));
 }
 #endif

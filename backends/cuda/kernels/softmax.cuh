@@ -91,15 +91,23 @@ struct Softmax {
     }
 };
 
-// COPIERS threads, of which this is `thread`, start copying COUNT cells of a head's keys and values.
+DEVICE int page_of(const Arguments& a, int sequence, int cell) {
+    return clamp(a.pages(sequence, CONTEXT == PAGE ? 0 : min(cell, CONTEXT - 1) / PAGE), 0, PAGES - 1);
+}
+
+// COPIERS threads, of which this is `thread`, start copying COUNT cells of a head's keys and values. The first is in
+// `first_page`.
 template <int COUNT, int COPIERS>
-DEVICE void start_cells(const Arguments& a, Half* keys, Half* values, int slot, int head, int first_cell, int thread) {
+DEVICE void start_cells(const Arguments& a, Half* keys, Half* values, int sequence, int head, int first_cell,
+                        int first_page, int thread) {
     constexpr int CHUNKS = SIZE / 8;
     UNROLL for (int first = 0; first < COUNT * CHUNKS; first += COPIERS) {
         int row = (first + thread) / CHUNKS, element = (first + thread) % CHUNKS * 8,
             cell = min(first_cell + row, CONTEXT - 1);
         if (COUNT * CHUNKS % COPIERS && row >= COUNT) break;
-        start_copy(keys + row * PITCH + element, &a.keys(slot, cell, head, element));
-        start_copy(values + row * PITCH + element, &a.values(slot, cell, head, element));
+        int page = CONTEXT == PAGE || PAGE % COUNT == 0 ? first_page : page_of(a, sequence, cell);
+        int within = CONTEXT == PAGE ? cell : (u32)cell % PAGE;
+        start_copy(keys + row * PITCH + element, &a.keys(page, within, head, element));
+        start_copy(values + row * PITCH + element, &a.values(page, within, head, element));
     }
 }

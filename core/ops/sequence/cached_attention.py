@@ -6,7 +6,7 @@ from crosstie.core import arrays as fn
 from crosstie.core.arrays.conversion import in_f32
 from crosstie.core.arrays.gathers import as_indices
 from crosstie.core.errors import require
-from crosstie.core.graph import Op
+from crosstie.core.graph import Node, Op, View
 from crosstie.core.graph.dtypes import f32
 from crosstie.core.ops.attention import HIDDEN, attention, check_heads, scale_for
 from crosstie.core.tracing.constants import as_tensor
@@ -16,7 +16,27 @@ from crosstie.core.tracing.tensor import Operand, Tensor
 
 
 @dataclass(frozen=True)
-class CachedAttention(Op):
+class OverCache(Op):
+    """What `CachedAttention` and `PagedAttention` share. One kernel can serve both: a slot is a sequence's one page."""
+
+    state_inputs = (1, 2)
+    scale: float
+    window: int = 0
+
+    @staticmethod
+    def pages(node: Node) -> View:
+        """The fourth input as [sequences, pages]."""
+        view = node.inputs[3]
+        return view if len(view.shape) == 2 else view._replace(shape=(*view.shape, 1), strides=(*view.strides, 0))
+
+    @staticmethod
+    def context(node: Node) -> int:
+        """How many cells each sequence has."""
+        return OverCache.pages(node).shape[1] * node.inputs[1].shape[1]
+
+
+@dataclass(frozen=True)
+class CachedAttention(OverCache):
     """(f32 q[sequences, tokens, heads, size], keys, values, i32 slots[sequences], i32 positions[sequences, tokens]).
 
     The caches are [slots, context, key heads, size], of a float type. A query at position p sees cells 0 to p of its
@@ -26,9 +46,6 @@ class CachedAttention(Op):
     """
 
     name = "cached_attention"
-    state_inputs = (1, 2)
-    scale: float
-    window: int = 0
 
     def decompose(self, *inputs: Tensor) -> Tensor:
         q, keys, values, slots, positions = inputs

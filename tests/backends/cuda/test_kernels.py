@@ -128,7 +128,8 @@ def attention_layer(rng, size, context, *, window=0, normed=False, interleaved=F
         q, k = (ct.rope(x, table, positions, interleaved=interleaved) for x in (q, k))
         for cache, rows in ((keys, k), (values, v)):
             ct.scatter(cache.reshape(-1, *cache.shape[2:]), cells, rows.reshape(-1, *cache.shape[2:]))
-        return ct.cached_attention(q, keys, values, slots, positions, window=window) * ct.sigmoid(gate)
+        attend = ct.paged_attention if slots.ndim == 2 else ct.cached_attention
+        return attend(q, keys, values, slots, positions, window=window) * ct.sigmoid(gate)
 
     return layer
 
@@ -155,6 +156,35 @@ def test_attention_step(device, rng, size, heads, positions, options, kernel):
     caches = [normal(rng, 3, context, 2, size, dtype=np.float16) for _ in range(2)]
     where = indices([2, 0, 1][: batch[0]], positions, context)
     check(device, attention_layer(rng, size, context, **options), q, k, v, *caches, *where, kernels=[kernel])
+
+
+@pytest.mark.parametrize(
+    ("page", "positions", "window", "kernel"),
+    [
+        (64, [[254, 255, 256, -1], [-1] * 4, [892, 893, 894, 895]], 0, "attend_few"),
+        (16, [[700], [70]], 300, "attend_few"),
+        (64, [[*range(100, 137), -1, -1, -1]], 0, "attend_many"),
+        (16, [[*range(20)], [*range(876, 896)]], 50, "attend_many"),
+    ],
+)
+def test_pages_give_the_bits_of_a_slot(device, rng, page, positions, window, kernel):
+    """The last sequence also sees what the first one writes, in a page that they share."""
+    (sequences, tokens), context, size = np.shape(positions), 896, 64
+    layer, positions = attention_layer(rng, size, context, window=window), np.array(positions, np.int32)
+    new = [normal(rng, sequences, tokens, *shape) for shape in ((4, 2 * size), (2, size), (2, size))]
+    pools = [normal(rng, 3 * context // page, page, 2, size, dtype=np.float16) for _ in range(2)]
+    pages = rng.permutation(len(pools[0])).reshape(3, -1)[:sequences].astype(np.int32)
+    slots = [pool[pages].reshape(sequences, context, 2, size) for pool in pools]
+
+    def where():
+        cells = np.take_along_axis(pages, positions // page, 1) * page + positions % page
+        return pages, positions, np.where(positions < 0, -1, cells).ravel()
+
+    expected = run(device, layer, *new, *slots, *indices(range(sequences), positions, context))[0]
+    assert run(device, layer, *new, *pools, *where())[0].tobytes() == expected.tobytes()
+    if sequences > 1:
+        pages[-1, positions[-1, 0] // page - 1] = pages[0, positions[0, 0] // page]
+    check(device, layer, *new, *pools, *where(), kernels=[kernel])
 
 
 def test_a_query_keeps_its_bits_whenever_its_keys_were_written(device, rng):

@@ -54,7 +54,7 @@ def test_a_token_costs_one_host_wait_and_the_next_step_is_queued_first(tmp_path)
     assert device.calls.count("launch") == 10 and device.calls[0] == "launch"
 
 
-@pytest.mark.parametrize(("architecture", "reused"), [("llama", [0, 24, 24, 8, 8]), ("qwen35", [0, 24, 24, 0, 24])])
+@pytest.mark.parametrize(("architecture", "reused"), [("llama", [0, 24, 24, 8, 24]), ("qwen35", [0, 24, 24, 0, 24])])
 def test_a_prefix_is_reused_in_whole_chunks_and_the_text_stays(tmp_path, architecture, reused):
     path, first = small(tmp_path, architecture), random_ids(27)
     changed = first[:13] + random_ids(14, 1)

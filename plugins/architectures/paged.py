@@ -1,0 +1,43 @@
+"""Keys or values that lie in the pages of a pool."""
+
+from typing import NamedTuple
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.core.ops.sequence.paged_attention import in_order
+
+_LARGEST_CODE = 127
+_SMALLEST_SCALE = 2.0**-24
+
+
+class Paged(NamedTuple):
+    cells: Tensor
+    """[pages, tokens in a page, key heads, size], f16 or else i8."""
+    table: Tensor
+    """[slots, pages of a context]: each slot's pages in order, and -1 for those that it does not have."""
+    scales: Tensor | None = None
+    """For i8 cells, the f16 scale of each block of a head."""
+
+    def pages(self, slots: Tensor, span: int) -> Tensor:
+        """Those that hold the first `span` tokens of each of the slots."""
+        shown = self.table[:, : -(-span // self.cells.shape[1])]
+        return shown if len(shown) == len(slots) == 1 else ct.gather(shown, slots)
+
+    def rows(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The cell of the pool for each of positions[sequences, tokens]. It is negative for padding."""
+        page = self.cells.shape[1]
+        pages = ct.gather(self.table.reshape(-1), slots[:, None] * self.table.shape[1] + positions // page)
+        return ct.where(positions < 0, -1, pages * page + positions % page)
+
+    def write(self, rows: Tensor, new: Tensor) -> None:
+        if self.scales is not None:
+            blocks = new.reshape(*new.shape[:-1], self.scales.shape[-1], -1)
+            scales = ct.astype(ct.max(abs(blocks), axis=-1) / _LARGEST_CODE, ct.f16)
+            codes = ct.round(blocks / ct.maximum(ct.astype(scales, ct.f32), _SMALLEST_SCALE)[..., None])
+            new = ct.astype(ct.clip(codes, -_LARGEST_CODE, _LARGEST_CODE), ct.i8).reshape(new.shape)
+            ct.scatter(self.scales.reshape(-1, *self.scales.shape[2:]), rows, scales)
+        ct.scatter(self.cells.reshape(-1, *self.cells.shape[2:]), rows, new)
+
+    def read(self, slots: Tensor, span: int) -> Tensor:
+        """A copy of at least the first `span` tokens of each of the slots, as [sequences, tokens, key heads, size]."""
+        return in_order(self.cells, self.pages(slots, span), self.scales)
