@@ -20,7 +20,6 @@ RUNS = 8
 MAX_SPREAD_QUERIES = 16
 MAX_TOKENS_IN_RUNS = 8
 _HIDDEN = -3e38
-_NO_CELL = -(2**30)
 
 
 def _visible(cells: NDArray[Any], positions: NDArray[Any], window: int) -> NDArray[np.bool_]:
@@ -49,8 +48,8 @@ class Window:
     def __post_init__(self) -> None:
         sequences, tokens = shape_of(self.positions)
         self.seen = op.parameter([sequences, tokens, -1], ov.Type.boolean)
-        self.bounds = op.parameter([2, sequences, 1, -1], ov.Type.i32)
-        """For each cell of the window, its row in the caches if a query sees it, and its own number."""
+        self.bounds = op.parameter([4, sequences, 1, 1], ov.Type.i32)
+        """For each sequence: the window's first cell, the first and the last that are seen, and the window's length."""
         self._shown: tuple[Any, ...] = ()
         self._arrays: list[NDArray[Any]] = []
         self._bound: list[NDArray[Any]] = []
@@ -76,8 +75,8 @@ class Window:
         seen = _visible(cells, positions, self.width) & (cells < self.context)[:, None]
         live, cells = np.logical_or.reduce(seen, axis=1), np.minimum(cells, self.context - 1)
         rows = np.take_along_axis(pages, cells // self.page, 1) * self.pitch + cells % self.page
-        numbers = np.arange(rows.size).reshape(rows.shape)
-        bounds = np.array([np.where(live, rows, _NO_CELL), numbers], np.int32)[:, :, None]
+        lowest, highest = cells.min(1, where=live, initial=self.context), cells.max(1, where=live, initial=-1)
+        bounds = np.array([starts, lowest, highest, np.full(sequences, length)], np.int32)[..., None, None]
         start = self._in_one_run(rows[0], live[0]) if sequences == 1 and starts[0] + length <= self.context else None
         shown = (length, start)
         # Until all is bound, an interrupt must leave nothing to reuse.
@@ -164,15 +163,19 @@ def _live_cells(cache: View, window: Window, memory: Memory, is_keys: bool) -> V
 def _places(window: Window, ids: Value, rows: int, first: Any) -> tuple[Value, Value]:
     """For each sequence and written row, its cell among all of the window's, and whether it belongs there."""
     sequences, count = shape_of(window.positions)[0], shape_of(ids)[0]
-    shown, numbers = (op.gather(window.bounds, integers(row), integers(0)) for row in range(2))
-    written = reshape(op.subtract(ids, integers(first)), (1, count, 1))
-    # OpenVINO compares integers as floats, which is exact only against 0.
-    same = op.equal(op.bitwise_xor(shown, written), integers(0))
-    match = op.logical_and(same, reshape(scalars.within(ids, rows), (1, count, 1)))
-    spare = op.reduce_max(numbers, integers([2]), True)
-    places = op.reduce_min(op.select(match, numbers, spare), integers(2))
-    inside = op.reduce_logical_or(match, integers(2))
-    return reshape(places, (sequences, count)), reshape(inside, (sequences, count, 1, 1))
+    start, lowest, highest, length = (op.gather(window.bounds, integers(row), integers(0)) for row in range(4))
+    pages = reshape(scalars.clamp(window.pages, window.page_count), (sequences, 1, -1))
+    # These are [sequences, rows, pages].
+    within = op.subtract(
+        reshape(ids, (1, count, 1)), op.add(op.multiply(pages, integers(window.pitch)), integers(first))
+    )
+    cell = op.add(within, integers(np.arange(0, window.context, window.page)))
+    found = op.logical_and(scalars.within(within, window.page), reshape(scalars.within(ids, rows), (1, count, 1)))
+    found = op.logical_and(found, op.logical_and(op.greater_equal(cell, lowest), op.less_equal(cell, highest)))
+    places = scalars.pick(found, op.subtract(cell, start), op.subtract(length, integers(1)))
+    places = op.add(places, op.multiply(length, integers(np.arange(sequences)[:, None, None])))
+    inside = op.reduce_logical_or(found, integers(2))
+    return op.reduce_min(places, integers(2)), reshape(inside, (sequences, count, 1, 1))
 
 
 def _attend(q: Value, keys: Value, values: Value, seen: Value, runs: int, memory: Memory) -> Value:

@@ -20,7 +20,8 @@ class PagedAttention(OverCache):
     """(q, keys, values, i32 pages[sequences, n], positions, *scales), as `CachedAttention` but for where cells lie.
 
     The caches are [pages, cells, key heads, size]. Position p of a sequence is cell p % cells of its page p // cells.
-    A page's number is clamped. Sequences may share pages, but one sequence's queries may not see a cell twice.
+    A page's number is clamped. Sequences may share pages. From the first position that one sequence's queries see to
+    the last, no cell may come twice.
 
     The caches may both be i8. Then the last two inputs are their f16 scales[pages, cells, key heads, blocks], each of
     which multiplies size / blocks adjacent elements, and a device may round the products to f16.

@@ -125,3 +125,22 @@ def test_a_nan_written_to_another_slot_is_not_seen(on_both, tokens):
     found, expected = next(on_both(elsewhere, q, k * np.nan, v * np.nan, slots, positions, state=caches))
     assert np.isfinite(found).all()
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_a_write_is_seen_through_a_table_that_goes_round(sequences):
+    def step(q, rows, cache, pages, positions, cells):
+        ct.scatter(cache.reshape(-1, 1, SIZE), cells, rows)
+        return ct.paged_attention(q, cache, cache, pages, positions, window=10)
+
+    rng = np.random.default_rng(0)
+    cache = rng.standard_normal((6, 8, 1, SIZE)).astype(np.float16)
+    pages = np.tile(np.int32([[4, 0, 2], [1, 3, 5]]), 8)[:sequences]
+    caches = {device: ct.asarray(cache, device=device) for device in ("openvino", "reference")}
+    steps = {device: ct.jit(step, device, strict=True) for device in caches}
+    for position in (0, 7, 22, 23, 47, 100):
+        positions = np.tile(np.int32([position, position + 1]), (sequences, 1))
+        cells = (np.take_along_axis(pages, positions // 8, 1) * 8 + positions % 8).ravel()
+        q, rows = (rng.standard_normal(shape, np.float32) for shape in ((sequences, 2, 1, SIZE), (cells.size, 1, SIZE)))
+        found, expected = (steps[device](q, rows, caches[device], pages, positions, cells) for device in caches)
+        np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=5e-3)

@@ -14,19 +14,19 @@ def by_op(outcome):
 def test_a_decomposed_op_is_charged_with_its_parts(crosstie, model):
     arguments = ("profile", model, "--device", "reference", "-n", 2, "--no-limits", "--json")
     whole = by_op(crosstie(*arguments))
-    assert whole["cached_attention"]["route"] == "native"
+    assert whole["paged_attention"]["route"] == "native"
     rows = by_op(crosstie(*arguments, "--disable", "op:cached_attention"))
-    assert rows["cached_attention"]["route"] == "as its decomposition"
-    assert rows["cached_attention"]["launches"] > whole["cached_attention"]["launches"]
+    assert rows["paged_attention"]["route"] == "as its decomposition"
+    assert rows["paged_attention"]["launches"] > whole["paged_attention"]["launches"]
     seconds = [row["seconds"] for row in rows.values()]
     assert seconds == sorted(seconds, reverse=True)
 
 
 def test_variants_end_with_the_decomposition(crosstie, model):
     arguments = ("profile", model, "--device", "reference", "-n", 1, "--no-limits", "--variants")
-    rows = crosstie(*arguments, "cached_attention", "--json").json["ops"]
+    rows = crosstie(*arguments, "paged_attention", "--json").json["ops"]
     assert [row["route"] for row in rows] == ["native", "as its decomposition"]
-    assert "cached_attention" in crosstie(*arguments, "nothing").err
+    assert "paged_attention" in crosstie(*arguments, "nothing").err
 
 
 def test_a_timeline_of_any_program_gives_its_bytes_and_products(crosstie, tmp_path, monkeypatch):
