@@ -13,7 +13,20 @@ typedef struct {
     i64 pitch;
     const char *next;
     const i64 *ahead;
+    const char *scales;
+    i64 scale_pitch;
 } Chunk;
+
+enum { TYPE_CODES = -1 };
+
+INLINE int bytes_of(int type) { return type == TYPE_CODES ? 1 : type == TYPE_F16 ? 2 : 4; }
+
+// Vector i of the four of cell c that start at element d.
+INLINE vfloat load_cell(Chunk chunk, int type, i64 c, i64 d, int i) {
+    const char *start = chunk.cells + c * chunk.pitch + (d + i * LANES) * bytes_of(type);
+    if (type != TYPE_CODES) return load_as(start, type);
+    return load_codes(start) * load_scale(chunk.scales + c * chunk.scale_pitch + 2 * ((uint64_t)d / RUN + i * LANES / RUN));
+}
 
 static const i64 NOWHERE[CHUNK];
 
@@ -27,17 +40,15 @@ INLINE i64 partial_floats(const Block *block) { return block->value_size + 2 * L
 // The products of `count` queries with cells [first, end), each still spread over a vector.
 INLINE void score(Chunk keys, int type, i64 first, i64 end, const float *q, i64 size, int count,
                   vfloat (*dots)[CHUNK]) {
-    const int bytes = type == TYPE_F16 ? 2 : 4;
+    const int bytes = bytes_of(type);
     for (i64 c = first / 4 * 4; c < end; c += 4) {
-        const char *cells[4];
         vfloat tile[TOGETHER][4] = {{{0}}};
-        UNROLL for (int i = 0; i < 4; i++) cells[i] = keys.cells + least(c + i, end - 1) * keys.pitch;
         for (i64 group = 0; group < size; group += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) fetch(keys.next + keys.ahead[c + i] + group * bytes, 8 * LANES);
+            UNROLL for (int i = 0; i < 4; i++) fetch(keys.next + keys.ahead[c + i] + group * bytes, 4 * LANES * bytes);
             UNROLL for (int v = 0; v < 4; v++)
                 UNROLL for (int i = 0; i < 4; i++) {
                     i64 d = group + v * LANES;
-                    vfloat key = load_as(cells[i] + d * bytes, type);
+                    vfloat key = load_cell(keys, type, least(c + i, end - 1), group, v);
                     UNROLL for (int n = 0; n < count; n++)
                         tile[n][i] = multiply_add(load(q + n * size + d), key, tile[n][i]);
                 }
@@ -71,16 +82,15 @@ static vfloat weigh(const Arguments *a, float scale, const Query *query, i64 sta
 
 INLINE void mix(Chunk values, int type, i64 first, i64 end, const float (*weights)[CHUNK], const vfloat *fades,
                 int count, float *sums, i64 size, i64 pitch) {
-    const int bytes = type == TYPE_F16 ? 2 : 4;
+    const int bytes = bytes_of(type);
     for (i64 d = 0; d < size; d += 4 * LANES) {
         vfloat tile[TOGETHER][4];
         UNROLL for (int i = 0; i < 4 * count; i++)
             tile[i / 4][i % 4] = load(sums + i / 4 * pitch + d + i % 4 * LANES) * fades[i / 4];
         for (i64 c = first; c < end; c++) {
-            const char *cell = values.cells + c * values.pitch + d * bytes;
-            fetch(values.next + values.ahead[c] + d * bytes, 8 * LANES);
+            fetch(values.next + values.ahead[c] + d * bytes, 4 * LANES * bytes);
             UNROLL for (int i = 0; i < 4; i++) {
-                vfloat value = load_as(cell + i * LANES * bytes, type);
+                vfloat value = load_cell(values, type, c, d, i);
                 UNROLL for (int n = 0; n < count; n++)
                     tile[n][i] = multiply_add(splat(weights[n][c]), value, tile[n][i]);
             }
@@ -112,13 +122,12 @@ INLINE i64 first_chunk(const Block *block, i64 part) {
     return (chunk + (part - chunk % PARTS + PARTS) % PARTS) * CHUNK;
 }
 
-static void attend_head(const Arguments *a, const Parameters *p, const Block *block, i64 start, Chunk keys,
-                        Chunk values, const float *q, float *sums) {
+INLINE void attend_head(const Arguments *a, const Parameters *p, const Block *block, i64 start, Chunk keys,
+                        Chunk values, int type, const float *q, float *sums) {
     for (i64 i = 0, left; (left = block->count - i); keys.ahead = values.ahead = NOWHERE) {
-        if (left == 1) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F16, q, sums), i += 1;
-        else if (left == 2 || left == 4)
-            attend_chunk(a, p, block, i, 2, start, keys, values, TYPE_F16, q, sums), i += 2;
-        else attend_chunk(a, p, block, i, 3, start, keys, values, TYPE_F16, q, sums), i += 3;
+        if (left == 1) attend_chunk(a, p, block, i, 1, start, keys, values, type, q, sums), i += 1;
+        else if (left == 2 || left == 4) attend_chunk(a, p, block, i, 2, start, keys, values, type, q, sums), i += 2;
+        else attend_chunk(a, p, block, i, 3, start, keys, values, type, q, sums), i += 3;
     }
 }
 
@@ -130,9 +139,17 @@ static void attend_irregular_head(const Arguments *a, const Parameters *p, const
     widen(a, &a->values, &a->value_scales, block, start, first, end, value_rows);
     Chunk keys = {(char *)rows, block->size * sizeof(float), (char *)rows, NOWHERE};
     Chunk values = {(char *)value_rows, block->value_size * sizeof(float), (char *)rows, NOWHERE};
-    i64 i = 0;
-    for (; i + 3 <= block->count; i += 3) attend_chunk(a, p, block, i, 3, start, keys, values, TYPE_F32, q, sums);
-    for (; i < block->count; i++) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F32, q, sums);
+    for (i64 i = 0; i < block->count; i++) attend_chunk(a, p, block, i, 1, start, keys, values, TYPE_F32, q, sums);
+}
+
+INLINE Chunk chunk_at(const Arguments *a, const Array *cache, const Array *scales, const Block *block, i64 start,
+                      i64 next, const i64 *ahead) {
+    Chunk chunk = {row_at(a, cache, block, start), cache->stride[1], row_at(a, cache, block, next), ahead};
+    if (scales->data) {
+        chunk.scales = row_at(a, scales, block, start), chunk.scale_pitch = scales->stride[1];
+        fetch(row_at(a, scales, block, next), CHUNK * scales->stride[1]);
+    }
+    return chunk;
 }
 
 // An item is one part of the blocks of several adjacent key heads. Cells go across the lanes.
@@ -162,13 +179,15 @@ KERNEL(attend_few, Arguments, Parameters) {
                 read_row(q + h * q_floats + i * blocks->size, blocks[h].queries[i].q, a->q.type, a->q.stride[3],
                          a->q.shape[3], blocks->size);
             }
-        int regular = is_regular(&a->keys) && is_regular(&a->values) && chunks_lie_in_one_page(a);
+        int coded = are_regular_codes(a);
+        int regular = (coded || (is_regular(&a->keys) && is_regular(&a->values))) && chunks_lie_in_one_page(a);
         for (; start < blocks->end; start += PARTS * CHUNK) {
             i64 next = start + PARTS * CHUNK < blocks->end ? start + PARTS * CHUNK :
                 first_chunk(blocks, (part + 1) % PARTS);
             i64 ahead[CHUNK], cell = 0, column = 0, cells = part + 1 < PARTS || next > start ? blocks->end - next : 0;
             if (cells <= 0) next = start, cells = 0;
-            const char *next_keys = row_at(a, &a->keys, blocks, next), *next_values = row_at(a, &a->values, blocks, next);
+            Chunk keys = chunk_at(a, &a->keys, &a->key_scales, blocks, start, next, ahead);
+            Chunk values = chunk_at(a, &a->values, &a->value_scales, blocks, start, next, ahead);
             for (i64 h = 0; h < heads; h++) {
                 float *sums = partials + h * partials_step;
                 if (!regular) {
@@ -179,9 +198,10 @@ KERNEL(attend_few, Arguments, Parameters) {
                     ahead[c] = (cell < cells ? cell : 0) * a->keys.stride[1] + column * a->keys.stride[2];
                     if (++column == heads) column = 0, cell++;
                 }
-                Chunk keys = {row_at(a, &a->keys, &blocks[h], start), a->keys.stride[1], next_keys, ahead};
-                Chunk values = {row_at(a, &a->values, &blocks[h], start), a->values.stride[1], next_values, ahead};
-                attend_head(a, p, &blocks[h], start, keys, values, q + h * q_floats, sums);
+                if (coded) attend_head(a, p, &blocks[h], start, keys, values, TYPE_CODES, q + h * q_floats, sums);
+                else attend_head(a, p, &blocks[h], start, keys, values, TYPE_F16, q + h * q_floats, sums);
+                keys.cells += a->keys.stride[2], values.cells += a->values.stride[2];
+                if (coded) keys.scales += a->key_scales.stride[2], values.scales += a->value_scales.stride[2];
             }
         }
     }

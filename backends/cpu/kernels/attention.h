@@ -6,6 +6,7 @@
 
 enum {
     CHUNK = 32,  // Cells. Chunks start at multiples of it, wherever a query's window does.
+    RUN = 32,    // The elements of an i8 cache that usually share a scale.
     MANY = 64,   // The most queries in a block.
 };
 
@@ -83,14 +84,41 @@ INLINE void fetch(const char *start, i64 bytes) {
     for (i64 byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 1);
 }
 
-static void dequantise(float *restrict row, const Array *cache, const int8_t *restrict codes, const Array *scales,
-                       const char *scale) {
+// Whether the caches are i8, with a scale for each RUN elements, and the kernels can read them where they lie.
+INLINE int are_regular_codes(const Arguments *a) {
+    i64 size = a->keys.shape[3];
+    return a->key_scales.data && a->keys.stride[3] == 1 && a->values.stride[3] == 1 && size == padded(size) &&
+           size == RUN * a->key_scales.shape[3] && a->key_scales.stride[3] == 2 && a->value_scales.stride[3] == 2;
+}
+
+INLINE vfloat load_scale(const char *address) {
+    vhalf bits = (vhalf){0} + LOAD(uint16_t, address);
+#if defined(X86)
+    vfloat wide;
+    __asm__("vcvtph2ps %1, %0" : "=" REGISTER(wide) : REGISTER(bits));
+    return wide;
+#else
+    return load_f16((const char *)&bits);
+#endif
+}
+
+INLINE vfloat load_codes(const char *address) {
+    vint wide;
+#if defined(X86)
+    __asm__("vpmovsxbd %1, %0" : "=" REGISTER(wide) : "m"(*(const char(*)[LANES])address));
+#else
+    wide = CONVERT(LOAD(vbyte, address), vint) << 24 >> 24;
+#endif
+    return CONVERT(wide, vfloat);
+}
+
+static void dequantise(float *row, const Array *cache, const char *codes, const Array *scales, const char *scale) {
     i64 run = cache->shape[3] / scales->shape[3], step = cache->stride[3];
-    for (i64 d = 0; d < cache->shape[3]; d += run, scale += scales->stride[3]) {
-        vhalf bits = {LOAD(uint16_t, scale)};
-        float factor = load_f16((const char *)&bits)[0];
-        if (step == 1 && run == 32) for (int i = 0; i < 32; i++) row[d + i] = codes[d + i] * factor;
-        else for (i64 i = d; i < d + run; i++) row[i] = codes[i * step] * factor;
+    for (i64 d = 0; d < cache->shape[3]; scale += scales->stride[3]) {
+        vfloat factor = load_scale(scale);
+        i64 end = d + run;
+        for (; step == 1 && d + LANES <= end; d += LANES) STORE(row + d, load_codes(codes + d) * factor);
+        for (; d < end; d++) row[d] = (int8_t)codes[d * step] * factor[0];
     }
     for (i64 d = cache->shape[3]; d < padded(cache->shape[3]); d++) row[d] = 0;
 }
@@ -107,7 +135,7 @@ static void widen(const Arguments *a, const Array *cache, const Array *scales, c
         if (factors) {
             const char *scale = together ? factors + c * scales->stride[1] : row_at(a, scales, block, start + c);
             fetch(cell + CHUNK * from.stride[1], from.shape[3]);
-            dequantise(rows + c * size, &from, (const int8_t *)cell, scales, scale);
+            dequantise(rows + c * size, &from, cell, scales, scale);
         } else if (!is_regular(&from)) read_row(rows + c * size, cell, from.type, from.stride[3], from.shape[3], size);
         else for (i64 d = 0; d < size; d += 4 * LANES) {
             fetch(cell + CHUNK * from.stride[1] + 2 * d, 8 * LANES);

@@ -193,6 +193,22 @@ def test_cached_attention(device, rng, tokens, size, window):
     agree(lambda *args: ct.cached_attention(*args, window=window), device, *args)
 
 
+@pytest.mark.parametrize(("tokens", "size", "page"), [(1, 64, 32), (2, 128, 64), (20, 64, 32), (1, 40, 8)])
+def test_attention_over_quantised_pages(device, rng, tokens, size, page):
+    count = 192 // page
+    keys, values = (ct.asarray(rng.integers(-128, 128, (count, page, 2, size)), ct.i8, device) for _ in range(2))
+    scales = rng.uniform(-0.02, 0.02, (2, count, page, 2, size // 32)).astype(np.float16)
+    q, pages = rng.standard_normal((1, tokens, 6, size), np.float32), rng.permutation(count)[None]
+    positions = np.arange(170 - tokens, 170)[None]
+
+    def attend(q, keys, values, scales):
+        return ct.paged_attention(q, keys, values, pages, positions, key_scales=scales[0], value_scales=scales[1])
+
+    found = ct.jit(attend, device, strict=True)(q, keys, values, scales)
+    expected = ct.jit(attend, "reference")(q, keys.to_device("reference"), values.to_device("reference"), scales)
+    np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=1e-4)
+
+
 @pytest.mark.parametrize("window", [0, 70])
 def test_attention_keeps_its_bits_among_other_rows_and_in_a_longer_cache(device, rng, window):
     keys, values = normal(rng, 2, 1, 400, 2, 64).astype(np.float16)
