@@ -95,6 +95,7 @@ _OUTPUTS: Forms = {"plain": lambda y: y, "transposed": lambda y: y.mT, "halves":
     "Rules",
     grid(form=["plain", "transposed"]) + grid(m=70, n=17, k=5),
     rows_of("m n k", *_SIZES, form=["plain", "transposed"])
+    + grid(form=["plain", "transposed", "halves"], m=[9, 64], n=64, k=64)
     + grid(form="halves", m=70)
     + grid(dtype=[f16, bf16, i32, i64, f64], m=70)
     + grid(layout=LAYOUTS, m=70),

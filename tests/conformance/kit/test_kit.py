@@ -14,6 +14,7 @@ import pytest
 import crosstie as ct
 from crosstie import backends
 from crosstie.conformance.kit.command import Kind, write_package
+from crosstie.core.contract import certificates
 from crosstie.plugins.architectures.tiny import write_tiny
 from tests.support.effort import WHOLE
 
@@ -38,11 +39,10 @@ def as_if_installed(package):
     return os.environ | {"PYTHONPATH": str(package / "src"), "CROSSTIE_CACHE": str(package / "cache")}
 
 
-def tutorial_edits():
-    """The file, language and text of each block of code in the tutorial that follows a file's name."""
-    return re.findall(
-        r"`(src/\S+)`:\n\n```(python|diff)\n(.*?)```", (ROOT / "docs/writing-a-backend.md").read_text(), re.S
-    )
+def tutorial_edits(name):
+    """The file, language and text of each block of code in the tutorial that follows the name of a package's file."""
+    tutorial = (ROOT / "docs/writing-a-backend.md").read_text()
+    return re.findall(rf"`(src/crosstie_{name}/\S+)`:\n\n```(\w+)\n(.*?)```", tutorial, re.S)
 
 
 def apply(package, file, language, text):
@@ -51,7 +51,7 @@ def apply(package, file, language, text):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
         assert path.read_text().count(old) == 1, old
         path.write_text(path.read_text().replace(old, new))
-    if language == "python":
+    if language != "diff":
         path.write_text(text)
 
 
@@ -119,7 +119,7 @@ def test_the_tutorial_works_as_written(tmp_path):
         report = json.loads(run(*command, "matrix", "--json", env=environment))
         return {feature["name"]: feature["cells"][0] for feature in report["features"]}
 
-    *lessons, fault = tutorial_edits()
+    *lessons, fault = tutorial_edits("abacus")
     assert len(lessons) == 4
     for edit in lessons:
         apply(package, *edit)
@@ -151,20 +151,54 @@ def test_in_a_clean_environment_it_installs_passes_the_suite_and_runs_a_model(tm
     assert len(found) == 8 and found == expected
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [Kind.GRAPH, Kind.KERNELS])
-def test_the_other_kinds_pass_the_suite_and_run_a_model(tmp_path, kind):
-    if kind is Kind.KERNELS and not any(each.device and each.device.backend == "opencl" for each in ct.devices()):
-        pytest.skip("it needs an OpenCL driver")
-    package = write_package("abacus", tmp_path, kind)
-    assert sum(len(path.read_text().splitlines()) for path in package.glob("src/*/*.py")) < 200
+def files_of(package):
+    paths = (path for path in package.rglob("*.*") if path.suffix in (".py", ".kernel", ".toml"))
+    return {path.relative_to(package): path.read_text() for path in paths}
+
+
+def test_the_example_is_what_the_tutorial_makes(tmp_path):
+    package = write_package("sliderule", tmp_path, Kind.KERNELS)
+    for edit in tutorial_edits("sliderule"):
+        apply(package, *edit)
+    assert files_of(package) == files_of(ROOT / "examples/sliderule")
+    assert sum(len(text.splitlines()) for text in files_of(package / "src").values()) <= 400
+
+
+def passes_the_suite_and_runs_a_model(package, *cases):
+    """The certificate of a part of the suite, and of these cases."""
     environment, command = as_if_installed(package), (sys.executable, "-m", "crosstie")
-    part = () if WHOLE else ("--quick", "--shard", "1/20")
-    (report,) = json.loads(run(*command, "conform", "--device", "abacus", "-j", 1, "--json", *part, env=environment))
-    assert report["counts"]["pass"] > 20 and not report["failures"]
-    model = write_tiny(tmp_path / "tiny.gguf", "llama", "Q4_0")
+    conform = (*command, "conform", "--device", package.name, "-j", 1, "--out", package / "certificate.json")
+    run(*conform, *(() if WHOLE else ("--quick", "--shard", "1/20")), env=environment)
+    if cases:
+        run(*conform, *(f"--case={case}" for case in cases), env=environment)
+    model = write_tiny(package / "tiny.gguf", "llama", "Q4_0")
     generate = (*command, "run", model, "--ids", "1,2,3", "-n", 4, "--temp", 0, "--strict", "--no-check", "--json")
     found, expected = (
-        json.loads(run(*generate, "--device", name, env=environment)) for name in ("abacus", "reference")
+        json.loads(run(*generate, "--device", name, env=environment)) for name in (package.name, "reference")
     )
     assert found["ids"] == expected["ids"]
+    certificate = certificates.read(package / "certificate.json")
+    assert certificate.counts["pass"] > 20 and not certificate.disabled
+    return certificate
+
+
+@pytest.mark.slow
+def test_the_graph_kind_passes_the_suite_and_runs_a_model(tmp_path):
+    package = write_package("abacus", tmp_path, Kind.GRAPH)
+    assert sum(len(path.read_text().splitlines()) for path in package.glob("src/*/*.py")) < 200
+    passes_the_suite_and_runs_a_model(package)
+
+
+@pytest.mark.slow
+def test_the_example_passes_the_suite_with_its_own_kernel_and_runs_a_model(tmp_path):
+    opencl = [each.device for each in ct.devices() if each.device and each.device.backend == "opencl"]
+    if not opencl or not all(each.info.software for each in opencl):
+        pytest.skip("it needs an OpenCL driver for the processor, and no other")
+    cases = (
+        "product_with_epilogue/n=64,k=64",
+        "product_with_epilogue/form=halves,m=64,n=64,k=64",
+        "matmul_speed/size=48",
+    )
+    package = shutil.copytree(ROOT / "examples/sliderule", tmp_path / "sliderule")
+    results = passes_the_suite_and_runs_a_model(package, *cases).results
+    assert all(any("kernel:blocks" in check.tags for check in results[case].checks) for case in cases)

@@ -1,0 +1,3 @@
+from crosstie.conformance.pytest_plugin import suite
+
+test_conformance = suite("sliderule")
