@@ -54,6 +54,25 @@ def feature_of(name: str, group: str, results: Sequence[Result], disabled: Seque
     return Feature(name, group, "partial", tuple(sorted(set(limits))), rate, unit)
 
 
+def _op_of(case: Case) -> str:
+    """The case's row without its type. Rows that differ only in type, such as `linear f16`, are siblings."""
+    return case.family.feature.format(**{**case.parameters, "dtype": ""})
+
+
+def _within_tested_limits(feature: Feature, results: Sequence[Result], siblings: Sequence[Feature]) -> Feature:
+    """A row is not called native for a class of work that it never tried, and that a sibling does not run natively."""
+    tried = [set(result.tags.split()) for result in results if result.outcome != "not run"]
+    doubts: dict[str, Finding] = {}
+    for sibling in siblings if feature.status == "native" else ():
+        for limit in sibling.limits:
+            tags = set(limit.tags.split())
+            of_one_type = any(tag.startswith("dtype:") for tag in tags)
+            if tags and not of_one_type and not any(tags <= each for each in tried):
+                reason = f"no case tried this, and on {sibling.name} it is {limit.status}"
+                doubts.setdefault(limit.tags, Finding("untested", limit.tags, reason, limit.cases[:1]))
+    return feature._replace(status="partial", limits=tuple(doubts.values())) if doubts else feature
+
+
 def features_of(
     cases: Sequence[Case], results: Mapping[str, Result], disabled: Sequence[Finding]
 ) -> tuple[Feature, ...]:
@@ -61,5 +80,10 @@ def features_of(
     by_feature: dict[str, list[Result]] = {each.feature: [] for each in cases}
     for result in results.values():
         by_feature.get(result.feature, []).append(result)
-    features = (feature_of(name, groups[name], found, disabled) for name, found in by_feature.items())
+    features = [feature_of(name, groups[name], found, disabled) for name, found in by_feature.items()]
+    kinds = {each.feature: _op_of(each) for each in cases}
+    siblings: dict[str, list[Feature]] = defaultdict(list)
+    for feature in features:
+        siblings[kinds[feature.name]].append(feature)
+    features = [_within_tested_limits(each, by_feature[each.name], siblings[kinds[each.name]]) for each in features]
     return tuple(sorted(features, key=lambda feature: GROUPS.index(feature.group)))

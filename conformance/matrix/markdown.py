@@ -5,8 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from crosstie.conformance.matrix import speeds
 from crosstie.conformance.matrix.report import STATUSES, Record, failed, figure_of
 from crosstie.conformance.reporting.text import printable
+
+_BAR = 20
 
 
 def _text(words: str) -> str:
@@ -23,7 +26,8 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str
 
 
 def _device(device: Record) -> list[str]:
-    notes = " **(software driver)**" * device["software"] + " **(disqualified)**" * bool(device["disqualified"])
+    notes = " **(software driver)**" if device["software"] else ""
+    notes += " **(disqualified)**" if device["disqualified"] else ""
     return [
         _text(device["label"]),
         _text(device["description"]) + notes,
@@ -60,6 +64,16 @@ def _limits(report: Record, column: int) -> Iterator[str]:
         yield from _table(("Failing case", "Outcome", "What happened", "To repeat it"), rows)
 
 
+def _chart(report: Record) -> Iterator[str]:
+    def bar(name: str, cell: Record) -> list[str]:
+        return [_text(name), _text(speeds.rate_of(cell)), f"{'█' * round(_BAR * cell['share'])} {cell['share']:.0%}"]
+
+    yield from ("## Speed", "", _text(speeds.METHOD), "")
+    for device, bars in speeds.charts(report):
+        yield from (f"**{_text(device['label'])}** reaches {_text(speeds.describe_limits(device))}.", "")
+        yield from _table(("Feature", "Speed", "Share of the limit"), itertools.starmap(bar, bars))
+
+
 def _lines(report: Record) -> Iterator[str]:
     yield from ("# Capability matrix", "")
     yield from ("What each device did in the conformance suite. `crosstie matrix` writes this from certificates.", "")
@@ -68,12 +82,14 @@ def _lines(report: Record) -> Iterator[str]:
     header = ("Column", "Device", "Driver and compiler", "Tested", "Cases passed", "Failed")
     yield from _table(header, map(_device, report["devices"]))
     yield from _table(("Mark", "Meaning"), ((f"{mark} {name}", meaning) for name, (mark, meaning) in STATUSES.items()))
-    labels = [_text(device["label"]) + " (software)" * device["software"] for device in report["devices"]]
+    labels = [_text(device["label"]) + (" (software)" if device["software"] else "") for device in report["devices"]]
+    if limits := [line for column in range(len(labels)) for line in _limits(report, column)]:
+        yield from ("## Limits and failures", "", *limits)
+    if any(cell["rate"] for feature in report["features"] for cell in feature["cells"]):
+        yield from _chart(report)
     for group, features in itertools.groupby(report["features"], lambda feature: feature["group"]):
         yield from (f"## {_text(group)}", "")
         yield from _table(("Feature", *labels), map(_row, features))
-    if limits := [line for column in range(len(labels)) for line in _limits(report, column)]:
-        yield from ("## Limits and failures", "", *limits)
 
 
 def render(report: Record) -> str:

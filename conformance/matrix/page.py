@@ -7,18 +7,12 @@ from pathlib import Path
 
 import jinja2
 
+from crosstie.conformance.matrix import speeds
 from crosstie.conformance.matrix.report import STATUSES, Record, figure_of
 
 
 def _part(suffix: str) -> str:
     return Path(__file__).with_suffix(suffix).read_text("utf-8")
-
-
-def _best_rates(report: Record, column: int) -> dict[str, float]:
-    best: dict[str, float] = {}
-    for cell in (feature["cells"][column] for feature in report["features"]):
-        best[cell["unit"]] = max(best.get(cell["unit"], 0), cell["rate"] or 0)
-    return best
 
 
 def render(report: Record) -> str:
@@ -31,7 +25,7 @@ def render(report: Record) -> str:
         report=report,
         statuses=STATUSES,
         shares=[Counter(feature["cells"][column]["status"] for feature in report["features"]) for column in columns],
-        best_rates=[_best_rates(report, column) for column in columns],
+        speeds=speeds,
         figure_of=figure_of,
         style=_part(".css"),
         script=script,

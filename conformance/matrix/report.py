@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from crosstie.conformance.matrix import rows
+from crosstie.conformance.matrix import rows, speeds
+from crosstie.conformance.matrix.speeds import Record as Record
 from crosstie.core.contract.certificates import FAILURES, Certificate, Feature, Finding, Result
 
 VERSION = 1
 _MOST_REASONS = 3
-Record = dict[str, Any]
 
 
 class Status(NamedTuple):
@@ -22,7 +22,7 @@ STATUSES = {
     "decomposed": Status("◇", "Passed on this device, as simpler ops or on rearranged operands."),
     "partial": Status("◐", "Native only within the limits that are listed."),
     "unsupported": Status("–", "The device declines it, and says why."),
-    "disabled": Status("✕", "Declared, but it failed. The scheduler routes round it, where it has another route."),
+    "disabled": Status("✕", "Declared, but it failed. The scheduler avoids it, where it has another route."),
     "untested": Status("?", "No case has run."),
     "inapplicable": Status("·", "A rule that this backend does not have."),
 }
@@ -80,7 +80,8 @@ def _verdict(certificate: Certificate, cells: Sequence[Record]) -> str:
 
 def _device(certificate: Certificate, label: str, cells: Sequence[Record]) -> Record:
     facts = {name: getattr(certificate, name) for name in ("software", "date", "counts", "disqualified")}
-    return {"label": label} | certificate.identity._asdict() | facts | {"verdict": _verdict(certificate, cells)}
+    found = {"verdict": _verdict(certificate, cells), "speed_limits": speeds.limits_of(certificate, cells)}
+    return {"label": label} | certificate.identity._asdict() | facts | found
 
 
 def _labels(certificates: Sequence[Certificate]) -> list[str]:
@@ -98,7 +99,9 @@ def _column(certificate: Certificate, groups: Mapping[str, str]) -> list[Record]
     def absent(name: str, group: str) -> Feature:
         return Feature(name, group, "inapplicable" if group == "Rules" and lists_rules else "untested")
 
-    return [_cell(features.get(name) or absent(name, groups[name]), results[name], certificate) for name in groups]
+    cells = [_cell(features.get(name) or absent(name, groups[name]), results[name], certificate) for name in groups]
+    limits = speeds.limits_of(certificate, cells)
+    return [cell | {"share": speeds.share_of(cell, limits)} for cell in cells]
 
 
 def build(certificates: Sequence[Certificate]) -> Record:
@@ -126,13 +129,7 @@ def figure_of(feature: Record, cell: Record) -> str:
     """What stands beside a status: an ONNX op's share of passes, or a speed."""
     if feature["group"] == rows.ONNX_OPS and cell["counts"]:
         return f"{cell['counts'].get('pass', 0)} of {sum(cell['counts'].values())}"
-    return rate_of(cell)
-
-
-def rate_of(cell: Record) -> str:
-    """The measured speed, to three digits or the whole number."""
-    rate = cell["rate"]
-    return "" if not rate else f"{rate:,.0f} {cell['unit']}" if rate >= 100 else f"{rate:.3g} {cell['unit']}"
+    return speeds.rate_of(cell)
 
 
 def failed(counts: dict[str, int]) -> int:

@@ -32,7 +32,7 @@ class Baseline(NamedTuple):
 
 
 def line(result: Result) -> str:
-    return printable(f"{result.outcome.upper():7} {result.case}" + f": {result.message}" * bool(result.message))
+    return printable(f"{result.outcome.upper():7} {result.case}" + (f": {result.message}" if result.message else ""))
 
 
 def _state(result: Result) -> str:
@@ -62,7 +62,9 @@ def read_baseline(path: Path) -> list[Baseline]:
         raise UsageError(f"the baseline {path} is neither a certificate nor the output of `conform --json`") from None
     certificate = sources.read(path)
     cases = {case: _state(result) for case, result in certificate.results.items()}
-    return [Baseline(*certificate.identity[:2], cases, _rates(certificate.results.values()))]
+    # Version 1 has no limits, and timed its cases in another way.
+    rates = _rates(certificate.results.values()) if certificate.limits else {}
+    return [Baseline(*certificate.identity[:2], cases, rates)]
 
 
 def baseline_for(identity: Identity, baselines: Sequence[Baseline]) -> Baseline | None:

@@ -1,6 +1,5 @@
 """Runs cases on a device in this process. Before each risky call it says what a crash there would mean."""
 
-import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +15,13 @@ from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.harness.trials import (
     MOST_DECOY_BYTES,
     NO_REPLAY,
-    Loaded,
     Trial,
     Verdict,
     attempt,
     shared_rules,
     trials_of,
 )
+from crosstie.conformance.running.timing import seconds_of
 from crosstie.conformance.running.validity import mistake_in
 from crosstie.core.contract.capabilities import DEVICE_FEATURES, REBIND, SPECIAL_VALUES, Disabled, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
@@ -35,7 +34,6 @@ WHILE_TRACING = "while tracing"
 _BATCH_BYTES = 2**26
 _RETRIES = 3
 _MOST_LATE_ERRORS = 1000
-_TIMING_SECONDS = 0.05
 _MESSAGE_LENGTH = 600
 
 
@@ -214,7 +212,8 @@ class Execution:
             result = result._replace(message=planned.trials[0].detour)
         if planned.bench.work and result.outcome == "pass":
             amount, unit = planned.bench.work
-            result = result._replace(rate=float(f"{amount / self._seconds(planned.trials[0]):.3g}"), unit=unit)
+            seconds = seconds_of(self._device, planned.trials[0], self._piecemeal)
+            result = result._replace(rate=float(f"{amount / seconds:.3g}"), unit=unit)
         return result
 
     def _examine(self, planned: _Planned, trial: Trial, following: int, earlier: Verdict | None) -> Result:
@@ -254,19 +253,6 @@ class Execution:
         if earlier is None:
             return self._verdict(trial, risk, verdict, piecemeal) if verdict.outcome == "wrong" else verdict
         return verdict if verdict.outcome == earlier.outcome else earlier._replace(outcome="flaky")
-
-    def _seconds(self, trial: Trial) -> float:
-        loaded, count = Loaded(self._device, [trial], self._piecemeal), 1
-        loaded.run([trial.image()])
-        while True:
-            start = time.perf_counter()
-            for _ in range(count):
-                loaded.launch()
-            self._device.synchronize()
-            seconds = time.perf_counter() - start
-            if seconds > _TIMING_SECONDS:
-                return seconds / count
-            count *= 4
 
     def _keep_promise(self, case: Case) -> Result:
         result = Result(case.id, case.feature, "not run", "native")

@@ -1,9 +1,20 @@
+from dataclasses import replace
+
 import pytest
 
+import crosstie as ct
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Certificate, Feature, Finding, Identity, Result
+from crosstie.core.contract.limits import Limits
 
 MARKUP = "Card </script><img src=x onerror=alert(1)> | **9** [a](b) {{ 7 * 7 }}"
+
+
+def timed(sound):
+    """The sound device's certificate in the present version, with speeds."""
+    rates = (40, "GB/s"), (10, "GB/s"), (500, "GFLOP/s"), (0, "")
+    features = (each._replace(rate=rate, unit=unit) for each, (rate, unit) in zip(sound.features, rates, strict=True))
+    return replace(sound, features=tuple(features), limits=Limits.of(ct.find_device("reference")))
 
 
 @pytest.fixture

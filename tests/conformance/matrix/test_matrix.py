@@ -8,12 +8,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 import crosstie as ct
-from crosstie.conformance.harness.catalogue import catalogue
+from crosstie.conformance.evidence.features import features_of
+from crosstie.conformance.harness.catalogue import catalogue, parse
 from crosstie.conformance.matrix import report, rows
 from crosstie.conformance.reporting import sources
 from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Feature, Finding, Result
 from crosstie.plugins.cli.main import main
+from tests.conformance.matrix.conftest import timed
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -71,6 +73,41 @@ def test_onnx_ops_get_rows_with_their_rates(matrix, two_machines):
     assert "| ONNX Add | ◐ partial, 1 of 2 | ? untested |" in printed and "it has no strings" in printed
 
 
+def test_speeds_are_shares_of_the_best_in_their_unit_unless_the_certificate_is_old(matrix, two_machines):
+    old = json.loads(matrix(two_machines, "--json").out)
+    assert {cell["share"] for feature in old["features"] for cell in feature["cells"]} == {None}
+    certificates.write(timed(certificates.read(two_machines / "b/sound.json")), two_machines / "b/sound.json")
+    record = json.loads(matrix(two_machines, "--json").out)
+    assert record["devices"][0]["speed_limits"] == {"GB/s": 40, "GFLOP/s": 500}
+    assert [feature["cells"][0]["share"] for feature in record["features"]] == [1, 0.25, 1, None]
+    assert "| softmax | 10 GB/s | █████ 25% |" in matrix(two_machines).out
+
+
+def test_a_row_is_not_native_for_work_that_it_never_tried_and_a_sibling_declined():
+    def result(case, route):
+        tags = "op:expert_linear" + (" weights:view" if "sliced" in case.id else "")
+        return Result(case.id, case.feature, "pass", route, tags)
+
+    def row(name, *cases):
+        cases = [parse(f"expert_linear/{each}") for each in (*cases, "dtype=Q4_0,weights=sliced,rows=2")]
+        cases += [parse(f"expert_linear/dtype=Q4_0,rows={rows}") for rows in range(1, 20)]
+        declined = {each.id for each in cases if "Q4_0" in each.id and "sliced" in each.id}
+        results = {each.id: result(each, "decomposed" if each.id in declined else "native") for each in cases}
+        results["linear"] = Result("linear", "linear f32", "pass", "native", "op:linear")
+        return next(each for each in features_of([*cases, parse("linear")], results, ()) if each.name == name)
+
+    untried = row("expert_linear Q4_K", "dtype=Q4_K", "dtype=Q4_0,weights=sliced")
+    assert (untried.status, *untried.limits[0][:2]) == ("partial", "untested", "weights:view")
+    assert row("expert_linear Q4_K", "dtype=Q4_K,weights=sliced", "dtype=Q4_0,weights=sliced").status == "native"
+    assert row("linear f32", "dtype=Q4_0,weights=sliced").status == "native"
+
+
+def test_every_row_of_weights_tries_a_view_of_them():
+    cases = [each for each in catalogue(*ct.find_devices("cpu")) if "weights" in each.parameters]
+    viewed = {each.feature for each in cases if each.parameters["weights"] != "constant"}
+    assert {each.feature for each in cases if each.family.group == "Weights"} <= viewed and viewed
+
+
 def test_the_projects_matrix_explains_itself():
     record = report.build(sources.merge(map(sources.read, sources.files([DOCS / "certificates"]))))
     cells = [cell for feature in record["features"] for cell in feature["cells"]]
@@ -88,7 +125,7 @@ def test_markup_stays_text_in_markdown(matrix, two_machines):
     name = certificates.read(two_machines / "a/faulty.json").identity.description
     tokens = MarkdownIt().enable("table").parse(matrix(two_machines).out)
     texts = [child.content for token in tokens for child in token.children or () if child.type == "text"]
-    assert {name, f"{name} ", "● native, 12.3 GB/s", "layout:transposed op:copy", "vulkan (software)"} <= set(texts)
+    assert {name, f"{name} ", "● native, 12.3 GB/s†", "layout:transposed op:copy", "vulkan (software)"} <= set(texts)
 
 
 def test_a_failure_on_one_of_two_like_machines_shows_until_the_code_changes(two_machines):

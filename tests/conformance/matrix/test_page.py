@@ -5,6 +5,7 @@ import pytest
 from crosstie.conformance.matrix import page as html
 from crosstie.conformance.matrix import report
 from crosstie.conformance.reporting import sources
+from tests.conformance.matrix.conftest import timed
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,17 @@ def shown(page):
 
 def columns(page):
     return page.locator("thead .name:visible").all_inner_texts()
+
+
+def test_the_chart_draws_each_share_and_fits_a_phone(page, two_machines, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 800})
+    (tmp_path / "matrix.html").write_text(
+        html.render(report.build([timed(sources.read(two_machines / "b/sound.json"))])), "utf-8"
+    )
+    page.reload()
+    whole, quarter = (bar.bounding_box()["width"] for bar in page.locator(".track span").all())
+    assert quarter == pytest.approx(whole / 4, abs=1) and whole > 40
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_search_and_filters(page):
