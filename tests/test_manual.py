@@ -35,6 +35,29 @@ def test_every_link_has_its_file_and_heading(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
+def found_in(pattern, *folders):
+    texts = (path.read_text("utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    return {found for text in texts for found in re.findall(pattern, text)}
+
+
+def test_one_page_lists_the_environment_variables():
+    product, tests = (ROOT / "docs/environment.md").read_text("utf-8").split("## For the project's tests")
+    of_product, of_tests = (set(re.findall(r"`([A-Z][A-Z_]+)`", part)) for part in (product, tests))
+    source, ours = ("core", "backends", "plugins", "conformance"), r"\bCROSSTIE_[A-Z_]+"
+    lines = found_in(r"(?m)(?:\benviron\b|getenv|envvar|environment\[|environment =|_VARIABLES =).*$", *source)
+    others = {name for line in lines for name in re.findall(r'"([A-Z][A-Z_]+)"', line)}
+    assert of_product - {"CUDA_VISIBLE_DEVICES"} == found_in(ours, *source) | others
+    assert of_tests == found_in(ours, "tests") - of_product
+
+
+@pytest.mark.parametrize("page", ["arrays.md", "compiling.md", "splitting.md"])
+def test_the_examples_for_array_programs_run(page, capsys):
+    examples = blocks(f"docs/{page}", "python")
+    for example in examples:
+        exec(example, {})
+    assert examples and len(capsys.readouterr().out.splitlines()) >= "".join(examples).count("print(")
+
+
 def test_the_plan_that_is_walked_through_is_the_one_that_is_made(capsys):
     def without_serials(text):
         return re.sub(r"\bt\d+", "t", text)

@@ -1,6 +1,8 @@
 """Says what pictures show.
 
-pip install "crosstie[torch]" transformers pillow
+With crosstie and its `torch` extra installed:
+
+pip install transformers pillow
 python classify_picture.py cat.jpg --device vulkan
 """
 

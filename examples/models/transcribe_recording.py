@@ -1,6 +1,8 @@
 """Writes down what a recording says, with Whisper.
 
-pip install "crosstie[torch]" transformers soundfile soxr
+With crosstie and its `torch` extra installed:
+
+pip install transformers soundfile soxr
 python transcribe_recording.py interview.mp3 --device vulkan
 """
 
