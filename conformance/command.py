@@ -23,6 +23,8 @@ from crosstie.conformance.errors import UsageError
 from crosstie.conformance.evidence.tags import checked_tags
 from crosstie.conformance.exploring import explore
 from crosstie.conformance.reporting import reports
+from crosstie.conformance.reporting.baselines import baseline_for, read_baseline
+from crosstie.conformance.reporting.junit import junit_xml
 from crosstie.conformance.reporting.text import printable
 from crosstie.conformance.reporting.waivers import read_waivers
 from crosstie.conformance.running.session import Interruption
@@ -100,7 +102,7 @@ def conform(
         print("\n".join(dict.fromkeys(each.id for one in _devices(device) for each in select(one, options))))
         return
     excuses = read_waivers() + (read_waivers(waivers) if waivers else [])
-    before = reports.read_baseline(baseline) if baseline else []
+    before = read_baseline(baseline) if baseline else []
     for path in filter(None, (junit, out)):
         if not path.parent.is_dir() or (path is junit and path.is_dir()):
             raise UsageError(
@@ -112,7 +114,7 @@ def conform(
 
     def add(name: str, run: Run) -> None:
         nonlocal started
-        earlier = reports.baseline_for(run.certificate.identity, before)
+        earlier = baseline_for(run.certificate.identity, before)
         if baseline and earlier is None:
             certificates.warn(f"the baseline {baseline} has nothing for {run.certificate.identity.backend}")
         done.append(reports.Report(name, run, time.monotonic() - started, excuses, earlier, slowdown))
@@ -235,7 +237,7 @@ def _write(done: Sequence[reports.Report], as_json: bool, junit: Path | None, ou
     if as_json:
         print(json.dumps([report.as_json() for report in done]))
     if junit:
-        junit.write_bytes(reports.junit(done))
+        junit.write_bytes(junit_xml(done))
     for place, report in enumerate(done) if out else ():
         assert out is not None
         name = f"{report.run.certificate.identity.backend}-{place}.json"

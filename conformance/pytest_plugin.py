@@ -14,7 +14,7 @@ import pytest
 
 from crosstie.conformance.certify import Options, Run, run_suite
 from crosstie.conformance.harness.catalogue import catalogue, matching
-from crosstie.conformance.harness.trials import UNJUDGED
+from crosstie.conformance.harness.launching import UNJUDGED
 from crosstie.conformance.reporting.reports import line
 from crosstie.conformance.reporting.waivers import read_waivers, unexpected_pass, waiver_for
 from crosstie.core.contract.certificates import FAILURES

@@ -169,7 +169,7 @@ def find_device(name: str | Device | None = None) -> Device:
             if wanted in registry().failures
             else f"there is no device {name!r}; the backends are {known}"
         )
-    if matches[1:]:
+    if len(matches) > 1:
         raise DeviceUnavailable(f"several plugins provide a backend called {wanted!r}; uninstall all but one")
     opened = registry().open(matches[0])
     if isinstance(opened, str):

@@ -17,7 +17,7 @@ from crosstie.conformance.errors import Declined
 from crosstie.conformance.evidence.merging import merged
 from crosstie.conformance.harness.catalogue import Stage, catalogue
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import trials_of
+from crosstie.conformance.harness.variants import trials_of
 from crosstie.conformance.running.execution import Job
 from crosstie.conformance.running.supervisor import Worker
 from crosstie.core.contract import certificates

@@ -10,8 +10,8 @@ import crosstie as ct
 from crosstie.conformance.errors import Declined, Wrong
 from crosstie.conformance.harness.catalogue import Stage, case, grid, promise
 from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.launching import Loaded
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import Loaded
 from crosstie.core.contract.capabilities import ONE_CALL, REBIND, ZEROED
 from crosstie.core.contract.device import Region
 from crosstie.core.graph.dtypes import f16, f32, i32

@@ -112,7 +112,7 @@ def memory_dropped_by_another_thread_returns(rig: Rig) -> None:
         try:
             held = [device.allocate(size)]
         except OutOfMemory:
-            if usage[1:]:
+            if len(usage) > 1:
                 raise Wrong(f"it ran out of memory after {len(usage) - 1} buffers, all dropped") from None
             raise
         device.upload(rig.bytes(16), Region(held[0], size - 16, 16))

@@ -8,9 +8,9 @@ import crosstie as ct
 from crosstie.conformance.errors import Declined, Unavailable
 from crosstie.conformance.harness.catalogue import grid, promise
 from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.launching import Loaded
 from crosstie.conformance.harness.peers import peer_of
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import Loaded
 from crosstie.conformance.judging.data import poisoned
 from crosstie.core.contract.device import Device, Region
 from crosstie.core.graph import Bytes

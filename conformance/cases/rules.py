@@ -11,7 +11,7 @@ from crosstie.conformance.cases.weights import COMMON, EVERY
 from crosstie.conformance.errors import Declined, UsageError
 from crosstie.conformance.harness.catalogue import Grid, case, grid, rows_of
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import shared_rules
+from crosstie.conformance.harness.variants import shared_rules
 from crosstie.core.contract.device import Device
 from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, DType, bf16, f16, f32, i32
 from crosstie.core.jit import trees

@@ -9,7 +9,7 @@ import numpy as np
 from crosstie.conformance.errors import Declined
 from crosstie.conformance.harness.catalogue import Stage, grid, promise
 from crosstie.conformance.harness.driven import Rig
-from crosstie.conformance.harness.trials import partition_of
+from crosstie.conformance.harness.launching import partition_of
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.certificates import WHOLE_DEVICE

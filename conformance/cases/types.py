@@ -1,4 +1,4 @@
-"""The element types and scalar functions beyond the basic ones, which a device declares or is routed round."""
+"""The element types and scalar functions beyond the basic ones, which a device declares or has emulated."""
 
 import numpy as np
 

@@ -1,16 +1,11 @@
 """Checks the tags that a user types, since a misspelt one would silently disable nothing."""
 
 from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.trials import shared_rules
-from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS
+from crosstie.conformance.harness.variants import shared_rules
+from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS, op_tags
 from crosstie.core.contract.device import Device
-from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, QUANTISED_TYPES
 from crosstie.core.graph.expr import FUNCTIONS
-
-
-def _op_names(kind: type[Op]) -> set[str]:
-    return {name for each in kind.__subclasses__() for name in _op_names(each)} | {getattr(kind, "name", "")} - {""}
 
 
 def checked_tags(text: str, device: Device) -> str:
@@ -18,7 +13,7 @@ def checked_tags(text: str, device: Device) -> str:
     known = {
         *FIXED_TAGS,
         *DEVICE_TAGS,
-        *(f"op:{name}" for name in _op_names(Op)),
+        *op_tags(),
         *(f"dtype:{dtype}" for dtype in (*ELEMENT_TYPES, *QUANTISED_TYPES)),
         *(f"function:{name}" for name in (*FUNCTIONS, "cast", "sum")),
         *(f"rule:{rule.name}" for rule in (*shared_rules(), *device.rules)),

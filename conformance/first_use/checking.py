@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from crosstie.conformance.first_use.lifted_nodes import LiftedNode, lift
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
-from crosstie.conformance.harness.trials import UNJUDGED
+from crosstie.conformance.harness.launching import UNJUDGED
 from crosstie.conformance.running.session import Options, Session, opener_of, repeating
 from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, ProcessWorker, Worker
 from crosstie.core.contract import certificates
@@ -79,7 +79,7 @@ def _run(device: Device, opener: Opener | None, cases: Sequence[Case], known: Se
             if all(session.results[case].outcome == "crash" for case in _PLAIN_CASES):
                 # The fault is outside the kernels, in the compiler say, so nothing is held against them.
                 raise DeviceError(f"{device} cannot run any kernel: {session.results[_PLAIN_CASES[0]].message}")
-            session.route_round_failures()
+            session.retest_failures()
     except BaseException as error:
         if device in _lingering:
             _end_worker(device)

@@ -9,8 +9,8 @@ from crosstie.conformance.errors import Declined
 from crosstie.conformance.first_use.checking import record_departure
 from crosstie.conformance.first_use.lifted_nodes import lift_with_contents
 from crosstie.conformance.first_use.resemblance import likeness
+from crosstie.conformance.harness.launching import partition_of
 from crosstie.conformance.harness.lockstep import departure, read_operands
-from crosstie.conformance.harness.trials import partition_of
 from crosstie.conformance.judging.data import MOST_ELEMENTS
 from crosstie.conformance.judging.oracle import Oracle, unfused
 from crosstie.core.contract.device import Device, Executable, Partition, Region

@@ -29,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Stage(IntEnum):
-    """Each stage runs round what the earlier ones disabled, so that one fault is not blamed on several features."""
+    """Each stage avoids what the earlier ones disabled, so that one fault is not blamed on several features."""
 
     CONTRACT = 0
     OPS = 1

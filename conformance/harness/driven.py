@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.conformance.errors import Declined, Wrong
+from crosstie.conformance.harness.launching import NO_REPLAY
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import NO_REPLAY, Trial, trials_of
+from crosstie.conformance.harness.trials import Trial
+from crosstie.conformance.harness.variants import trials_of
 from crosstie.conformance.judging.oracle import difference
 from crosstie.core.contract.capabilities import Capabilities, Disabled
 from crosstie.core.contract.device import Device, Region

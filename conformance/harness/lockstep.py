@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstie.conformance.errors import Wrong
 from crosstie.conformance.harness.driven import Rig
-from crosstie.conformance.harness.trials import partition_of
+from crosstie.conformance.harness.launching import partition_of
 from crosstie.conformance.judging.oracle import Oracle
 from crosstie.core.contract.capabilities import SPECIAL_VALUES, Refusal, tags_of
 from crosstie.core.contract.device import Buffer, Device, KernelDevice, Partition, Region

@@ -103,7 +103,7 @@ class Oracle:
         source, target = node.inputs[0], node.outputs[0]
         raw, slack = self.raw(source), self.slack(source)
         rows: Array | tuple[()] = ()
-        if node.inputs[1:]:
+        if len(node.inputs) > 1:
             ids = self.raw(node.inputs[1])
             taken = np.clip(ids, 0, len(raw) - 1)
             if isinstance(node.op, ops.Scatter):

@@ -10,17 +10,11 @@ from crosstie.conformance.evidence.merging import INVALID
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, parse
 from crosstie.conformance.harness.driven import Rig
+from crosstie.conformance.harness.launching import MOST_DECOY_BYTES, NO_REPLAY, Verdict, attempt
 from crosstie.conformance.harness.lockstep import Lockstep
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import (
-    MOST_DECOY_BYTES,
-    NO_REPLAY,
-    Trial,
-    Verdict,
-    attempt,
-    shared_rules,
-    trials_of,
-)
+from crosstie.conformance.harness.trials import Trial
+from crosstie.conformance.harness.variants import shared_rules, trials_of
 from crosstie.conformance.running.timing import seconds_of
 from crosstie.conformance.running.validity import mistake_in
 from crosstie.core.contract.capabilities import DEVICE_FEATURES, REBIND, SPECIAL_VALUES, Disabled, tags_of

@@ -159,10 +159,10 @@ class Session:
         result = self.results[case]
         self.results[case] = result._replace(checks=tuple(dict.fromkeys((*result.checks, *checks))))
 
-    def route_round_failures(self) -> None:
+    def retest_failures(self) -> None:
         """Run what failed again, avoiding what is disabled, until nothing fails.
 
-        The way round a fault may have faults of its own. A failure that no class explains disqualifies the device.
+        The detour for a fault may have faults of its own. A failure that no class explains disqualifies the device.
         """
         self.results = self.resumed | self.results
         failing = [result for result in self.results.values() if result.outcome in FAILURES]
@@ -236,7 +236,7 @@ def in_session(
     with Session(device, pool, options.shrink) as session:
         try:
             work(session)
-            session.route_round_failures()
+            session.retest_failures()
         except KeyboardInterrupt:
             run = session.store()
             left = [Result(c.id, c.feature, "not run", message="the run was stopped") for c in session.waiting.values()]

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from crosstie.conformance.errors import UsageError
 from crosstie.conformance.harness.catalogue import parse
+from crosstie.conformance.harness.launching import NO_REPLAY
 from crosstie.conformance.harness.peers import fingerprint
-from crosstie.conformance.harness.trials import NO_REPLAY
 from crosstie.conformance.running.execution import Execution, Interrupted, Job, Risk, settle, with_outcome
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
@@ -68,7 +68,9 @@ class Worker:
         for tags, outcome in list(self.fatal):
             key = (outcome, *(tag for tag in tags.split() if tag.startswith(("op:", "kernel:"))))
             groups.setdefault(key, []).append(frozenset(tags.split()))
-        often = (found for key, found in groups.items() if key[1:] and len(found) >= _FATAL_BEFORE_AVOIDING[key[0]])
+        often = (
+            found for key, found in groups.items() if len(key) > 1 and len(found) >= _FATAL_BEFORE_AVOIDING[key[0]]
+        )
         return tuple(frozenset.intersection(*found) for found in often)
 
     def run(self, job: Job, avoiding: bool = True) -> list[Result]:
@@ -104,7 +106,7 @@ class Worker:
         kernel = ":".join(tag.partition(":")[2] for tag in reversed(tags.split()) if tag.startswith(("op:", "kernel:")))
         checks = [Check(tags, stop.outcome)] if tags and stop.outcome in FAILURES else []
         self.fatal += checks
-        result = with_outcome(result, stop.outcome, f"[{kernel}] " * bool(kernel) + stop.message, checks)
+        result = with_outcome(result, stop.outcome, f"[{kernel}] {stop.message}" if kernel else stop.message, checks)
         if following:
             return self.run(replace(job, cases=(result.case,), so_far=result, first_variant=following), avoiding)
         return [result]

@@ -3,7 +3,8 @@
 import time
 from dataclasses import replace
 
-from crosstie.conformance.harness.trials import Loaded, Trial, moved
+from crosstie.conformance.harness.launching import Loaded, moved
+from crosstie.conformance.harness.trials import Trial
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Storage
 

@@ -119,7 +119,7 @@ def pairs_of(widths: Widths, count: int) -> list[tuple[int, int]]:
 
 @eager
 def pad(x: Operand, widths: Widths, mode: str = "constant", *, value: Operand = 0) -> Tensor:
-    """x with cells added round it. `widths` is one number, or for each axis a number or (before, after).
+    """x with cells added around it. `widths` is one number, or for each axis a number or (before, after).
 
     A negative width cuts cells off. The modes are numpy's "constant", "edge", "reflect", "symmetric" and "wrap".
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from crosstie.core.errors import DeviceError
-from crosstie.core.graph import Node, View
+from crosstie.core.graph import Node, Op, View
 from crosstie.core.graph.dtypes import BASIC_TYPES, ELEMENT_TYPES, DType, f32
 from crosstie.core.graph.expr import BASIC_FUNCTIONS, FUNCTIONS, Expr
 from crosstie.core.graph.primitives import Fused, Matmul
@@ -177,6 +177,14 @@ def _magnitudes(node: Node) -> set[str]:
     rank = max(len(view.shape) for view in node.views)
     tags = {f"{kind}:over_{name}" for kind, n in measures.items() for name, limit in LENGTHS.items() if n > limit}
     return tags | {f"rank:over_{limit}" for limit in RANKS if rank > limit}
+
+
+def op_tags() -> set[str]:
+    """The tag of every op that has been defined so far, by crosstie or by a plugin."""
+    kinds = Op.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {f"op:{kind.name}" for kind in kinds if getattr(kind, "name", "")}
 
 
 def tags_of(node: Node, kernel: str) -> frozenset[str]:

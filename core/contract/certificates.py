@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,6 +99,11 @@ class Feature(NamedTuple):
     """Where `rate` was measured: GB/s or GFLOP/s."""
 
 
+def count_outcomes(results: Iterable[Result]) -> dict[str, int]:
+    found = Counter(result.outcome for result in results)
+    return {outcome: found[outcome] for outcome in OUTCOMES}
+
+
 @dataclass(frozen=True)
 class Certificate:
     identity: Identity
@@ -112,8 +117,7 @@ class Certificate:
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter(result.outcome for result in self.results.values())
-        return {outcome: found[outcome] for outcome in OUTCOMES}
+        return count_outcomes(self.results.values())
 
     @property
     def disqualified(self) -> str:
@@ -327,7 +331,7 @@ def is_disabled(device: Device, tags: str) -> bool:
 
 
 def disabled_on(device: Device) -> tuple[Disabled, ...]:
-    """What the scheduler must route round: failures that have not been retested, and what the user disabled."""
+    """What the planner must avoid: failures that have not been retested, and what the user disabled."""
     certificate = load(device)
     if certificate and certificate.disqualified:
         raise DeviceUnavailable(

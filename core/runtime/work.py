@@ -21,6 +21,11 @@ from crosstie.core.ops.sequence.cached_attention import OverCache
 
 def bytes_moved(node: Node) -> int:
     """The bytes of a node's operands. Of a table that it picks rows from, only those count."""
+    of_parts = {view: size for part in parts(node) for view, size in zip(part.views, _sizes(part), strict=True)}
+    return sum(min(size, of_parts.get(view, size)) for view, size in zip(node.views, _sizes(node), strict=True))
+
+
+def _sizes(node: Node) -> list[int]:
     sizes = [min(view.nbytes, view.span[1] - view.span[0]) for view in node.views]
     if isinstance(node.op, Embed | Gather | ExpertLinear):
         table = 1 if isinstance(node.op, ExpertLinear) else 0
@@ -32,7 +37,7 @@ def bytes_moved(node: Node) -> int:
     elif isinstance(node.op, OverCache):
         # How much of the caches it reads depends on the positions, which only the device knows.
         sizes = [sizes[0], *sizes[3:5], sizes[-1]]
-    return sum(sizes)
+    return sizes
 
 
 def parts(node: Node) -> Iterator[Node]:

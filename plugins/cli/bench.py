@@ -49,8 +49,9 @@ def bench(
     print(f"{options.model} on {values.names(engine.devices)}")
     for part, count in (("pp", prompt), ("tg", tokens)):
         if count:
-            label = f"{part}{count}" + f" at depth {depth}" * bool(depth)
-            label += f", {engine.parallel} sequences" * (part == "tg" and engine.parallel > 1)
+            label = f"{part}{count} at depth {depth}" if depth else f"{part}{count}"
+            if part == "tg" and engine.parallel > 1:
+                label += f", {engine.parallel} sequences"
             print(f"{label}: {rates[part]:,.1f} ± {rates[f'{part}_stddev']:,.1f} tokens/s")
     peaks = ", ".join(f"{values.size_in_words(nbytes)} on {name}" for name, nbytes in memory.items() if nbytes)
     weights, state = map(values.size_in_words, (engine.weight_bytes, engine.state_bytes))

@@ -39,5 +39,7 @@ def _describe(listing: Listing) -> str:
     if not listing.device:
         return f"not available: {listing.reason}"
     info = listing.device.info
-    notes = ["software driver"] * info.software + ["the default"] * _is_default(listing)
+    notes = [
+        note for note, holds in (("software driver", info.software), ("the default", _is_default(listing))) if holds
+    ]
     return ", ".join([info.description, f"{info.memory_bytes / 2**30:.1f} GiB", *notes])

@@ -13,7 +13,8 @@ from typer import Option
 import crosstie as ct
 from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, note, takes_a_model
-from crosstie.plugins.cli.ranking import Peak, Row, measure_peak, ranked
+from crosstie.plugins.cli.peak import Peak, measure_peak
+from crosstie.plugins.cli.ranking import Row, ranked
 
 Workload = Callable[[ModelOptions], Callable[[], object]]
 """Loads the model with some options, and gives the call to be timed."""

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 
 import crosstie as ct
-from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS, Disabled
+from crosstie.core.contract.capabilities import DEVICE_TAGS, FIXED_TAGS, Disabled, op_tags
 from crosstie.core.contract.device import Device
-from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import dtype_of
 from crosstie.core.system import install_command
 
@@ -87,7 +86,7 @@ def draft_length(text: str) -> int | str:
 def disabled(text: str) -> Disabled:
     """A device feature, or tags that together name a class of work, such as op:linear,dtype:Q4_0."""
     tags = [_tag(item) for item in items(text)]
-    if not tags or (tags[1:] and any(tag.startswith("device:") for tag in tags)):
+    if not tags or (len(tags) > 1 and any(tag.startswith("device:") for tag in tags)):
         raise UsageError(f"--disable takes one device feature, or the tags of one class of work, not {text!r}")
     return Disabled(frozenset(tags), "disabled on the command line")
 
@@ -106,10 +105,7 @@ def _tag(text: str) -> str:
 
 def require_known_ops(entries: Sequence[Disabled]) -> None:
     """Call it once the model is built, as a plugin may define its ops no sooner."""
-    kinds = Op.__subclasses__()
-    for each in kinds:
-        kinds += each.__subclasses__()
-    known = sorted({f"op:{kind.name}" for kind in kinds if hasattr(kind, "name")})
+    known = sorted(op_tags())
     for tag in (tag for entry in entries for tag in entry.tags):
         if tag.startswith("op:") and tag not in known:
             raise UsageError(f"--disable does not know {tag!r}; the ops are {', '.join(known)}")

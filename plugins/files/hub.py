@@ -18,20 +18,16 @@ from crosstie.plugins.files.weight_types import stored_type
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*(?<!\.gguf))(:(?P<choice>[\w./-]+))?", re.ASCII)
 _FOLDER_FILES = (
-    *(
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-        "model*-of-*.safetensors",
-        "model.safetensors.index.json",
-    ),
-    *(
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "chat_template.jinja",
-        "adapter_config.json",
-    ),
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "adapter_config.json",
 )
 _PART_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 # What is published beside a model: vision towers, drafters, and the statistics that guided its quantisation.

@@ -5,7 +5,7 @@ import numpy as np
 import crosstie as ct
 from crosstie.conformance.harness.catalogue import parse
 from crosstie.conformance.harness.traced import Bench
-from crosstie.conformance.harness.trials import trials_of
+from crosstie.conformance.harness.variants import trials_of
 from crosstie.conformance.running import timing
 
 

@@ -28,7 +28,7 @@ class Pipeline:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def encode_whole(self, text: str) -> list[int]:
-        """With the tokens that the description puts round a text, as an encoder needs them."""
+        """With the tokens that the description puts around a text, as an encoder needs them."""
         return list(self._tokenizer.encode(text, add_special_tokens=True).ids)
 
     def spelling(self, token: int) -> str:

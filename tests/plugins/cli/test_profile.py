@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.plugins.cli import ranking
+from crosstie.backends import Node, View, ops
+from crosstie.backends.dtypes import f32, i32
+from crosstie.core.runtime import work
+from crosstie.plugins.cli import peak, ranking
 
 
 def by_op(outcome):
@@ -34,8 +37,8 @@ def test_a_timeline_of_any_program_gives_its_bytes_and_products(crosstie, tmp_pa
         ct.jit(lambda a, b: a @ b, device="cpu")(np.ones((3, 5), "f4"), np.ones((5, 7), "f4"))
     (product,) = (row for row in crosstie("profile", tmp_path / "trace.json", "--json").json["ops"] if row["flops"])
     assert (product["flops"], product["bytes"]) == (2 * 3 * 5 * 7, 4 * (15 + 35 + 21))
-    monkeypatch.setattr(ranking, "_STREAMED_BYTES", 2**16)
-    monkeypatch.setattr(ranking, "_PRODUCT_SIZE", 32)
+    monkeypatch.setattr(peak, "_STREAMED_BYTES", 2**16)
+    monkeypatch.setattr(peak, "_PRODUCT_SIZE", 32)
     shown = crosstie("profile", tmp_path / "trace.json", "--device", "cpu").out
     assert "cpu:0 reaches" in shown and "of limit" in shown
     assert "already run" in crosstie("profile", tmp_path / "trace.json", "--strict").err
@@ -50,7 +53,14 @@ def test_another_json_file_is_refused(crosstie, tmp_path, text, cause):
     assert cause in crosstie("profile", tmp_path / "other.json").err
 
 
+def test_a_fused_write_counts_only_the_rows_that_it_writes():
+    rows, ids, cache = View.temporary((2, 8), f32), View.temporary((2,), i32), View.temporary((1000, 8), f32)
+    write = Node(ops.Scatter(), (rows, ids), (cache,))
+    fused = Node(ops.Fused("write"), write.inputs, write.outputs, body=(write,))
+    assert work.bytes_moved(fused) == work.bytes_moved(write) == 64 + 8 + 64
+
+
 def test_the_share_is_of_the_nearer_limit():
     row = ranking.Row("cpu:0", "matmul", "native", seconds=2, bytes=10, flops=300)
-    assert row.share_of(ranking.Peak(bytes=100, flops=600)) == 0.25
-    assert row.share_of(ranking.Peak(bytes=10, flops=600)) == 0.5
+    assert row.share_of(peak.Peak(bytes=100, flops=600)) == 0.25
+    assert row.share_of(peak.Peak(bytes=10, flops=600)) == 0.5
