@@ -1,5 +1,6 @@
 """The device: its memory, its copies, and what it tells the kernel generator."""
 
+import os
 from collections.abc import Sequence
 
 import crosstie as ct
@@ -41,6 +42,8 @@ class SlideruleDevice(Device):
     survives_fork = False
 
     def __init__(self, index: int) -> None:
+        # PoCL, a driver for the processor, would otherwise compile each kernel twice.
+        os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
         try:
             hardware = [each for platform in cl.get_platforms() for each in platform.get_devices()][index]
         except (cl.Error, IndexError):
