@@ -36,7 +36,7 @@ def _sizes(node: Node) -> list[int]:
         sizes[1] = min(sizes[1], sizes[1] // node.inputs[1].shape[0] * node.inputs[2].size)
     elif isinstance(node.op, OverCache):
         # How much of the caches it reads depends on the positions, which only the device knows.
-        sizes = [sizes[0], *sizes[3:5], sizes[-1]]
+        sizes = [size if place in (0, 3, 4, len(sizes) - 1) else 0 for place, size in enumerate(sizes)]
     return sizes
 
 

@@ -44,9 +44,11 @@ def _timed(run: Callable[[], object]) -> list[Row]:
 
 def _variants(workload: Workload, options: ModelOptions, op: str) -> Iterator[Row]:
     """The op's time as it runs now, and then with its busiest kernel disabled, until it has no kernel of its own."""
-    for _ in range(_MOST_VARIANTS):
+    for turn in range(_MOST_VARIANTS):
         rows = _timed(workload(options))
-        if not (found := [row for row in rows if row.op == op]):
+        found = [row for row in rows if row.op == op]
+        # An op that a rule makes is gone once its kernels are, which only ends the list.
+        if not found and turn == 0:
             raise values.UsageError(
                 f"--variants takes one of {', '.join(sorted({row.op for row in rows}))}, not {op!r}"
             )

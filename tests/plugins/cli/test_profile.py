@@ -7,7 +7,8 @@ import crosstie as ct
 from crosstie.backends import Node, View, ops
 from crosstie.backends.dtypes import f32, i32
 from crosstie.core.runtime import work
-from crosstie.plugins.cli import peak, ranking
+from crosstie.plugins.cli import peak, profile, ranking
+from crosstie.plugins.cli.options import ModelOptions
 
 
 def by_op(outcome):
@@ -30,6 +31,15 @@ def test_variants_end_with_the_decomposition(crosstie, model):
     rows = crosstie(*arguments, "paged_attention", "--json").json["ops"]
     assert [row["route"] for row in rows] == ["native", "as its decomposition"]
     assert "paged_attention" in crosstie(*arguments, "nothing").err
+
+
+def test_variants_of_an_op_that_a_rule_makes_end_with_its_last_kernel():
+    def workload(options):
+        run = ct.jit(lambda a, b: ct.relu(a @ b), "cpu", **options.jit_options())
+        return lambda: run(np.ones((8, 32), "f4"), np.ones((32, 16), "f4"))
+
+    rows = list(profile._variants(workload, ModelOptions("", no_check=True), "contract"))
+    assert [list(row.kernels) for row in rows] == [["contract/blocked"], ["contract/generic"]]
 
 
 def test_a_timeline_of_any_program_gives_its_bytes_and_products(crosstie, tmp_path, monkeypatch):
