@@ -124,10 +124,12 @@ def test_the_tutorial_works_as_written(tmp_path):
     for edit in lessons:
         apply(package, *edit)
     cells = conform(0)
-    assert cells["linear Q4_K"]["status"] == cells["cached_attention"]["status"] == "native"
+    linear = cells["linear Q4_K"]
+    assert (linear["status"], [limit["tags"] for limit in linear["limits"]]) == ("partial", [["weights:view"]])
+    assert cells["cached_attention"]["status"] == "native" and linear["counts"].keys() == {"pass"}
     apply(package, *fault)
     cells = conform(1)
-    assert cells["linear Q4_K"]["status"] == "native"
+    assert cells["linear Q4_K"] == linear
     assert cells["cached_attention"]["failures"]
     assert all("window" in failure["case"] for failure in cells["cached_attention"]["failures"])
 
