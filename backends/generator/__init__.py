@@ -29,6 +29,7 @@ from crosstie.backends.generator.dialects import (
 from crosstie.backends.generator.expressions import TYPES, converted, expanded_functions, literal, render
 from crosstie.backends.generator.generator import Bound, Generator
 from crosstie.backends.generator.glsl import BACKWARD_REACH, Glsl
+from crosstie.backends.generator.grouping import group_by_expert, refuse_grouping
 from crosstie.backends.generator.planes import Planes, repackable
 from crosstie.backends.generator.rope import attention_layer_example
 
@@ -61,12 +62,14 @@ __all__ = [
     "converted",
     "element_name",
     "expanded_functions",
+    "group_by_expert",
     "is_prompt",
     "literal",
     "pitched",
     "read_attention_inputs",
     "prelude_file",
     "refuse_optional_types",
+    "refuse_grouping",
     "render",
     "repackable",
 ]

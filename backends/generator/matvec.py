@@ -3,6 +3,7 @@
 Against quantised weights the activations are rounded to int8, in units of 32. Against floats they stay as they are.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from crosstie.backends.generator.builder import Builder, Launch, Scratch, Varian
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
+from crosstie.backends.generator.grouping import group_by_expert, refuse_grouping
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
 from crosstie.backends.ops import ExpertLinear, Linear, LinearParts
 
 _MOST_REPACKED_BYTES = 128 << 20
+_GROUPED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,11 @@ def _refuse(node: Node, target: Target) -> Refusal | None:
     return None
 
 
+def _refuse_grouped(node: Node, target: Target) -> Refusal | None:
+    """A row has the same bits in any tile, so the choice between this and the plain mat-vec may follow the rows."""
+    return refuse_grouping(node, target, _GROUPED_ROWS) or _refuse(node, target)
+
+
 def readable(target: Target, weights: Sequence[View], scratch: Scratch) -> tuple[list[View], list[Launch]]:
     """Each weight as a matrix of floats or of repacked bytes, and the launches that repack those that are not yet."""
     views, launches = [], []
@@ -129,12 +137,12 @@ def element_at(k: Builder, view: View) -> str:
     return f"row * {k.number(row_step)} + place * {k.number(step)}"
 
 
-def _tile(k: Builder, node: Node, rows: int, depth: int) -> Tile:
-    target = k.target
+def _tile(k: Builder, node: Node, rows: int, depth: int, grouped: bool) -> Tile:
+    target, alone = k.target, isinstance(node.op, ExpertLinear) and not grouped
     spread = 8 if target.subgroup >= 8 and not target.software else 1
     if target.software:
-        return Tile(1 if rows == 1 or isinstance(node.op, ExpertLinear) else 4, 1, spread, False, False)
-    together = 1 if isinstance(node.op, ExpertLinear) else ceil_div(rows, ceil_div(rows, TUNING.rows))
+        return Tile(1 if rows == 1 or alone else 4, 1, spread, False, False)
+    together = 1 if alone else _GROUPED_ROWS if grouped else ceil_div(rows, ceil_div(rows, TUNING.rows))
     fits = depth <= TUNING.inline_depth and depth * 5 // 4 + 4 * k.threads <= target.shared_bytes
     inline = together == 1 and rows <= 32 and fits
     return Tile(together, min(power_of_two(depth // UNIT), 32), spread, inline, rows == together)
@@ -176,10 +184,10 @@ def _staged(k: Builder, parts: LinearParts, eps: float | None, tile: Tile, scrat
     return stage.launch("quantise", rows * pieces, parts=pieces, spread=tile.spread, eps=eps)
 
 
-def _matvec(node: Node, target: Target) -> list[Launch]:
+def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
     (parts, op), k, scratch = parts_of(node), Builder(target), Scratch()
     rows, depth = math.prod(parts.x.shape[:-1]), parts.x.shape[-1]
-    tile, quantised = _tile(k, node, rows, depth), any(view.dtype.quantised for view in parts.weights)
+    tile, quantised = _tile(k, node, rows, depth, grouped), any(view.dtype.quantised for view in parts.weights)
     weights, launches = readable(target, parts.weights, scratch)
 
     def in_place_or_copied(view: View) -> View:
@@ -200,6 +208,9 @@ def _matvec(node: Node, target: Target) -> list[Launch]:
         k.read("norm", parts.norm)
     if isinstance(node.op, ExpertLinear):
         k.read("ids", node.inputs[2])
+    if grouped:
+        order, sorting = group_by_expert(node, target, tile.rows, scratch)
+        rows, launches = k.read("order", order).size, launches + sorting
 
     sections: list[Section] = []
     row_tiles = ceil_div(rows, tile.rows)
@@ -228,4 +239,7 @@ def _matvec(node: Node, target: Target) -> list[Launch]:
     return [*launches, k.launch("matvec", groups, tile=tile, sections=sections, **context)]
 
 
-VARIANTS = [Variant("matvec", (Linear, ExpertLinear), _refuse, _matvec, planes=True)]
+VARIANTS = [
+    Variant("grouped_matvec", ExpertLinear, _refuse_grouped, functools.partial(_matvec, grouped=True), planes=True),
+    Variant("matvec", (Linear, ExpertLinear), _refuse, _matvec, planes=True),
+]

@@ -24,7 +24,7 @@ from crosstie.backends import (
 )
 from crosstie.backends.generator import BACKWARD_REACH, Generator, Glsl, Kernel, Launch, Target, Variant, pitched
 from crosstie.backends.generator import FOLDER as GENERATOR_FOLDER
-from crosstie.backends.ops import Linear, OverCache
+from crosstie.backends.ops import ExpertLinear, Linear, OverCache
 from crosstie.backends.vulkan import loops, matrices, matrix_attention, matrix_linear, validation
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step
@@ -43,9 +43,14 @@ _ASSUMED_UNITS = 128
 
 
 def _matrix_variants(side: int) -> list[Variant]:
+    kernels = [
+        (Linear, matrix_linear.refuse, matrix_linear.build),
+        (ExpertLinear, matrix_linear.refuse_experts, matrix_linear.build_experts),
+        (OverCache, matrix_attention.refuse, matrix_attention.build),
+    ]
     return [
-        Variant("matrix", op, partial(kernel.refuse, side), partial(kernel.build, side), planes=op is Linear)
-        for op, kernel in ((Linear, matrix_linear), (OverCache, matrix_attention))
+        Variant("matrix", op, partial(refuse, side), partial(build, side), planes=op is not OverCache)
+        for op, refuse, build in kernels
     ]
 
 

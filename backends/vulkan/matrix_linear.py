@@ -5,13 +5,27 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, Refusal, View
 from crosstie.backends.dtypes import f16, f32
-from crosstie.backends.expr import Expr
-from crosstie.backends.generator import Builder, Launch, Planes, Scratch, Target, aligned, ceil_div, render, repackable
+from crosstie.backends.expr import Expr, arg
+from crosstie.backends.generator import (
+    Builder,
+    Launch,
+    Planes,
+    Scratch,
+    Target,
+    aligned,
+    ceil_div,
+    group_by_expert,
+    refuse_grouping,
+    render,
+    repackable,
+)
 from crosstie.backends.ops import Linear, LinearParts
 from crosstie.backends.vulkan.matrices import KERNELS
 
 MIN_ROWS = 17
 """Up to 16 rows, the mat-vec is faster."""
+_ROWS_FOR_AN_EXPERT = 12
+"""With fewer on average, most of each tile would be empty."""
 
 
 class Tiling(NamedTuple):
@@ -28,8 +42,8 @@ class Tiling(NamedTuple):
     def scaled(self, side: int) -> "Tiling":
         return self._replace(tokens=self.tokens * side // 16, columns=self.columns * side // 16)
 
-    def groups(self, y: View, products: int) -> int:
-        return ceil_div(y.shape[0], self.tokens) * ceil_div(y.shape[1], self.columns // products)
+    def groups(self, rows: int, columns: int, products: int) -> int:
+        return ceil_div(rows, self.tokens) * ceil_div(columns, self.columns // products)
 
 
 # In the order of their speed on an H100. A deep step in one stage beat a shallow one in two.
@@ -44,15 +58,15 @@ TILINGS = [
 ]
 
 
-def _tiling(side: int, target: Target, x: View, y: View, products: int) -> Tiling:
+def _tiling(side: int, target: Target, x: View, y: View, products: int, tilings: Sequence[Tiling]) -> Tiling:
     return next(
         tiling
-        for tiling in (each.scaled(side) for each in TILINGS)
+        for tiling in (each.scaled(side) for each in tilings)
         if (tiling.tokens + tiling.columns) * (2 * tiling.depth + 16) <= target.shared_bytes
         and tiling.down * tiling.across * target.subgroup <= target.threads
         and tiling.columns >= tiling.across * side * products
         and x.shape[1] % tiling.depth == 0
-        and tiling.groups(y, products) >= tiling.least_groups
+        and tiling.groups(y.shape[0], y.shape[1], products) >= tiling.least_groups
         and (not tiling.least_groups or x.shape[0] > tiling.tokens // 2)
     )
 
@@ -61,14 +75,20 @@ def _products(result: Expr, parts: LinearParts) -> int:
     return sum(index < len(parts.weights) for index in result.reads)
 
 
+def _refuse_operands(node: Node, rows: int, weights: Sequence[View]) -> Refusal | None:
+    depth = node.inputs[0].shape[-1]
+    if node.invariant or rows < MIN_ROWS or depth % 32 or not depth:
+        return Refusal("the kernel is for prompts, with rows of a multiple of 32 elements")
+    if not all(repackable(weight) or (weight.dtype is f16 and aligned(weight)) for weight in weights):
+        return Refusal("the kernel needs whole quantised constants, or f16 rows that start on 16 bytes")
+    return None
+
+
 def refuse(side: int, node: Node, target: Target) -> Refusal | None:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
-    rows, depth = parts.x.shape
-    if node.invariant or rows < MIN_ROWS or depth % 32 or not depth:
-        return Refusal("the kernel is for prompts, with rows of a multiple of 32 elements")
-    if not all(repackable(weight) or (weight.dtype is f16 and aligned(weight)) for weight in parts.weights):
-        return Refusal("the kernel needs whole quantised constants, or f16 rows that start on 16 bytes")
+    if refusal := _refuse_operands(node, parts.x.shape[0], parts.weights):
+        return refusal
     if any(not 0 < _products(result, parts) <= 2 for result in node.op.results):
         return Refusal("the kernel joins at most two products")
     return None
@@ -78,24 +98,72 @@ def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
     swapped = any(weight.dtype.quantised for weight in parts.weights)
-    rounded, first = Scratch().take(parts.x.shape, f16), Builder(target)
-    first.read("x", parts.x)
+    rounded = Scratch().take(parts.x.shape, f16)
+    launches = [_rounding(target, parts, node.op.eps, rounded, swapped)]
+    for result, y in zip(node.op.results, node.outputs, strict=True):
+        if y.size:
+            tiling = _tiling(side, target, rounded, y, _products(result, parts), TILINGS)
+            builder = Builder(target, tiling.down * tiling.across * target.subgroup)
+            launches.append(_product(side, builder, tiling, parts._replace(x=rounded), result, y, swapped))
+    return launches
+
+
+def _as_matrices(node: Node) -> tuple[View | None, View | None]:
+    """The distinct rows of an `ExpertLinear`'s x, and the rows of its result."""
+    x, y = node.inputs[0], node.outputs[0]
+    x = x._replace(shape=(x.shape[0], 1, x.shape[2])) if x.strides[1] == 0 else x
+    return x.reshaped((x.shape[0] * x.shape[1], x.shape[2])), y.reshaped((y.shape[0] * y.shape[1], y.shape[2]))
+
+
+def refuse_experts(side: int, node: Node, target: Target) -> Refusal | None:
+    _, weights, ids = node.inputs
+    if None in _as_matrices(node) or not weights.contiguous or not node.outputs[0].size:
+        return Refusal("the kernel needs evenly spaced rows, and experts in one block")
+    return refuse_grouping(node, target, _ROWS_FOR_AN_EXPERT) or _refuse_operands(node, ids.size, [weights])
+
+
+def build_experts(side: int, node: Node, target: Target) -> Sequence[Launch]:
+    (x, y), (_, weights, ids), scratch = _as_matrices(node), node.inputs, Scratch()
+    assert x and y
+    parts, swapped = LinearParts(x, None, (weights,), ()), weights.dtype.quantised
+    rounded = scratch.take(x.shape, f16)
+    tiling = _tiling(side, target, x, y, 1, [each for each in TILINGS if not each.least_groups])
+    order, sorting = group_by_expert(node, target, tiling.tokens, scratch)
+    builder = Builder(target, tiling.down * tiling.across * target.subgroup)
+    builder.read("order", order)
+    builder.read("ids", ids)
+    context = {"experts": weights.shape[0], "uses": y.shape[0] // x.shape[0]}
+    product = _product(side, builder, tiling, parts._replace(x=rounded), arg(0), y, swapped, order.size, **context)
+    return [_rounding(target, parts, None, rounded, swapped), *sorting, product]
+
+
+def _rounding(target: Target, parts: LinearParts, eps: float | None, rounded: View, swapped: bool) -> Launch:
+    builder = Builder(target)
+    builder.read("x", parts.x)
     if parts.norm is not None:
-        first.read("norm", parts.norm)
-    first.write("rounded", rounded)
+        builder.read("norm", parts.norm)
+    builder.write("rounded", rounded)
     pairs = [(0, 2), (1, 3), (4, 6), (5, 7)] if swapped else [(0, 1), (2, 3), (4, 5), (6, 7)]
-    rounding = first.launch("matrix_input", rounded.shape[0], KERNELS, eps=node.op.eps, pairs=pairs, aligned=aligned)
-    results = [(result, y) for result, y in zip(node.op.results, node.outputs, strict=True) if y.size]
-    return [rounding, *(_product(side, target, parts._replace(x=rounded), *each, swapped) for each in results)]
+    return builder.launch("matrix_input", rounded.shape[0], KERNELS, eps=eps, pairs=pairs, aligned=aligned)
 
 
 def _in_quads(view: View) -> bool:
     return aligned(view) and view.shape[1] % 4 == 0
 
 
-def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: View, swapped: bool) -> Launch:
-    tiling = _tiling(side, target, parts.x, y, _products(result, parts))
-    builder = Builder(target, tiling.down * tiling.across * target.subgroup)
+def _product(
+    side: int,
+    builder: Builder,
+    tiling: Tiling,
+    parts: LinearParts,
+    result: Expr,
+    y: View,
+    swapped: bool,
+    listed: int = 0,
+    **context: int,
+) -> Launch:
+    """For experts, the tiles cover the `listed` rows of the builder's `order`."""
+    rows = listed or y.shape[0]
     builder.read("x", parts.x)
     builder.write("y", y)
     weights: dict[str, View] = {}
@@ -105,8 +173,9 @@ def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: Vie
         if index < len(parts.weights):
             name = f"w{len(weights)}"
             view = parts.weights[index]
-            planes = layouts[name] = Planes(view.dtype, view.shape[1]) if view.dtype.quantised else None
-            weights[name] = builder.read(name, planes.view(view) if planes else view)
+            planes = layouts[name] = Planes(view.dtype, view.shape[-1]) if view.dtype.quantised else None
+            matrix = planes.view(view) if planes else view.reshaped((view.size // view.shape[-1], view.shape[-1]))
+            weights[name] = builder.read(name, matrix or view)
             reads[index] = f"{name}_product[e]"
         else:
             name = f"a{len(operands)}"
@@ -115,11 +184,12 @@ def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: Vie
             reads[index] = f"{name}_value[e]" if view.dtype is f32 else element
     return builder.launch(
         "matrix_linear",
-        tiling.groups(y, len(weights)),
+        tiling.groups(rows, y.shape[1], len(weights)),
         KERNELS,
         t=tiling,
         side=side,
-        lanes=target.subgroup,
+        rows=rows,
+        lanes=builder.target.subgroup,
         weights=weights,
         layouts=layouts,
         operands=operands,
@@ -127,4 +197,5 @@ def _product(side: int, target: Target, parts: LinearParts, result: Expr, y: Vie
         swapped=swapped,
         in_quads=_in_quads,
         ceil_div=ceil_div,
+        **context,
     )

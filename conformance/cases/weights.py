@@ -72,6 +72,7 @@ def linear_of_extremes(bench: Bench, dtype: DType = f32, rows: int = 1) -> Tenso
     + grid(dtype=COMMON, rows=4, shared=0, n=37, k=512)
     + grid(dtype=[f16, Q4_0, Q4_K], rows=[1, 96], experts=16, chosen=4, n=192, k=512)
     + grid(dtype=[f32, Q4_0], rows=[1, 20], outside=1)
+    + grid(dtype=[f16, Q6_K], rows=150, experts=5, chosen=3, shared=[0, 1], n=70, outside=1)
     + grid(dtype=EVERY, weights="sliced")
     + grid(dtype=[f32, Q4_0], weights="sliced", experts=1),
 )

@@ -90,3 +90,14 @@ def test_prompts_in_tiles(grouped_device):
         ]
 
     assert_close(grouped_device, layer, normal(133, 256), normal(133, 70), kernel=None, within=0.03)
+
+
+@pytest.mark.parametrize(("dtype", "rows_of_x"), [(Q4_0, 1), (ct.f16, 3)], ids=str)
+def test_rows_that_are_grouped_by_expert_keep_their_bits(grouped_device, dtype, rows_of_x):
+    rng, weights = np.random.default_rng(0), random_weights(dtype, 11, 64, experts=5)
+    ids = rng.choice(np.int32([-1, 0, 2, 3, 9]), (100, 3), p=[0.1, 0.5, 0.01, 0.2, 0.19])
+    x = rng.standard_normal((100, rows_of_x, 64), np.float32)
+    step = ct.jit(lambda x, ids: ct.expert_linear(x, weights, ids), grouped_device, batch_invariant=True, check=False)
+    assert [step.plan(x[:rows], ids[:rows]).graph.nodes[-1].kernel for rows in (5, 100)] == ["matvec", "grouped_matvec"]
+    apart = [np.asarray(step(x[first : first + 5], ids[first : first + 5])) for first in range(0, 100, 5)]
+    np.testing.assert_array_equal(np.asarray(step(x, ids)), np.concatenate(apart))

@@ -19,7 +19,7 @@ def agree(function, *shapes):
     require_feature("cooperative_matrix" in device.features, lack)
     arrays = [np.random.default_rng(0).normal(0, 1, shape).astype(np.float32) for shape in shapes]
     step = ct.jit(function, device, strict=True, certified=False)
-    assert {node.kernel for node in step.plan(*arrays).graph.nodes if node.op.name == "linear"} == {"matrix"}
+    assert {node.kernel for node in step.plan(*arrays).graph.nodes if node.op.name not in ("map", "copy")} == {"matrix"}
     for found, expected in zip(step(*arrays), ct.jit(function, "reference")(*arrays), strict=True):
         found, expected = np.asarray(found), np.asarray(expected)
         np.testing.assert_allclose(found, expected, atol=3e-3 * abs(expected).max())
@@ -43,3 +43,21 @@ def test_every_tiling_carries_a_norm_a_gate_and_a_residual(monkeypatch, index):
         return ct.silu(ct.linear(h, gate)) * ct.linear(h, up), residual + ct.linear(h, other)
 
     agree(step, (150, 512), (512,), (150, 136))
+
+
+@pytest.mark.parametrize(("dtype", "rows_of_x"), [(Q4_K, 1), (ct.f16, 3)], ids=str)
+def test_experts_with_many_few_and_no_rows(dtype, rows_of_x):
+    weights = random_weights(dtype, 70, 512, experts=5)
+    ids = np.random.default_rng(0).choice([-1, 0, 2, 3, 9], (60, 3), p=[0.1, 0.5, 0.01, 0.2, 0.19])
+    agree(lambda x: [ct.expert_linear(x, weights, ids)], (60, rows_of_x, 512))
+
+
+def test_attention_over_pages():
+    page, window = 8, 50
+    pages = np.random.default_rng(0).permutation(384 // page).reshape(2, -1)
+    positions = np.array([[150], [3]]) + np.arange(40)
+
+    def attend(q, keys, values):
+        return [ct.paged_attention(q, keys.astype(ct.f16), values.astype(ct.f16), pages, positions, window=window)]
+
+    agree(attend, (2, 40, 4, 64), (384 // page, page, 2, 64), (384 // page, page, 2, 64))
