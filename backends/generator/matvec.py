@@ -139,7 +139,7 @@ def element_at(k: Builder, view: View) -> str:
 
 def _tile(k: Builder, node: Node, rows: int, depth: int, grouped: bool) -> Tile:
     target, alone = k.target, isinstance(node.op, ExpertLinear) and not grouped
-    spread = 8 if target.subgroup >= 8 and not target.software else 1
+    spread = _spread(target)
     if target.software:
         return Tile(1 if rows == 1 or alone else 4, 1, spread, False, False)
     together = 1 if alone else _GROUPED_ROWS if grouped else ceil_div(rows, ceil_div(rows, TUNING.rows))
@@ -167,21 +167,26 @@ def _shape(k: Builder, tile: Tile, row_tiles: int, dtypes: Sequence[DType], all_
     return columns, max(most_loads // loads, 1), rounds
 
 
-def _staged(k: Builder, parts: LinearParts, eps: float | None, tile: Tile, scratch: Scratch) -> Launch:
-    """The launch that leaves in scratch memory what `k` then reads."""
-    stage, x = Builder(k.target), parts.x
+def _spread(target: Target) -> int:
+    """The threads that round one unit together."""
+    return 8 if target.subgroup >= 8 and not target.software else 1
+
+
+def staged(target: Target, parts: LinearParts, eps: float | None, scratch: Scratch) -> tuple[Launch, dict[str, View]]:
+    """The launch of `quantise.kernel`, and by name what it leaves in scratch memory."""
+    stage, x, made = Builder(target), parts.x, {}
     rows, units = math.prod(x.shape[:-1]), x.shape[-1] // UNIT
     stage.read("x", x)
     pieces = 0
     if any(view.dtype.quantised for view in parts.weights):
-        pieces = ceil_div(units * tile.spread, stage.threads)
+        pieces = ceil_div(units * _spread(target), stage.threads)
         for name, words in (("levels", 8), ("scales", 2)):
-            stage.write(name, k.read(name, scratch.take((rows, units, words), i32)))
+            made[name] = stage.write(name, scratch.take((rows, units, words), i32))
     if parts.norm is not None:
         pieces += 1
         stage.read("norm", parts.norm)
-        stage.write("factors", k.read("factors", scratch.take((rows,), f32)))
-    return stage.launch("quantise", rows * pieces, parts=pieces, spread=tile.spread, eps=eps)
+        made["factors"] = stage.write("factors", scratch.take((rows,), f32))
+    return stage.launch("quantise", rows * pieces, parts=pieces, spread=_spread(target), eps=eps), made
 
 
 def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
@@ -199,7 +204,10 @@ def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
 
     parts = parts._replace(x=in_place_or_copied(parts.x), norm=parts.norm and in_place_or_copied(parts.norm))
     if not tile.inline and (quantised or op.eps is not None):
-        launches.append(_staged(k, parts, op.eps, tile, scratch))
+        staging, made = staged(target, parts, op.eps, scratch)
+        launches.append(staging)
+        for name, view in made.items():
+            k.read(name, view)
     for name, views in (("w", weights), ("a", parts.operands)):
         for i, view in enumerate(views):
             k.read(f"{name}{i}", view)

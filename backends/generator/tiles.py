@@ -9,13 +9,14 @@ from crosstie.backends.dtypes import bf16, f16, f32
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, power_of_two
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
-from crosstie.backends.generator.matvec import element_at, epilogue, readable, refuse_operands
+from crosstie.backends.generator.matvec import element_at, epilogue, readable, refuse_operands, staged
 from crosstie.backends.generator.odometer import Odometer, odometer
 from crosstie.backends.generator.planes import Planes
 from crosstie.backends.ops import Contract, Linear, Matmul
 
 _FEWEST_ROWS = 64
 _TILE, _TENSOR_TILE, _TENSOR_DEPTH = 64, 128, 64
+_INTEGER_THREADS = 128
 
 
 class Section(NamedTuple):
@@ -64,7 +65,7 @@ def _refuse_linear(node: Node, target: Target) -> Refusal | None:
     assert isinstance(node.op, Linear)
     quantised = any(view.dtype.quantised for view in node.op.parts(node).weights)
     if quantised and target.integer_dot:
-        return Refusal("the mat-vec's integer products are faster")
+        return Refusal("integer products are faster")
     few = _refuse_few(node, node.inputs[0].shape[0], target, _TILE, 16 << 10)
     return few or (refuse_operands(node, target) if quantised else None)
 
@@ -135,6 +136,36 @@ def _linear(node: Node, target: Target) -> list[Launch]:
     return launches
 
 
+def _refuse_integer(node: Node, target: Target) -> Refusal | None:
+    assert isinstance(node.op, Linear)
+    parts = node.op.parts(node)
+    if not target.integer_dot or not all(view.dtype.quantised for view in parts.weights):
+        return Refusal("it needs quantised weights, and a dot product of bytes")
+    if any(not 0 < len(parts.weights_of(result)) <= 2 for result in node.op.results):
+        return Refusal("it joins at most two products")
+    return _refuse_few(node, parts.x.shape[0], target, _INTEGER_THREADS, 16 << 10) or refuse_operands(node, target)
+
+
+def _integer(node: Node, target: Target) -> list[Launch]:
+    assert isinstance(node.op, Linear)
+    parts, scratch = node.op.parts(node), Scratch()
+    views, launches = readable(target, parts.weights, scratch)
+    staging, made = staged(target, parts, node.op.eps, scratch)
+    launches.append(staging)
+    for result, y in zip(node.op.results, node.outputs, strict=True):
+        k, used = Builder(target, _INTEGER_THREADS), parts.weights_of(result)
+        operands = {f"a{i - len(parts.weights)}": view for i, view in parts.operands_of(result).items()}
+        for name, view in (made | {f"w{i}": views[i] for i in used} | operands).items():
+            k.read(name, view)
+        weights = {f"w{i}": Planes(view.dtype, view.shape[1]) for i, view in used.items()}
+        columns, y_at, formula = _TILE // len(used), element_at(k, k.write("y", y)), epilogue(k, result, parts)
+        groups = ceil_div(y.shape[0], _TILE) * ceil_div(y.shape[1], columns)
+        launches.append(
+            k.launch("integer_tiles", groups, weights=weights, columns=columns, y_at=y_at, epilogue=formula)
+        )
+    return launches
+
+
 def _refuse_tensor(node: Node, target: Target) -> Refusal | None:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
@@ -191,6 +222,7 @@ def _tensor(node: Node, target: Target) -> list[Launch]:
 
 VARIANTS = [
     Variant("tensor_tiles", Linear, _refuse_tensor, _tensor, planes=True),
+    Variant("integer_tiles", Linear, _refuse_integer, _integer, planes=True),
     Variant("tiles", Linear, _refuse_linear, _linear, planes=True),
     Variant("tiles", (Matmul, Contract), _refuse_contract, _contract),
 ]

@@ -5,8 +5,10 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.generator.planes import Planes
-from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, QUANTISED_TYPES, WEIGHT_TYPES
+from crosstie.core.graph.dtypes import Q4_0, Q4_K, Q6_K, Q8_0, QUANTISED_TYPES, WEIGHT_TYPES, dtype_of
 from tests.backends.generator.weights import random_weights
+from tests.backends.vulkan.devices import gpu_shaped_device
+from tests.support.devices import require_feature
 
 
 def run(device, function, *arrays, kernel=None):
@@ -101,3 +103,24 @@ def test_rows_that_are_grouped_by_expert_keep_their_bits(grouped_device, dtype, 
     assert [step.plan(x[:rows], ids[:rows]).graph.nodes[-1].kernel for rows in (5, 100)] == ["matvec", "grouped_matvec"]
     apart = [np.asarray(step(x[first : first + 5], ids[first : first + 5])) for first in range(0, 100, 5)]
     np.testing.assert_array_equal(np.asarray(step(x, ids)), np.concatenate(apart))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("types", "depth"), [((Q4_K, Q6_K, "Q2_K"), 512), (("Q8_0", "IQ4_NL", "Q5_1"), 96)], ids=["blocks", "odd"]
+)
+def test_integer_tiles_agree_with_the_matvec(types, depth):
+    device = gpu_shaped_device()
+    require_feature("integer_dot" in device.features, f"{device.info.description} has no dot product of bytes")
+    gate, up, third = (random_weights(dtype_of(dtype), n, depth) for dtype, n in zip(types, (70, 70, 9), strict=True))
+    norm, bias = ct.constant(normal(depth, seed=1)), ct.constant(normal(9))
+
+    def layer(x):
+        h = ct.rms_norm(x, norm)
+        return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third, bias)]
+
+    off, x = [ct.Disabled(frozenset({"kernel:matrix"}), "a test")], normal(67, depth)
+    tiled, by_rows = (ct.jit(layer, device, check=False, disable=off, batch_invariant=flag) for flag in (False, True))
+    assert {node.kernel for node in tiled.plan(x).graph.nodes} == {"integer_tiles"}
+    for found, expected in zip(tiled(x), map(np.asarray, by_rows(x)), strict=True):
+        np.testing.assert_allclose(np.asarray(found), expected, atol=1e-5 * abs(expected).max())
