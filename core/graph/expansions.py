@@ -7,10 +7,10 @@ from crosstie.core.graph.dtypes import f32, i32
 from crosstie.core.graph.expr import Expr, apply, arg, cast, const, where
 
 _INFINITY_BITS, _NAN_BITS, _SIGN_BIT = 0x7F800000, 0x7FC00000, 1 << 31
-_ERF_NUMERATOR = (1.12837911, 0.190406755, 0.0527487658, 0.00376563054, 0.000284883223, 2.05008746e-06)
-_ERF_DENOMINATOR = (1.0, 0.502076328, 0.114109233, 0.0149692437, 0.00116253912, 3.80917409e-05)
-_ERF_IS_ONE = 3.92
-"""Up to there, the two are a minimax fit of erf(x) / x in powers of x^2. Past it, erf rounds to 1."""
+_ERF_BELOW_ONE = (1.12837911, -0.37612325, 0.112801805, -0.0267113131, 0.00491755316, -0.000563142821)
+"""A minimax fit of erf(x) / x, in powers of x^2."""
+_ERF_TAIL = (0.793580234, -0.261780918, -0.0404316522, 0.0185922161, 0.00288431928, -0.00161112624, 0.000159576186)
+"""A minimax fit of the eighth root of 1 - erf(x) from 1 to 4, in powers of x - 1. Past 4, erf rounds to 1."""
 _QUARTER_TURN = (1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.5633440682570896e-12)
 """Parts that add up to pi / 2. All but the last have 11 bits, so their products with a count below 2^13 are exact."""
 
@@ -33,9 +33,11 @@ def _expm1(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    size, square = abs(x), x * x
-    ratio = x * (_polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR))
-    return where((size > _ERF_IS_ONE) | (abs(ratio) > 1), where(x < 0, const(-1, f32), 1), ratio)
+    """Near 1 it is right to the last place, which is all that GELU's 1 + erf(x) keeps of it far below zero."""
+    tail = _polynomial(apply("min", abs(x), 4) - 1, _ERF_TAIL)
+    for _ in range(3):
+        tail = tail * tail
+    return where(abs(x) >= 1, _negated_if(x < 0, 1 - tail), x * _polynomial(x * x, _ERF_BELOW_ONE))
 
 
 def _atan(x: Expr) -> Expr:
