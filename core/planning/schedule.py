@@ -2,11 +2,12 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Graph, Node, Role, Storage
+from crosstie.core.graph.dtypes import DType
 from crosstie.core.graph.loops import Loop
 from crosstie.core.planning.steps import Collect, Download, PeerCopy, Split, Stage, Staging, Step, StreamIn, Upload
 from crosstie.core.planning.support import Links
@@ -16,18 +17,25 @@ MAX_PINNED_BYTES = 2**26
 MAX_STREAMED_BYTES = 2**28
 
 
+def _reinterprets(node: Node, written: Mapping[Storage, DType]) -> bool:
+    """Inside a compiled graph, values are numbers. Only in memory can their bits be read as another type."""
+    return bool(written) and any(written.get(view.storage, view.raw.dtype) is not view.raw.dtype for view in node.views)
+
+
 def _runs(nodes: Iterable[Node], links: Links) -> Iterator[tuple[Device, tuple[Node, ...]]]:
     """Runs of nodes on one device, cut where their streamed weights would need too much room. A loop is alone."""
     for device, group in itertools.groupby(nodes, lambda node: node.device):
         assert device is not None
         run: list[Node] = []
-        held, replays = 0, links.replays(device)
+        held, replays, types = 0, links.replays(device), dict[Storage, DType]()
         for node in group:
             nbytes = sum(view.storage.nbytes for view in node.inputs if view.storage.streamed)
             apart = run and (not replays or isinstance(node.op, Loop) or isinstance(run[-1].op, Loop))
-            if apart or (held and nbytes and held + nbytes > MAX_STREAMED_BYTES):
+            if apart or (held and nbytes and held + nbytes > MAX_STREAMED_BYTES) or _reinterprets(node, types):
                 yield device, tuple(run)
-                run, held = [], 0
+                run, held, types = [], 0, {}
+            if device.compiles_graphs:
+                types.update((view.storage, view.raw.dtype) for view in node.outputs)
             run.append(node)
             held += nbytes
         yield device, tuple(run)

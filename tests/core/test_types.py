@@ -10,6 +10,7 @@ import crosstie as ct
 from crosstie.core.contract.capabilities import Capabilities
 from crosstie.core.graph import dtypes, expr
 from crosstie.core.graph.dtypes import dtype_of, f32, f64, i32, narrowed, promote
+from crosstie.core.graph.expansions import expanded
 from crosstie.core.graph.primitives import CumSum, Reduce
 from crosstie.core.registry import find_device
 from crosstie.core.tracing.emit import emit
@@ -200,6 +201,18 @@ def test_optional_functions_are_good_to_a_few_units(device, rng):
     for name, found in zip(names, results, strict=True):
         with np.errstate(all="ignore"):
             assert_close(found, expr.FUNCTIONS[name](x.astype("f8")), 4)
+
+
+def test_erf_keeps_its_last_place_near_one():
+    x = np.linspace(-5, -2, 3001, dtype="f4")
+    found = expr.evaluate(expanded(expr.apply("erf", expr.arg(0))), x)
+    assert abs(found - expr.FUNCTIONS["erf"](x.astype("f8"))).max() < 0.8 * 2.0**-24
+
+
+@pytest.mark.parametrize(("source", "target"), [("float32", "int32"), ("float16", "int16"), ("uint32", "float32")])
+def test_the_bits_of_a_computed_value_are_read_as_another_type(device, source, target):
+    x = np.array([1, 100, 77] if "float" in source else [2**29, 2**29 + 2**22, 2**29 + 5], source)
+    np.testing.assert_array_equal(run(lambda x: ct.bitcast(x + x, target) + 1, device, x), (x + x).view(target) + 1)
 
 
 def test_fmod_and_float_bits_are_exact(device, rng):
