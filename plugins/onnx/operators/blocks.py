@@ -1,5 +1,7 @@
 """Operators on weights that are quantised in blocks, to a few bits each."""
 
+import functools
+import math
 from typing import Any, Literal
 
 import crosstie as ct
@@ -38,17 +40,42 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Tensor:
     """`accuracy_level` is the least precision that the model accepts, and f32 meets each."""
-    codes, scales = _unpacked(packed.reshape(N, -1), bits).astype(ct.f32), scales.reshape(N, -1)
+    packed, scales = _in_columns(packed, N), _in_columns(scales, N).astype(ct.f32)
     if zeros is None:
         zeros = ct.full(scales.shape, 2.0 ** (bits - 1))
-    zeros = (zeros if zeros.dtype.floating else _unpacked(zeros.reshape(N, -1), bits)).reshape(N, -1)[
-        :, : scales.shape[1]
-    ]
-    if groups is None:
-        weights = ((codes.reshape(N, -1, block_size) - zeros[..., None]) * scales[..., None]).reshape(N, -1)[:, :K]
     else:
-        weights = (codes[:, :K] - ct.take(zeros, groups[:K], 1)) * ct.take(scales, groups[:K], 1)
-    return ct.linear(x, weights, bias).astype(x.dtype)
+        zeros = _in_columns(zeros, N)
+        zeros = zeros if zeros.dtype.floating else ct.stack(_planes(zeros, bits), 1).reshape(-1, N)[: len(scales)]
+    rows = x.reshape(math.prod(x.shape[:-1]), K).astype(ct.f32)
+    if groups is None:
+        product = _times_blocks(rows, packed.reshape(len(scales), block_size * bits // 8, N), scales, zeros, bits)
+    else:
+        codes = ct.stack(_planes(packed, bits), 1).reshape(-1, N)[:K]
+        product = rows @ ((codes - zeros[groups[:K]]) * scales[groups[:K]])
+    return (product if bias is None else product + bias).reshape(*x.shape[:-1], N).astype(x.dtype)
+
+
+def _in_columns(weights: Tensor, count: int) -> Tensor:
+    """With a column for each output, so that neighbours decode alike. A constant is rearranged only once."""
+    return weights.reshape(count, -1).T.copy()
+
+
+def _planes(packed: Tensor, bits: int) -> list[Tensor]:
+    """The first code of each byte, the second of each, and so on."""
+    return [(packed.astype(ct.i32) >> shift & (1 << bits) - 1).astype(ct.f32) for shift in range(0, 8, bits)]
+
+
+def _times_blocks(rows: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+    """`packed` is [blocks, bytes, outputs]. A single row is summed as the weights are decoded, which stores none."""
+    (blocks, length, outputs), per_byte, single = packed.shape, 8 // bits, len(rows) == 1
+    if missing := blocks * length * per_byte - rows.shape[1]:
+        rows = ct.pad(rows, [0, (0, missing)])
+    terms = []
+    for at, codes in enumerate(_planes(packed, bits)):
+        weights, inputs = (codes - zeros[:, None]) * scales[:, None], rows[:, at::per_byte]
+        terms.append(inputs.reshape(blocks, length, 1) * weights if single else inputs @ weights.reshape(-1, outputs))
+    total = functools.reduce(ct.add, terms)
+    return ct.sum(total, (0, 1))[None] if single else total
 
 
 @operator("GatherBlockQuantized", domains=[MICROSOFT], converts=True)

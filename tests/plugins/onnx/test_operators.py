@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.plugins.onnx.models import both, distance, one_node, parsed
+from tests.plugins.onnx.models import InferenceSession, both, distance, one_node, parsed
 
 rng = np.random.default_rng(0)
 MS = "com.microsoft."
@@ -48,10 +48,10 @@ def grouped_attention(tokens, past, last, **attributes):
     return one_node(MS + "GroupQueryAttention", arrays, 3, num_heads=4, kv_num_heads=2, **attributes)
 
 
-def n_bits(bits, zeros):
+def n_bits(bits, zeros, rows=(2, 3)):
     packed = rng.integers(0, 256, (5, 3, 2 * bits)).astype(np.uint8)
     return one_node(
-        MS + "MatMulNBits", [floats(2, 3, 40), packed, floats(5, 3), zeros, None, floats(5)],
+        MS + "MatMulNBits", [floats(*rows, 40), packed, floats(5, 3), zeros, None, floats(5)],
         fixed=[1, 2], K=40, N=5, bits=bits, block_size=16,
     )  # fmt: skip
 
@@ -157,6 +157,8 @@ CASES = {
         3,
         **BOTH_WAYS,
     ),
+    "4 bits for one row": n_bits(4, codes(5, 2), rows=(1, 1)),
+    "2 bits for one row": n_bits(2, None, rows=(1,)),
 }
 
 
@@ -164,6 +166,14 @@ CASES = {
 def test_an_operator_agrees_with_onnxruntime(name):
     for found, expected in both(*CASES[name]):
         assert distance(found, expected) < 1e-5, (found, expected)
+
+
+def test_weights_in_mixed_groups_follow_the_definition():
+    """onnxruntime's kernel does not, at this size."""
+    x, packed, scales, groups = floats(2, 32), codes(3, 2, 8), floats(3, 2), np.arange(32, dtype=np.int32) % 2
+    model, feed = one_node(MS + "MatMulNBits", [x, packed, scales, None, groups], K=32, N=3, block_size=16)
+    weights = (np.stack([packed & 15, packed >> 4], -1).reshape(3, 32).astype(np.float32) - 8) * scales[:, groups]
+    assert distance(InferenceSession(model, "reference").run(None, feed)[0], x @ weights.T) < 1e-5
 
 
 GRAPHS = {
