@@ -55,10 +55,11 @@ def to_crosstie(tensor: Any, device: ct.Device | None = None) -> Tensor:
         return ct.from_dlpack(tensor.detach().resolve_neg(), device=device)
 
 
-def wait_for_pytorch(place: Any) -> None:
+def wait_for_pytorch(device: ct.Device, place: Any) -> None:
     """A result that PyTorch has dropped is ours to write again, though work in its stream may still have to read it."""
-    if place.type == "cuda":
-        to_crosstie(_token(place))
+    if place.type == "cuda" and device.dlpack_device:
+        # With tensors on another GPU, it is the stream of ours that copies the result there.
+        to_crosstie(_token(torch.device("cuda", device.dlpack_device[1])))
 
 
 def to_pytorch(memory: Tensor, layout: Layout) -> Any:

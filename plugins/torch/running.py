@@ -68,8 +68,7 @@ class Runner:
     def _run(self, program: Program, tensors: dict[Any, Any]) -> int:
         """Run a program on the tensors, and give the step at which it stopped."""
         arrays = [crossing.to_crosstie(tensors[buffer], self._device) for buffer in program.takes]
-        if self._device.dlpack_device:
-            crossing.wait_for_pytorch(self._place)
+        crossing.wait_for_pytorch(self._device, self._place)
         results = program.jitted(*arrays)
         if program.lacking:
             leave_to_pytorch([program.lacking], self._strict)
