@@ -148,6 +148,8 @@ def is_thin(node: Node) -> bool:
 
 def layout(node: Node, index: int, lanes: int) -> str:
     """Tiles for a constant that goes across the lanes."""
+    if index > 1:
+        return PLAIN
     (_, (a, b, _)), product = Contract.of(node), Product.of(node)
     repackable = tuple(
         view.storage.constant is not None
@@ -156,7 +158,7 @@ def layout(node: Node, index: int, lanes: int) -> str:
         and tiles.tiles_tightly(factor, view.storage.nbytes, lanes)
         for view, factor in zip((a, b), product.factors, strict=True)
     )
-    if index > 1 or not repackable[index] or product.columns(repackable, lanes) != index:
+    if not repackable[index] or product.columns(repackable, lanes) != index:
         return PLAIN
     return tiles.layout_of((a, b)[index], product.factors[index], lanes)
 

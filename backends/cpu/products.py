@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from crosstie.backends import Node, View, merge_axes
+from crosstie.backends import Node, Shape, View, merge_axes
 from crosstie.backends.cpu.steps import pieces
 from crosstie.backends.dtypes import DType, f32
 from crosstie.backends.ops import Contract
@@ -26,8 +26,12 @@ class Factor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        batch, own, depth = (math.prod(n for n, _ in axes) for axes in (self.batch, self.own, self.depth))
-        return batch, own, depth
+        return _cells(self.batch), _cells(self.own), _cells(self.depth)
+
+
+@functools.lru_cache(1024)
+def _cells(axes: Axes) -> int:
+    return math.prod(length for length, _ in axes)
 
 
 class Product(NamedTuple):
@@ -40,7 +44,7 @@ class Product(NamedTuple):
     @staticmethod
     def of(node: Node) -> "Product":
         op, (a, b, _) = Contract.of(node)
-        return _product(op.batch, op.depth, *(view._replace(storage=None) for view in (a, b, node.outputs[0])))  # type: ignore[arg-type]
+        return _product(op.batch, op.depth, *[View(None, *view[1:]) for view in (a, b, node.outputs[0])])  # type: ignore[arg-type]
 
     def columns(self, repacked: tuple[bool, ...], lanes: int) -> int:
         """The side that should go across the lanes, given which would be repacked ahead of time if they did."""
@@ -63,8 +67,13 @@ class Product(NamedTuple):
 
 
 def axes_of(view: View, places: tuple[int, ...] | range) -> Axes:
-    lengths, (strides,) = merge_axes(*(tuple(each[axis] for axis in places) for each in (view.shape, view.strides)))
-    return tuple(zip(lengths, strides, strict=True)) or ((1, 0),)
+    return _merged(view.shape, view.strides, places)
+
+
+@functools.lru_cache(1024)
+def _merged(shape: Shape, strides: Shape, places: tuple[int, ...] | range) -> Axes:
+    lengths, (steps,) = merge_axes(*(tuple(each[axis] for axis in places) for each in (shape, strides)))
+    return tuple(zip(lengths, steps, strict=True)) or ((1, 0),)
 
 
 @functools.lru_cache(1024)

@@ -15,14 +15,17 @@ from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 
 Formula = Callable[..., Expr]
+_NUMBERS = (Scalar, bool, int, float, np.bool_, np.integer, np.floating)
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Scalar | bool | int | float | np.bool_ | np.integer | np.floating)
+    return isinstance(value, _NUMBERS)
 
 
 def operands_of(*operands: Operand) -> list[Any]:
     """Numbers as they are, and all else as arrays."""
+    if all(isinstance(each, Tensor) for each in operands):
+        return list(operands)
     arrays = iter(as_tensors(*(each for each in operands if not is_number(each))))
     return [each if is_number(each) else next(arrays) for each in operands]
 

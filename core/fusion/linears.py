@@ -17,11 +17,12 @@ from crosstie.core.ops.norms import rms_norm
 MAX_PRODUCTS = 4
 MAX_SIBLINGS = 8
 """How far back a product looks for another to join, which keeps planning linear."""
+_PRODUCT = Map(arg(0) * arg(1))
 
 
 @rule(Map, example=example(lambda x, w: rms_norm(x) * w, (4, 1024), (1024,)))
 def weight_into_norm(node: Node, graph: Surroundings) -> Proposal:
-    if node.op != Map(arg(0) * arg(1)) or any(view.dtype is not f32 for view in node.views):
+    if node.op != _PRODUCT or any(view.dtype is not f32 for view in node.views):
         return None
     for normed, weight in (node.inputs, node.inputs[::-1]):
         norm = graph.producer(normed)

@@ -1,5 +1,6 @@
 """Moves views from one node's axes to another's, so that the work of both can share one loop."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,12 @@ def tidied(view: View) -> View:
     """With no stride on an axis of length 1, so that views of the same cells are equal."""
     if 1 not in view.shape:
         return view
-    return view._replace(strides=tuple(s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)))
+    return View(view.storage, view.dtype, view.shape, _tidy_strides(view.shape, view.strides), view.offset)
+
+
+@functools.lru_cache(1024)
+def _tidy_strides(shape: Shape, strides: Shape) -> Shape:
+    return tuple(stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True))
 
 
 def in_shape(views: Sequence[View], shape: Shape) -> list[View] | None:

@@ -1,5 +1,6 @@
 """Element types, and the block-quantised storage types of weights."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -102,6 +103,7 @@ def narrowed(numpy_dtype: np.dtype[Any]) -> DType:
     return f32 if exact.floating else i32
 
 
+@functools.lru_cache(1024)
 def promote(*dtypes: DType) -> DType:
     """The type of a result that mixes these: the narrowest that holds them all, except that floats beat integers."""
     floats = {dtype for dtype in dtypes if dtype.floating}

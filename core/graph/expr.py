@@ -13,7 +13,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -160,7 +160,7 @@ class Expr:
         return done[self]
 
     def substitute(self, arguments: Mapping[int, Expr]) -> Expr:
-        return self.replace({s: arguments[s.value] for s in self.steps if s.op == "arg" and s.value in arguments})
+        return _substituted(self, tuple(map(arguments.get, self.reads)))
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
@@ -229,6 +229,13 @@ _known: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 def _intern(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
     key = (op, dtype, args, value)
     return _known.get(key) or _known.setdefault(key, Expr(*key))
+
+
+@lru_cache(4096)
+def _substituted(formula: Expr, values: tuple[Expr | None, ...]) -> Expr:
+    """With a value, or None, for each argument that it reads. Fusion asks the same in every layer and every plan."""
+    given = dict(zip(formula.reads, values, strict=True))
+    return formula.replace({step: given[step.value] or step for step in formula.steps if step.op == "arg"})
 
 
 def arg(index: int, dtype: DType = f32) -> Expr:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from crosstie.core.graph import expr
 from crosstie.core.graph.dtypes import from_stored, to_stored
 from crosstie.core.graph.nodes import Bytes, Constant, Node, Role, Storage, View
-from crosstie.core.graph.primitives import Copy, Map
+from crosstie.core.graph.primitives import Copy, Gather, Map
 
 _KEPT_BYTES = 2**16
 
@@ -75,6 +75,9 @@ class _Recipe:
         if isinstance(node.op, Map):
             numbers = [from_stored(view.numpy(data), view.dtype) for view, data in pairs]
             return [to_stored(expr.evaluate(node.op.expr, *numbers), node.outputs[0].dtype)]
+        if isinstance(node.op, Gather):
+            table, ids = (view.numpy(data) for view, data in pairs)
+            return [table[np.clip(ids, 0, len(table) - 1)]]
         assert self.evaluate is not None
         # On twins of the constants, so that the device does not keep them.
         results = self.evaluate(replace(node, inputs=tuple(_twin(view, data) for view, data in pairs)))

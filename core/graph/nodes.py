@@ -152,10 +152,13 @@ class View(NamedTuple):
         """Its first byte, and one past its last."""
         if 0 in self.shape:
             return self.offset, self.offset
-        raw = self.raw
-        reaches = [(length - 1) * stride for length, stride in zip(raw.shape, raw.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-        return self.offset + low, self.offset + high + raw.dtype.itemsize
+        raw, low, high = self.raw, self.offset, self.offset
+        for length, stride in zip(raw.shape, raw.strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return low, high + raw.dtype.itemsize
 
     @property
     def raw(self) -> View:
@@ -269,6 +272,12 @@ class Node:
     @property
     def views(self) -> tuple[View, ...]:
         return self.inputs + self.outputs
+
+    def placed(self, device: Device, kernel: str = "") -> Node:
+        """As `dataclasses.replace` would, which is too slow for every node of every plan."""
+        return Node(
+            self.op, self.inputs, self.outputs, self.invariant, device, kernel, self.body, self.rules, self.origin
+        )
 
     def overwrites(self, view: View) -> bool:
         """Whether writing this output leaves nothing of its storage's earlier version."""

@@ -9,6 +9,7 @@ from crosstie.core.forks import Guarded
 from crosstie.core.jit.numbers import VaryingNumbers
 from crosstie.core.jit.signatures import signature
 from crosstie.core.jit.variants import Tracing, Variant
+from crosstie.core.runtime.collecting import collecting_seldom
 from crosstie.core.runtime.executor import Arguments, Program
 from crosstie.core.tracing.scalars import FLOATS, Feed
 
@@ -63,7 +64,7 @@ class Dispatcher(Guarded):
         self, key: Any, leaves: Sequence[Any], structure: Any, arguments: Arguments, fixed: set[int]
     ) -> Variant | None:
         """None if the function turns out to close over one of its arguments, which changes the signature."""
-        with self.lock:
+        with self.lock, collecting_seldom():
             if key in self._variants:
                 return self._variants[key]
             floats = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) in FLOATS and at not in fixed}

@@ -150,7 +150,8 @@ def conv_transpose(
     """The transposed convolution of x[batch, channels, *spatial] with weight[channels, outputs / groups, *taps].
 
     Each cell of x adds a scaled copy of the taps to the result. `padding` is then cut off the ends, and
-    `output_padding` added at the far ones.
+    `output_padding` added at the far ones. The taps are filled up with zeros to whole strides, so a NaN or an infinity
+    in x also gives NaN where those zeros fall.
 
     >>> print(ct.conv_transpose([[[1, 2]]], [[[1, 10, 100]]], stride=2))
     [[[  1  10 102  20 200]]]

@@ -24,7 +24,7 @@ def place(graph: Graph, devices: Sequence[Device]) -> Graph:
         homes = (view.storage.home or where.get(view.storage) for view in by_pull)
         device = node.device or next((home for home in homes if home in devices), None) or devices[0]
         where.update((view.storage, device) for view in node.outputs)
-        nodes.append(node if node.device else replace(node, device=device))
+        nodes.append(node if node.device else node.placed(device, node.kernel))
     return replace(graph, nodes=tuple(nodes))
 
 

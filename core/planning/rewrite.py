@@ -37,7 +37,10 @@ class _Draft:
         if view.storage.role is not Role.TEMPORARY or len(writers) != 1:
             return None
         (node,) = writers
-        return node if any(out.storage is view.storage and out.whole for out in node.outputs) else None
+        for output in node.outputs:
+            if output.storage is view.storage and output.whole:
+                return node
+        return None
 
     def readers(self, view: View) -> Sequence[Node]:
         return self._readers[view.storage]
@@ -108,10 +111,10 @@ class _Draft:
             return Refusal("other work must run between its parts")
         parts = [part for node in old for part in node.body or (node,)]
         rules = tuple(sorted({name, *(earlier for node in old for earlier in node.rules)}))
-        new = []
+        new, invariant = [], any(part.invariant for part in old)
         for node in proposal.new:
             body = _needed_for(node, parts) if len(proposal.new) > 1 else tuple(parts)
-            node = replace(node, invariant=any(part.invariant for part in old), body=body, rules=rules)
+            node = Node(node.op, node.inputs, node.outputs, invariant, body=body, rules=rules, origin=node.origin)
             placed = Refusal("its output overlaps another operand") if _aliases(node) else support.on(device, node)
             if isinstance(placed, Refusal):
                 return placed
@@ -168,7 +171,8 @@ def rewrite(
             node = waiting.pop()
             if not isinstance(node.op, rule.anchor) or node not in draft.rank or owner not in (None, node.device):
                 continue
-            found = rule.propose(node, draft)
+            if not (found := rule.propose(node, draft)):
+                continue
             outcome: list[Node] | Refusal = found if isinstance(found, Refusal) else []
             for proposal in [found] if isinstance(found, Replace) else found if isinstance(found, Sequence) else []:
                 outcome = draft.apply(rule.name, proposal, support)

@@ -1,6 +1,6 @@
 """Gives every node a kernel: its own, one by a route on the same device, or one on another device."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -182,6 +182,11 @@ def route(
     return replace(graph, nodes=tuple(nodes)), tuple(fallbacks)
 
 
+def _reading(node: Node, moved: Mapping[View, View]) -> Node:
+    inputs = tuple(map(moved.get, node.inputs, node.inputs))
+    return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+
 def pack_constants(graph: Graph) -> Graph:
     """Point each node at its constants in the layout that its kernel reads."""
     in_layout: dict[tuple[Storage, str], Storage] = {}
@@ -206,7 +211,7 @@ def pack_constants(graph: Graph) -> Graph:
         if inputs == node.inputs:
             return node
         moved = dict(zip(node.inputs, inputs, strict=True))
-        body = tuple(replace(part, inputs=tuple(moved.get(v, v) for v in part.inputs)) for part in node.body)
+        body = tuple(_reading(part, moved) for part in node.body)
         return replace(node, inputs=inputs, body=body)
 
     return replace(graph, nodes=tuple(map(repointed, graph.nodes)))

@@ -37,7 +37,7 @@ class Support:
         if key not in self._answers:
             self._answers[key] = self._choose(device, node)
         answer = self._answers[key]
-        return answer if isinstance(answer, Refusal) else replace(node, device=device, kernel=answer)
+        return answer if isinstance(answer, Refusal) else node.placed(device, answer)
 
     def _against_parts(self, device: Device, node: Node) -> Refusal | None:
         """These ops share their kernels' code with the primitives, so fusing must not bring back what is disabled."""

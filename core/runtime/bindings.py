@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from crosstie.core.forks import Guarded
 from crosstie.core.graph import Storage
 from crosstie.core.planning.plan import Plan
+from crosstie.core.runtime.collecting import collecting_seldom
 from crosstie.core.runtime.executor import Arguments, Program
 from crosstie.core.runtime.residency import Allocation
 
@@ -63,7 +64,8 @@ class Bindings(Guarded):
 
     def _compile(self, key: _Key, arguments: Arguments) -> Program:
         places = zip(self._parameters, key, arguments.regions, strict=True)
-        program = Program(self._plan, {storage: region if fixed else None for storage, fixed, region in places})
+        with collecting_seldom():
+            program = Program(self._plan, {storage: region if fixed else None for storage, fixed, region in places})
         if program.rebinds or not self._parameters:
             self._for_any = program
             return program

@@ -77,25 +77,30 @@ class Step:
     """What its subgraphs read of the values around them."""
     numbers: dict[str, float] = field(default_factory=dict)
     """The input that its operator takes as a number."""
+    op: str = ""
+    """The type of the node that its operator runs."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
         return tuple(filter(None, self.inputs + self.captured))
 
     @cached_property
-    def takes(self) -> list[Takes]:
-        return (self.operator and self.operator.takes(len(self.inputs))) or []
+    def _places(self) -> list[list[int]]:
+        """Of the inputs that its operator takes as tensors, as known values, and as either."""
+        takes = (self.operator and self.operator.takes(len(self.inputs))) or []
+        ways = Takes.TENSOR, Takes.KNOWN, Takes.ARRAY
+        return [[at for at, each in enumerate(takes) if each is way] for way in ways]
 
     @cached_property
     def known(self) -> list[str]:
         """The inputs whose values the host needs."""
-        return [name for name, way in zip(self.inputs, self.takes, strict=False) if name and way is Takes.KNOWN]
+        _, known, _ = self._places
+        return [self.inputs[at] for at in known if self.inputs[at]]
 
     def __call__(self, scope: Scope, run: Run) -> dict[str, Value]:
         inputs = [self.numbers.get(name, scope[name]) if name else None for name in self.inputs]
         try:
-            with np.errstate(all="ignore"):
-                results = self._by_operator(self.operator, inputs, scope, run) if self.operator else NotImplemented
+            results = self._by_operator(self.operator, inputs, scope, run) if self.operator else NotImplemented
             if results is NotImplemented:
                 assert self.body is not None
                 results = tuple(run.graph(self.body(inputs), inputs, {}))
@@ -104,33 +109,37 @@ class Step:
         except (ValueError, IndexError, TypeError) as error:
             raise InvalidInput(f"{self.title} cannot take {', '.join(map(_described, inputs))}: {error}") from error
         results = results if isinstance(results, tuple) else (results,)
-        if missing := [name for name in self.outputs[len(results) :] if name]:
-            raise Unsupported(f"{self.title}: its output {missing[0]!r} is not supported")
+        if missing := next(filter(None, self.outputs[len(results) :]), None):
+            raise Unsupported(f"{self.title}: its output {missing!r} is not supported")
         return dict(zip(self.outputs, map(_as_value, results), strict=False))
 
     def _by_operator(self, operator: Operator, inputs: list[Value], scope: Scope, run: Run) -> Any:
         if operator.between_programs and run.tracing:
             raise NeedsTheHost
-        pairs = list(zip(inputs, self.takes, strict=True))
-        on_host = not any(isinstance(value, Tensor) for value, way in pairs if way is Takes.ARRAY)
-        operands = [_operand(value, way, on_host, run) for value, way in pairs]
-        given = {"xp": np if on_host else ct, "outputs": len(self.outputs), "run": run}
-        attributes = self.attributes | {name: given[name] for name in operator.given}
+        operands, on_host, (tensors, known, either) = list(inputs), True, self._places
+        for at in either:
+            on_host = on_host and not isinstance(inputs[at], Tensor)
+        for at in tensors if on_host else tensors + either:
+            operands[at] = values.to_tensor(inputs[at])
+        for at in known:
+            operands[at] = _known(inputs[at], run)
+        given, attributes = {"xp": np if on_host else ct, "outputs": len(self.outputs), "run": run}, {}
+        for name in operator.given:
+            attributes[name] = given[name]
         for name, value in self.attributes.items():
-            if isinstance(value, Graph):
-                attributes[name] = Subgraph(value, scope, run)
+            attributes[name] = Subgraph(value, scope, run) if isinstance(value, Graph) else value
         results = operator.function(*operands, **attributes)
         if inputs and isinstance(inputs[0], values.Narrow) and not operator.converts:
             return _of_type(results, inputs[0])
         return results
 
 
-def _operand(value: Value, way: Takes, on_host: bool, run: Run) -> Value:
-    if way is Takes.KNOWN and isinstance(value, Tensor):
-        if run.tracing and not value.view.storage.constant:
-            raise NeedsTheHost
-        return values.to_numpy(value)
-    return values.to_tensor(value) if way is Takes.TENSOR or (way is Takes.ARRAY and not on_host) else value
+def _known(value: Value, run: Run) -> Value:
+    if not isinstance(value, Tensor):
+        return value
+    if run.tracing and not value.view.storage.constant:
+        raise NeedsTheHost
+    return values.to_numpy(value)
 
 
 def _of_type(result: Any, source: values.Narrow) -> Any:

@@ -15,6 +15,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from crosstie.plugins.onnx import operators, table, values  # noqa: F401  (operators fills the table)
 from crosstie.plugins.onnx.errors import InvalidModel, Unsupported, supported
 from crosstie.plugins.onnx.graphs import Graph, Step
+from crosstie.plugins.onnx.idioms import with_idioms
 from crosstie.plugins.onnx.reading import read_tensor
 from crosstie.plugins.onnx.values import Value
 
@@ -112,7 +113,7 @@ class _Importer:
             raise InvalidModel(f"nothing makes the output {unknown[0]!r}")
         read = dict.fromkeys((*(name for step in steps for name in step.reads), *outputs))
         captured = tuple(name for name in read if name not in own and name in around)
-        return Graph(tuple(inputs), (), tuple(steps), constants, captured).giving(outputs)
+        return with_idioms(Graph(tuple(inputs), (), tuple(steps), constants, captured).giving(outputs))
 
     def _constant(self, node: NodeProto) -> Value:
         for name, value in self._attributes(node, ()).items():
@@ -164,7 +165,7 @@ class _Importer:
             self.lacking.update([] if defined else [f"{op} with {' and '.join(refused)}"])
             return replace(step, body=defined)
         captured = tuple(name for each in attributes.values() if isinstance(each, Graph) for name in each.captured)
-        return replace(step, operator=operator, attributes=attributes, body=defined, captured=captured)
+        return replace(step, op=op, operator=operator, attributes=attributes, body=defined, captured=captured)
 
     def _function(self, function: FunctionProto, passed: Mapping[str, AttributeProto]) -> Graph:
         if any(function is caller for caller in self.callers):

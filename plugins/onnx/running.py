@@ -144,6 +144,7 @@ class Runner:
     def graph(self, graph: Graph, inputs: Sequence[Value], scope: Scope) -> list[Value]:
         return self.outputs(graph, _starting(graph, inputs, scope))
 
+    @np.errstate(all="ignore")
     def outputs(self, graph: Graph, given: Scope) -> list[Value]:
         live, at = dict(given), 0
         scope = ChainMap(live, graph.constants)

@@ -33,12 +33,12 @@ class Takes(Enum):
 @dataclass(frozen=True)
 class Operator:
     function: Callable[..., Any]
-    opsets: range
-    between_programs: bool
+    opsets: range = range(2**31)
+    between_programs: bool = False
     """It runs on the host, and never inside a trace: its results' shapes depend on values, or it loops."""
-    converts: bool
+    converts: bool = False
     """Its result need not have the element type of its first input."""
-    takes_numbers: bool
+    takes_numbers: bool = False
     """A second input that the model fixes as a single float comes as Python's, which a kernel can hold."""
 
     @cached_property

@@ -118,4 +118,4 @@ def to_numpy(value: Value) -> Value:
 
 def ints(values: Known | Sequence[int]) -> list[int]:
     """An operand that older opsets give as an attribute."""
-    return [int(each) for each in np.ravel(values).tolist()]
+    return list(map(int, np.asarray(values).ravel().tolist()))
