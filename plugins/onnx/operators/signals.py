@@ -19,12 +19,10 @@ _LONGEST = 2**13
 @functools.lru_cache(8)
 def _waves(length: int, inputs: int, outputs: int, inverse: bool, dtype: ct.DType) -> Tensor:
     """[inputs, real or imaginary, outputs, real or imaginary]."""
-    angles = (
-        np.outer(np.arange(inputs), np.arange(outputs))
-        % length
-        * (math.tau / length if inverse else -math.tau / length)
-    )
-    cos, sin = np.cos(angles), np.sin(angles)
+    steps = np.outer(np.arange(inputs), np.arange(outputs)) % length
+    angles = steps * (math.tau / length if inverse else -math.tau / length)
+    # The sine of a rounded pi is not 0, and a model that takes a phase would see its sign.
+    cos, sin = np.cos(angles), np.where(2 * steps == length, 0, np.sin(angles))
     waves = np.stack([np.stack([cos, sin], -1), np.stack([-sin, cos], -1)], 1)
     return ct.constant(waves / length if inverse else waves, dtype)
 

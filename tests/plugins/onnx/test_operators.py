@@ -176,6 +176,12 @@ def test_weights_in_mixed_groups_follow_the_definition():
     assert distance(InferenceSession(model, "reference").run(None, feed)[0], x @ weights.T) < 1e-5
 
 
+def test_the_first_and_last_frequencies_of_a_real_signal_are_real():
+    model, feed = one_node("STFT", [floats(1, 60, 1), np.int64(5), floats(20)], fixed=[1, 2])
+    (spectrum,) = InferenceSession(model, "reference").run(None, feed)
+    assert spectrum[..., 0].all() and not spectrum[:, :, [0, -1], 1].any()
+
+
 GRAPHS = {
     "a loop that ends on its condition, with a branch": """(float[n] x) => (float[n] y, float[m] steps) {
         limit = Constant<value_float = 100.0>()
