@@ -82,6 +82,11 @@ class Batch(NamedTuple):
         keys, values = state
         options: dict[str, Any] = dict(scale=scale, window=window)
         if isinstance(keys, Paged):
+            if keys.window and not 0 < window <= keys.window:
+                raise ct.Error(
+                    f"a layer attends to {window or 'all'} tokens, but its memory keeps only the last {keys.window}; "
+                    "give that window to `Memory.for_attention`"
+                )
             options |= dict(key_scales=keys.scales, value_scales=values.scales)
             pages = keys.pages(self.slots, self.span)
             return ct.paged_attention(q, keys.cells, values.cells, pages, self.positions, **options)

@@ -17,6 +17,8 @@ class Paged(NamedTuple):
     """[slots, pages of a context]: each slot's pages in order, and -1 for those that it does not have."""
     scales: Tensor | None = None
     """For i8 cells, the f16 scale of each block of a head."""
+    window: int = 0
+    """If it keeps only the latest tokens, how many of them a query can see."""
 
     def pages(self, slots: Tensor, span: int) -> Tensor:
         """Those that hold the first `span` tokens of each of the slots."""

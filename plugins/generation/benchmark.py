@@ -27,6 +27,10 @@ def bench(
     needed = depth + max(prompt + 1, tokens + 2)
     if needed > engine.context:
         raise ContextExceeded(f"this benchmark needs a context (--ctx) of {needed:,}, not {engine.context:,}")
+    limits = engine.session.limits
+    together = engine.parallel * limits.pages_for(depth + tokens + 2) * limits.page if tokens else 0
+    if together > (capacity := engine.occupancy.capacity):
+        raise ContextExceeded(f"this benchmark needs a pool (--pool) of {together:,}, not {capacity:,}")
     if engine.busy:
         raise GenerationError("the engine has requests to finish before it can be timed")
     rng, reuse = np.random.default_rng(0), engine.reuse
@@ -37,7 +41,8 @@ def bench(
 
     def time_prompt(count: int) -> float:
         ids, slot = random_ids(depth + count), engine.session.slots[0]
-        slot.restart(0)
+        for each in engine.session.slots:
+            engine.session.store.end(each)
         while slot.length < depth:
             engine.session.read(slot, ids[:depth]).result()
         start = time.perf_counter()

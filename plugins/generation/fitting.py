@@ -48,7 +48,7 @@ class Fitting:
 
     def _allocates(self, limits: Limits) -> bool:
         largest = min(device.capabilities.max_allocation or _LARGEST_ARRAY for device in self.devices)
-        shapes = [limits.arrays(memory)[0][0] for block in self.model.blocks for memory in block.mixer.memory]
+        shapes = [limits.layout(memory) for block in self.model.blocks for memory in block.mixer.memory]
         return all(math.prod(shape) * ct.f16.itemsize <= min(largest, _LARGEST_ARRAY) for shape in shapes)
 
     def _try(self, limits: Limits) -> Placement | None:

@@ -58,13 +58,16 @@ class Limits(NamedTuple):
         """Any other memory belongs to its slot, and can be reused only from a checkpoint."""
         return memory.paged and not self.ring(memory)
 
+    def layout(self, memory: Memory) -> tuple[int, ...]:
+        if memory.paged:
+            return self.slots * self.ring(memory) or self.pages, self.page, *memory.shape
+        return memory.layout(self.slots, self.context, self.snapshots)
+
     def arrays(self, memory: Memory) -> list[tuple[tuple[int, ...], ct.DType]]:
         """The shape and type of its array, and of its scales if it has some."""
-        if not memory.paged:
-            return [(memory.layout(self.slots, self.context, self.snapshots), memory.dtype)]
-        shape = (self.slots * self.ring(memory) or self.pages, self.page, *memory.shape)
-        if self.kv == "F16":
-            return [(shape, ct.f16)]
+        shape = self.layout(memory)
+        if self.kv == "F16" or not memory.paged:
+            return [(shape, memory.dtype)]
         return [(shape, ct.i8), ((*shape[:-1], 1 if shape[-1] % _BLOCK else shape[-1] // _BLOCK), ct.f16)]
 
     def nbytes(self, memories: Sequence[Memory]) -> int:

@@ -79,15 +79,23 @@ class Pool:
         return parent.children[key]
 
     def checkpoint(self, prefix: Prefix) -> int:
-        """The number of its checkpoint. A new one may take the place of the one that was used longest ago."""
+        """The number of its checkpoint. A new one may replace an earlier turn's, or else that used longest ago."""
         if prefix in self.checkpoints:
             number = self.checkpoints.pop(prefix)
         elif self._unused_checkpoints:
             number = self._unused_checkpoints.pop()
         else:
-            number = self.checkpoints.pop(next(iter(self.checkpoints)))
+            number = self.checkpoints.pop(self._earlier_turn(prefix) or next(iter(self.checkpoints)))
         self.checkpoints[prefix] = number
         return number
+
+    def _earlier_turn(self, prefix: Prefix) -> Prefix | None:
+        """A prefix with a checkpoint, from which all prompts have gone on to this one."""
+        while prefix.parent and len(prefix.parent.children) == 1:
+            prefix = prefix.parent
+            if prefix in self.checkpoints:
+                return prefix
+        return None
 
     def _forget(self, prefix: Prefix) -> None:
         assert prefix.parent and not prefix.children

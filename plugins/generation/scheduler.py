@@ -35,13 +35,17 @@ class _Running:
         return len(self.request.prompt_ids) + len(self.request.ids)
 
     @property
+    def longest(self) -> int:
+        return len(self.request.prompt_ids) + self.request.max_tokens
+
+    @property
     def lane(self) -> Lane:
         request = self.request
         return Lane(self.slot, request.ids[-1], request.sampling, request.key, under_way=self.promised > 0)
 
     def reach(self, more: int) -> int:
         """The tokens that its slot must hold for a step that gives `more`."""
-        return min(self.length - 1 + self.promised + more, len(self.request.prompt_ids) + self.request.max_tokens)
+        return min(self.length - 1 + self.promised + more, self.longest)
 
 
 class _Queued(NamedTuple):
@@ -124,8 +128,9 @@ class Scheduler:
         return seconds - compiled
 
     def _begin(self, running: _Running) -> bool:
-        """Give it pages for all that it has to read, if that leaves one for each sequence that is decoding."""
-        ids, slot, spare = running.request.prompt_ids, running.slot, len(self._decoding)
+        """Give it pages for all that it has to read, if that leaves one for each sequence that may yet need one."""
+        ids, slot = running.request.prompt_ids, running.slot
+        spare = sum(len(each.slot.pages) < self._session.limits.pages_for(each.longest) for each in self._decoding)
         self._empty_unused_slots()
         running.has_pages = self._store.begin(slot, ids, running.length, reuse=self.reuse, spare=spare)
         if running.has_pages:
@@ -203,6 +208,7 @@ class Scheduler:
     def _extend(self, running: _Running, tokens: list[int], chances: Chances | None, lane: int) -> Update:
         request = running.request
         if NO_TOKEN in tokens:
+            self._store.wipe()
             raise GenerationError(
                 "the model's logits are NaN or infinite: its weights are damaged, or its values overflow; "
                 "download it again, or try another device"

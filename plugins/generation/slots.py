@@ -1,5 +1,6 @@
 """The host's record of what each sequence's state holds on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from crosstie.plugins.generation.errors import RollbackRefused
@@ -54,6 +55,10 @@ class Slot:
             if self.slides and count > (reach := self.limits.stride - (self.furthest - self.length)):
                 raise RollbackRefused(f"cannot roll back {count} tokens: the sliding layers go back only {reach}")
             self.length, self.rewind = self.length - count, self.rewind + count
+
+    def reusable(self, ids: Sequence[int]) -> int:
+        """How much of a prompt `restart` may skip. Prefixes belong to the pool, so only `Store.begin` finds any."""
+        return 0
 
     def restart(self, length: int) -> None:
         """Go back to nothing, or stand at the end of a prefix whose state has been put in place."""

@@ -45,6 +45,7 @@ class Store:
         self._table = np.full((limits.slots, limits.pages_for(limits.context)), -1, np.int32)
         self._tables: dict[tuple[ct.Device, int], Tensor] = {}
         """By device, and by the pages of a ring or 0."""
+        self._arrays: list[Tensor] = []
         self._private: list[_Private] = []
         self.stale = False
         """Whether the devices have yet to be told of a change."""
@@ -57,6 +58,10 @@ class Store:
             slot.pages, slot.shared = [], []
             self.end(slot)
         self.stale = self._has_pages
+
+    def wipe(self) -> None:
+        """Zero all state. Attention weighs an unseen cell by 0, so a NaN in one would spoil its page's next users."""
+        self._executables.submit((self, "wipe"), partial(_fill, self._arrays, 0))
 
     @property
     def occupancy(self) -> Occupancy:
@@ -159,13 +164,16 @@ class Store:
     def _allocate(self, memory: Memory, device: ct.Device) -> Tensor | Paged:
         limits, ring = self.limits, self.limits.ring(memory)
         cells, *scales = arrays = [ct.zeros(shape, dtype, device) for shape, dtype in limits.arrays(memory)]
+        self._arrays += arrays
         for array in () if limits.in_pool(memory) else arrays:
             tokens = () if memory.recurrent else (ring * limits.page or limits.context,)
             checkpoints = ct.zeros((limits.checkpoints, *tokens, *array.shape[2:]), array.dtype, device)
             self._private.append(_Private(array, checkpoints, memory.recurrent))
         for slot in self.slots:
             slot.recurrent, slot.slides = slot.recurrent or memory.recurrent, slot.slides or ring > 0
-        return Paged(cells, self._table_on(device, ring), *scales) if memory.paged else cells
+        if not memory.paged:
+            return cells
+        return Paged(cells, self._table_on(device, ring), scales[0] if scales else None, memory.window if ring else 0)
 
     def _table_on(self, device: ct.Device, ring: int) -> Tensor:
         if (device, ring) not in self._tables:
@@ -177,7 +185,7 @@ class Store:
 
     def _sender(self) -> ct.Jitted:
         tables = [table for (_, ring), table in self._tables.items() if not ring]
-        return self._executables.get((self, "table", len(tables)), partial(_send, tables), self._table)
+        return self._executables.get((self, "table", len(tables)), partial(_fill, tables), self._table)
 
     def _copier(self, save: bool) -> ct.Jitted:
         copy = partial(_copy, self._private, save)
@@ -187,11 +195,11 @@ class Store:
         self._copier(save).submit(*np.array([[slot.index], [self._pool.checkpoint(slot.shared[-1])]], np.int32))
 
 
-def _send(tables: Sequence[Tensor], new: Tensor) -> None:
-    for table in tables:
-        assert table.device is not None
-        with ct.on(table.device):
-            table[...] = new
+def _fill(arrays: Sequence[Tensor], new: Tensor | int) -> None:
+    for array in arrays:
+        assert array.device is not None
+        with ct.on(array.device):
+            array[...] = new
 
 
 def _copy(arrays: Sequence[_Private], save: bool, slots: Tensor, numbers: Tensor) -> None:

@@ -7,8 +7,9 @@ import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.plugins.architectures.attention import Attention
 from crosstie.plugins.architectures.batch import Memory
-from crosstie.plugins.generation import GenerationError, RollbackRefused, Sampling, load
-from tests.plugins.generation.models import finish, random_ids, small, trained
+from crosstie.plugins.architectures.tiny import write_gguf
+from crosstie.plugins.generation import GenerationError, RollbackRefused, Sampling, bench, load
+from tests.plugins.generation.models import contents, finish, random_ids, small, trained
 from tests.support.checkpoints import write_folder
 from tests.support.devices import on_devices
 
@@ -86,6 +87,33 @@ def test_a_conversation_keeps_its_prefix_until_the_space_is_needed(tmp_path, arc
     assert reused == [0, 24, 0]
 
 
+def test_as_many_conversations_as_slots_keep_their_checkpoints(tmp_path):
+    engine = load(small(tmp_path, "qwen35", layers=2), "reference", ctx=32, pool=128, parallel=4, chunk=4)
+    for length, reused in ((6, 0), (10, 4), (18, 8), (22, 16)):
+        turns = [engine.generate(random_ids(32, seed)[:length], 1) for seed in range(4)]
+        assert [turn.stats.reused_tokens for turn in turns] == [reused] * 4
+
+
+def test_a_pool_with_a_context_for_each_slot_keeps_no_prompt_waiting(tmp_path):
+    engine = load(small(tmp_path, layers=2), "reference", ctx=32, pool=128, parallel=4, chunk=16)
+    requests = [engine.submit(random_ids(20, seed), ignore_eos=True) for seed in range(4)]
+    for _ in range(8):
+        engine.step(prompts_first=True)
+    assert [len(request.ids) for request in requests] == [1] * 4
+
+
+def test_a_prompt_that_overflows_spoils_no_later_reply(tmp_path):
+    architecture, settings, tensors = contents(small(tmp_path, layers=2))
+    tensors["token_embd.weight"][7] = np.nan
+    # Like a GPU's kernels, the decomposition multiplies the cells that it does not see by 0.
+    off = ct.Disabled(frozenset({"op:cached_attention"}), "a test")
+    engine = load(write_gguf(tmp_path / "nan.gguf", architecture, settings, tensors, "F32"), "reference", disable=[off])
+    expected = finish(engine, [[1, 2, 3]], 2)
+    with pytest.raises(GenerationError, match="NaN"):
+        engine.generate([1] * 6 + [7], 2)
+    assert finish(engine, [[1, 2, 3]], 2) == expected
+
+
 def test_the_pool_shrinks_to_the_memory_that_there_is(tmp_path):
     path = small(tmp_path)
     roomy = load(path, "reference", parallel=8)
@@ -103,6 +131,16 @@ def test_what_is_left_in_an_idle_slot_does_not_starve_a_request(tmp_path):
     with pytest.raises(GenerationError, match="do not fit in the pool of 32"):
         engine.logits(random_ids(9))
     assert len(engine.generate(random_ids(20), 12, ignore_eos=True).ids) == 12
+
+
+def test_a_benchmark_has_the_whole_pool_and_refuses_to_time_sequences_that_wait(tmp_path):
+    engine = load(small(tmp_path, layers=2), "reference", ctx=32, pool=32, parallel=2, chunk=8)
+    engine.generate([1], 1)
+    engine.logits(random_ids(30))
+    bench(engine, prompt=24, tokens=0, repeats=1)
+    assert engine.occupancy.in_use == 24
+    with pytest.raises(GenerationError, match=r"needs a pool \(--pool\) of 48, not 32"):
+        bench(engine, prompt=0, tokens=20)
 
 
 def test_a_join_or_a_leave_drains_no_step(tmp_path):
@@ -166,6 +204,23 @@ def test_a_layer_that_asks_for_whole_contexts_still_gets_them(tmp_path, monkeypa
     assert finish(engine, prompts, 5) == expected and engine.stats.reused_tokens == 16
     with pytest.raises(GenerationError, match="no paged keys and values, so kv cannot be Q8_0"):
         load(path, "reference", kv="Q8_0")
+
+
+def test_a_layer_that_looks_further_than_its_ring_is_refused(tmp_path, monkeypatch):
+    short = property(lambda self: Memory.for_attention(self.key_heads, self.size, window=8))
+    monkeypatch.setattr(Attention, "memory", short)
+    with pytest.raises(ct.Error, match="attends to all tokens, but its memory keeps only the last 8"):
+        load(small(tmp_path), "reference", chunk=8).generate([1], 1)
+
+
+def test_a_drafter_that_restarts_its_own_slots_drafts_well(tmp_path, monkeypatch):
+    path = small(tmp_path, layers=2)
+    engine = load(path, "reference", draft=2, draft_model=path, parallel=2, chunk=8)
+    store = engine.drafter._session.store
+    monkeypatch.setattr(store, "begin", lambda slot, ids, length: slot.restart(slot.reusable(ids)))
+    monkeypatch.setattr(store, "share", lambda slot, ids: None)
+    finish(engine, [random_ids(20), random_ids(20, 1), random_ids(20, 2)], 7)
+    assert engine.stats.acceptance == [1.0, 1.0]
 
 
 def test_a_device_with_no_kernel_for_pages_is_shown_only_those_in_use(tmp_path):
