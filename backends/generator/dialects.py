@@ -180,6 +180,7 @@ class OpenCL(Dialect):
     def prelude(self, target: Target) -> str:
         shuffles = ["ptx"] if self.ptx else ["subgroups"] if target.subgroup else []
         switches = "#define FLOAT64\n" if self.float64 else ""
+        switches += "#define INTEGER_DOT\n" if target.integer_dot and not self.ptx else ""
         return switches + _join("opencl", "pointers", *shuffles, "common", "wide", "lanes")
 
     def wrap(self, name: str, signature: Signature, body: str) -> str:

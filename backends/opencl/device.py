@@ -47,6 +47,10 @@ def _usable(device: cl.Device) -> bool:
     )
 
 
+def _has_dot(device: cl.Device) -> bool:
+    return "cl_khr_integer_dot_product" in device.extensions.split() and _version(device.version) >= (3, 0)
+
+
 def _target(device: cl.Device) -> Target:
     extensions, software = device.extensions.split(), bool(device.type & cl.device_type.CPU)
     ptx = "cl_nv_device_attribute_query" in extensions and device.compute_capability_major_nv >= 8
@@ -60,7 +64,7 @@ def _target(device: cl.Device) -> Target:
         subgroup=32 if ptx else 1 if shuffles else 0,
         shared_bytes=min(device.local_mem_size - 64, 48 << 10),
         units=device.max_compute_units,
-        integer_dot=ptx,
+        integer_dot=ptx or _has_dot(device),
         software=software,
         max_span=device.max_mem_alloc_size,
     )
@@ -69,7 +73,8 @@ def _target(device: cl.Device) -> Target:
 def _options(device: cl.Device, target: Target) -> list[str]:
     options = ["-w"]
     major = _version(device.version)[0]
-    if target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split() and major > 1:
+    standard_shuffles = target.subgroup == 1 and "cl_intel_subgroups" not in device.extensions.split()
+    if (standard_shuffles and major > 1) or (_has_dot(device) and target.subgroup != 32):
         # The language has no versions 2.1 and 2.2.
         options.append(f"-cl-std=CL{major}.0")
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:

@@ -12,6 +12,7 @@ from crosstie import DeviceError, DeviceUnavailable
 from crosstie.backends import system
 from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, extension, ffi, listed, text
 from crosstie.backends.vulkan.instance import create_instance, validating
+from crosstie.backends.vulkan.matrices import Tile
 
 OPTIONAL_FEATURES = ("subgroups", "storage8", "storage16", "integer_dot", "int64", "float64", "cooperative_matrix")
 _VULKAN_1_2, _VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
@@ -52,8 +53,8 @@ class Adapter:
     """Those of OPTIONAL_FEATURES that it has, less those that the user switched off."""
     subgroup_size: int
     """The size that pipelines are held to, where `subgroups` is among the features."""
-    matrix_tile: int
-    """The side of the square f16 tiles that it multiplies into f32, where `cooperative_matrix` is."""
+    matrix_tile: Tile | None
+    """The shape of the f16 tiles that it multiplies into f32, where `cooperative_matrix` is."""
     queue_family: int
     timestamp_bits: int
     timestamp_seconds: float
@@ -216,7 +217,7 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         and has11.storageBuffer16BitAccess
         and "storage16" not in switched_off
     )
-    tile = _matrix_tile(instance, handle) if matrices else 0
+    tile = _matrix_tile(instance, handle) if matrices else None
     present = (
         subgroups,
         has12.storageBuffer8BitAccess,
@@ -258,18 +259,18 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
     )
 
 
-def _matrix_tile(instance: Handle, handle: Handle) -> int:
+def _matrix_tile(instance: Handle, handle: Handle) -> Tile | None:
     query = extension("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", instance)
     count = ffi.new("uint32_t*")
     query(handle, count, NULL)
     shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [vk.VkCooperativeMatrixPropertiesKHR()] * count[0])
     query(handle, count, shapes)
     half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-    sides = [
-        shape.MSize
+    tiles = [
+        Tile(shape.MSize, shape.NSize, shape.KSize)
         for shape in shapes
         if (shape.AType, shape.BType, shape.CType, shape.ResultType) == (half, half, single, single)
         and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
-        and shape.MSize == shape.NSize == shape.KSize in (8, 16)
+        and {shape.MSize, shape.NSize, shape.KSize} <= {8, 16}
     ]
-    return int(max(sides, default=0))
+    return max(tiles, key=lambda tile: (tile.square, *tile), default=None)

@@ -42,14 +42,14 @@ _ASSUMED_UNITS = 128
 """Vulkan does not tell how many multiprocessors a GPU has."""
 
 
-def _matrix_variants(side: int) -> list[Variant]:
+def _matrix_variants(tile: matrices.Tile) -> list[Variant]:
     kernels = [
         (Linear, matrix_linear.refuse, matrix_linear.build),
         (ExpertLinear, matrix_linear.refuse_experts, matrix_linear.build_experts),
         (OverCache, matrix_attention.refuse, matrix_attention.build),
     ]
     return [
-        Variant("matrix", op, partial(refuse, side), partial(build, side), planes=op is not OverCache)
+        Variant("matrix", op, partial(refuse, tile), partial(build, tile), planes=op is not OverCache)
         for op, refuse, build in kernels
     ]
 
@@ -104,7 +104,7 @@ class VulkanDevice(Device):
             software=adapter.software,
             max_span=min(_MAX_SPAN, adapter.max_allocation),
         )
-        own = _matrix_variants(adapter.matrix_tile) if "cooperative_matrix" in features else []
+        own = _matrix_variants(adapter.matrix_tile) if adapter.matrix_tile and "cooperative_matrix" in features else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
         self.rules = self._generator.rules
         self._sources = cache.Recent[Kernel, str](MAX_KEPT)

@@ -1,14 +1,29 @@
 """Cooperative matrices, which are how Vulkan reaches tensor cores."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 EXTENSION = "GL_KHR_cooperative_matrix"
 KERNELS = Path(__file__).parent / "kernels"
 
 
-def with_matrices(source: str, side: int) -> str:
+class Tile(NamedTuple):
+    """What one instruction multiplies. NVIDIA's and AMD's are 16 by 16 by 16, and Intel's have 8 rows."""
+
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def square(self) -> bool:
+        return self.rows == self.columns == self.depth
+
+
+def with_matrices(source: str, tile: Tile | None) -> str:
     """A shader, with the extensions that it needs if it is one of this folder's."""
-    if "// matrix_" not in source:
+    if tile is None or "// matrix_" not in source:
         return source
     version, _, rest = source.partition("\n")
-    return "\n".join([version, f"#define MATRIX_SIDE {side}", (KERNELS / "matrices.h").read_text("utf-8"), rest])
+    shapes = {"A": (tile.rows, tile.depth), "B": (tile.depth, tile.columns), "Accumulator": (tile.rows, tile.columns)}
+    defines = [f"#define SHAPE_{use} {height}, {width}" for use, (height, width) in shapes.items()]
+    return "\n".join([version, *defines, (KERNELS / "matrices.h").read_text("utf-8"), rest])

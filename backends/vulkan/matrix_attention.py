@@ -6,11 +6,14 @@ from crosstie.backends import Node, Refusal
 from crosstie.backends.dtypes import f16
 from crosstie.backends.generator import Builder, Launch, Target, aligned, ceil_div, is_prompt, read_attention_inputs
 from crosstie.backends.ops import OverCache
-from crosstie.backends.vulkan.matrices import KERNELS
+from crosstie.backends.vulkan.matrices import KERNELS, Tile
 
 
-def refuse(side: int, node: Node, target: Target) -> Refusal | None:
+def refuse(tile: Tile, node: Node, target: Target) -> Refusal | None:
     (q, keys, values, *_), size = node.inputs, node.inputs[0].shape[3]
+    side = tile.rows
+    if not tile.square:
+        return Refusal("the kernel needs square tiles")
     if not is_prompt(node):
         return Refusal("the kernel is for prompts")
     if keys.dtype is not f16 or values.dtype is not f16 or not all(map(aligned, (q, keys, values, *node.outputs))):
@@ -23,9 +26,9 @@ def refuse(side: int, node: Node, target: Target) -> Refusal | None:
     return None
 
 
-def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
+def build(tile: Tile, node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, OverCache)
-    builder = Builder(target, 4 * target.subgroup)
+    builder, side = Builder(target, 4 * target.subgroup), tile.rows
     read_attention_inputs(builder, node)
     builder.write("y", node.outputs[0])
     (sequences, tokens, heads, size), key_heads = node.inputs[0].shape, node.inputs[1].shape[2]

@@ -20,7 +20,7 @@ from crosstie.backends.generator import (
     repackable,
 )
 from crosstie.backends.ops import Linear, LinearParts
-from crosstie.backends.vulkan.matrices import KERNELS
+from crosstie.backends.vulkan.matrices import KERNELS, Tile
 
 MIN_ROWS = 17
 """Up to 16 rows, the mat-vec is faster."""
@@ -29,7 +29,7 @@ _ROWS_FOR_AN_EXPERT = 12
 
 
 class Tiling(NamedTuple):
-    """A group's share of the work, for matrices of side 16, and its subgroups `down` the tokens and `across`."""
+    """A group's share of the work, for tiles of 16 by 16, and its subgroups `down` the tokens and `across`."""
 
     tokens: int
     columns: int
@@ -39,8 +39,8 @@ class Tiling(NamedTuple):
     least_groups: int = 0
     """With fewer groups than this, a smaller tile fills the device better."""
 
-    def scaled(self, side: int) -> "Tiling":
-        return self._replace(tokens=self.tokens * side // 16, columns=self.columns * side // 16)
+    def scaled(self, tile: Tile) -> "Tiling":
+        return self._replace(tokens=self.tokens * tile.rows // 16, columns=self.columns * tile.columns // 16)
 
     def groups(self, rows: int, columns: int, products: int) -> int:
         return ceil_div(rows, self.tokens) * ceil_div(columns, self.columns // products)
@@ -58,13 +58,13 @@ TILINGS = [
 ]
 
 
-def _tiling(side: int, target: Target, x: View, y: View, products: int, tilings: Sequence[Tiling]) -> Tiling:
+def _tiling(tile: Tile, target: Target, x: View, y: View, products: int, tilings: Sequence[Tiling]) -> Tiling:
     return next(
         tiling
-        for tiling in (each.scaled(side) for each in tilings)
+        for tiling in (each.scaled(tile) for each in tilings)
         if (tiling.tokens + tiling.columns) * (2 * tiling.depth + 16) <= target.shared_bytes
         and tiling.down * tiling.across * target.subgroup <= target.threads
-        and tiling.columns >= tiling.across * side * products
+        and tiling.columns >= tiling.across * tile.columns * products
         and x.shape[1] % tiling.depth == 0
         and tiling.groups(y.shape[0], y.shape[1], products) >= tiling.least_groups
         and (not tiling.least_groups or x.shape[0] > tiling.tokens // 2)
@@ -84,7 +84,7 @@ def _refuse_operands(node: Node, rows: int, weights: Sequence[View]) -> Refusal 
     return None
 
 
-def refuse(side: int, node: Node, target: Target) -> Refusal | None:
+def refuse(tile: Tile, node: Node, target: Target) -> Refusal | None:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
     if refusal := _refuse_operands(node, parts.x.shape[0], parts.weights):
@@ -94,7 +94,7 @@ def refuse(side: int, node: Node, target: Target) -> Refusal | None:
     return None
 
 
-def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
+def build(tile: Tile, node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
     swapped = any(weight.dtype.quantised for weight in parts.weights)
@@ -102,9 +102,9 @@ def build(side: int, node: Node, target: Target) -> Sequence[Launch]:
     launches = [_rounding(target, parts, node.op.eps, rounded, swapped)]
     for result, y in zip(node.op.results, node.outputs, strict=True):
         if y.size:
-            tiling = _tiling(side, target, rounded, y, _products(result, parts), TILINGS)
+            tiling = _tiling(tile, target, rounded, y, _products(result, parts), TILINGS)
             builder = Builder(target, tiling.down * tiling.across * target.subgroup)
-            launches.append(_product(side, builder, tiling, parts._replace(x=rounded), result, y, swapped))
+            launches.append(_product(tile, builder, tiling, parts._replace(x=rounded), result, y, swapped))
     return launches
 
 
@@ -115,25 +115,25 @@ def _as_matrices(node: Node) -> tuple[View | None, View | None]:
     return x.reshaped((x.shape[0] * x.shape[1], x.shape[2])), y.reshaped((y.shape[0] * y.shape[1], y.shape[2]))
 
 
-def refuse_experts(side: int, node: Node, target: Target) -> Refusal | None:
+def refuse_experts(tile: Tile, node: Node, target: Target) -> Refusal | None:
     _, weights, ids = node.inputs
     if None in _as_matrices(node) or not weights.contiguous or not node.outputs[0].size:
         return Refusal("the kernel needs evenly spaced rows, and experts in one block")
     return refuse_grouping(node, target, _ROWS_FOR_AN_EXPERT) or _refuse_operands(node, ids.size, [weights])
 
 
-def build_experts(side: int, node: Node, target: Target) -> Sequence[Launch]:
+def build_experts(tile: Tile, node: Node, target: Target) -> Sequence[Launch]:
     (x, y), (_, weights, ids), scratch = _as_matrices(node), node.inputs, Scratch()
     assert x and y
     parts, swapped = LinearParts(x, None, (weights,), ()), weights.dtype.quantised
     rounded = scratch.take(x.shape, f16)
-    tiling = _tiling(side, target, x, y, 1, [each for each in TILINGS if not each.least_groups])
+    tiling = _tiling(tile, target, x, y, 1, [each for each in TILINGS if not each.least_groups])
     order, sorting = group_by_expert(node, target, tiling.tokens, scratch)
     builder = Builder(target, tiling.down * tiling.across * target.subgroup)
     builder.read("order", order)
     builder.read("ids", ids)
     context = {"experts": weights.shape[0], "uses": y.shape[0] // x.shape[0]}
-    product = _product(side, builder, tiling, parts._replace(x=rounded), arg(0), y, swapped, order.size, **context)
+    product = _product(tile, builder, tiling, parts._replace(x=rounded), arg(0), y, swapped, order.size, **context)
     return [_rounding(target, parts, None, rounded, swapped), *sorting, product]
 
 
@@ -152,7 +152,7 @@ def _in_quads(view: View) -> bool:
 
 
 def _product(
-    side: int,
+    tile: Tile,
     builder: Builder,
     tiling: Tiling,
     parts: LinearParts,
@@ -187,7 +187,7 @@ def _product(
         tiling.groups(rows, y.shape[1], len(weights)),
         KERNELS,
         t=tiling,
-        side=side,
+        tile=tile,
         rows=rows,
         lanes=builder.target.subgroup,
         weights=weights,

@@ -30,6 +30,9 @@ typedef ulong uwide_t;
 #define ct_tan tan
 #define ct_fmod fmod
 #define fast_exp exp
+#if defined(INTEGER_DOT) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#define dot4(a, b, sum) (dot_4x8packed_ss_int(a, b) + (sum))
+#endif
 
 // The built-in ones refuse an int beside a long.
 #undef min

@@ -1,7 +1,7 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#define MATRIX(type, use) coopmat<type, gl_ScopeSubgroup, MATRIX_SIDE, MATRIX_SIDE, gl_MatrixUse##use>
+#define MATRIX(type, use) coopmat<type, gl_ScopeSubgroup, SHAPE_##use, gl_MatrixUse##use>
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 #define halves(low, high) packFloat2x16(f16vec2(low, high))

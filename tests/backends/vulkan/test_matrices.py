@@ -1,10 +1,13 @@
 """The cooperative-matrix product. It needs a device that has them, as a recent lavapipe does, and a recent glslang."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.backends.vulkan import matrix_linear
+from crosstie.backends.vulkan import matrices, matrix_linear
 from crosstie.core.graph.dtypes import Q4_K, Q6_K, QUANTISED_TYPES
 from tests.backends.generator.weights import random_weights
 from tests.backends.vulkan.devices import private_device
@@ -13,8 +16,8 @@ from tests.support.devices import require_feature
 pytestmark = pytest.mark.slow
 
 
-def agree(function, *shapes):
-    device = private_device()
+def agree(function, *shapes, **changes):
+    device = private_device(**changes)
     lack = f"{device.info.description} with {device.info.compiler} has no cooperative matrices"
     require_feature("cooperative_matrix" in device.features, lack)
     arrays = [np.random.default_rng(0).normal(0, 1, shape).astype(np.float32) for shape in shapes]
@@ -61,3 +64,22 @@ def test_attention_over_pages():
         return [ct.paged_attention(q, keys.astype(ct.f16), values.astype(ct.f16), pages, positions, window=window)]
 
     agree(attend, (2, 40, 4, 64), (384 // page, page, 2, 64), (384 // page, page, 2, 64))
+
+
+@pytest.mark.parametrize("tile", [matrices.Tile(8, 8, 16), matrices.Tile(8, 16, 16)], ids=["Arc", "Xe2"])
+def test_intels_tiles_when_built_from_square_ones(monkeypatch, tile):
+    square, real = matrices.Tile(8, 8, 8), matrices.with_matrices
+    if private_device().adapter.matrix_tile != square:
+        pytest.skip("it needs lavapipe's tiles of 8 by 8 by 8")
+    blocks = f"#define ACROSS {tile.columns // 8}\n" + Path(__file__).with_name("blocks.h").read_text()
+
+    def in_blocks(source, _):
+        source = source.replace("MATRIX(float, Accumulator)(0.0)", "no_sums()")
+        source = re.sub(r"MATRIX\(\w+, (\w+)\)", r"Blocks\1", source)
+        source = re.sub(r"coopMatLoad\((given|held)", r"LOAD_\1(\1", source)
+        source = source.replace("coopMatMulAdd", "multiply_blocks").replace("coopMatStore", "STORE_blocks")
+        return real(source, square).replace("#define BY_ROWS", f"{blocks}#define BY_ROWS")
+
+    monkeypatch.setattr(matrices, "with_matrices", in_blocks)
+    gate, up = (random_weights(ct.f16, 72, 96, seed) for seed in range(2))
+    agree(lambda x: [ct.silu(ct.linear(x, gate)) * ct.linear(x, up)], (37, 96), matrix_tile=tile)
