@@ -1,7 +1,6 @@
 """Commands that install what is missing, as this system and this environment would run them."""
 
 import importlib.metadata
-import importlib.util
 import os
 import re
 import shutil
@@ -44,7 +43,8 @@ def install_command(extra: str) -> str:
         name.strip() for name, _, marker in requirements if re.search(f"extra == .{re.escape(extra)}.$", marker)
     ]
     python = _quoted(sys.executable)
-    if importlib.util.find_spec("pip"):
+    # Asking the import system for pip would make a later `import setuptools` fail, through that package's hook.
+    if any(importlib.metadata.distributions(name="pip")):
         installer = f"{python} -m pip install"
     elif shutil.which("uv"):
         installer = f"uv pip install --python {python}"

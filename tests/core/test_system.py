@@ -2,6 +2,7 @@ import importlib.metadata
 import shlex
 import shutil
 import sys
+import types
 
 import pytest
 
@@ -9,6 +10,7 @@ import crosstie as ct
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.core import system
 from crosstie.core.jit import costs, layer_shares
+from crosstie.core.system import install_command
 
 MEGABYTE = 2**20
 MACHINE = {"proc/meminfo": "MemTotal: 819200 kB\nMemFree: 1024 kB\nMemAvailable: 512000 kB\nSwapFree: 102400 kB\n"}
@@ -67,3 +69,10 @@ def test_an_extra_is_installed_into_this_python_by_its_own_packages(extra):
 def test_a_program_is_installed_by_this_systems_manager(monkeypatch, manager, advice):
     monkeypatch.setattr(shutil, "which", lambda name: name == manager)
     assert system.how_to_install("glslang", "by hand").endswith(advice)
+
+
+def test_advice_on_installing_does_not_look_for_pip_as_an_import_would(monkeypatch):
+    asked = []
+    spy = types.SimpleNamespace(find_spec=lambda name, *_: asked.append(name))
+    monkeypatch.setattr(sys, "meta_path", [spy, *sys.meta_path])
+    assert "pyopencl" in install_command("opencl") and "pip" not in asked
