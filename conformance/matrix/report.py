@@ -7,6 +7,7 @@ from typing import NamedTuple
 from crosstie.conformance.matrix import rows, speeds
 from crosstie.conformance.matrix.speeds import Record as Record
 from crosstie.core.contract.certificates import FAILURES, Certificate, Feature, Finding, Result
+from crosstie.core.fusion.shared import SHARED_RULES
 
 VERSION = 1
 _MOST_REASONS = 3
@@ -22,7 +23,7 @@ STATUSES = {
     "decomposed": Status("◇", "Passed on this device, as simpler ops or on rearranged operands."),
     "partial": Status("◐", "Native only within the limits that are listed."),
     "unsupported": Status("–", "The device declines it, and says why."),
-    "disabled": Status("✕", "Declared, but it failed. The scheduler avoids it, where it has another route."),
+    "disabled": Status("✕", "Declared, but it failed. The planner avoids it, where it has another route."),
     "untested": Status("?", "No case has run."),
     "inapplicable": Status("·", "A rule that this backend does not have."),
 }
@@ -97,7 +98,9 @@ def _column(certificate: Certificate, groups: Mapping[str, str]) -> list[Record]
     lists_rules = any(each.group == "Rules" for each in certificate.features)
 
     def absent(name: str, group: str) -> Feature:
-        return Feature(name, group, "inapplicable" if group == "Rules" and lists_rules else "untested")
+        # An older certificate lacks the shared rules that came after it, though every backend has them.
+        of_another = group == "Rules" and lists_rules and all(rule.name != name for rule in SHARED_RULES)
+        return Feature(name, group, "inapplicable" if of_another else "untested")
 
     cells = [_cell(features.get(name) or absent(name, groups[name]), results[name], certificate) for name in groups]
     limits = speeds.limits_of(certificate, cells)

@@ -114,6 +114,7 @@ def test_the_projects_matrix_explains_itself():
     assert all(cell["limits"] for cell in cells if cell["status"] in ("decomposed", "partial", "unsupported"))
     assert all(feature["description"] for feature in record["features"])
     assert "inapplicable" in statuses(record)["norms_into_delta"]
+    assert "inapplicable" not in statuses(record)["maps_into_reduction"]
 
 
 def test_every_row_of_the_suite_has_a_description():
