@@ -138,7 +138,7 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     if b.ndim == 1:
         return matmul(a, b[:, None])[..., 0]
     batch = views.common_shape(a.shape[:-2], b.shape[:-2])
-    operands = [broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)]
+    operands = [Tensor(views.broadcast(x.view, batch + x.shape[-2:])) for x in (a, b)]
     return emit(Matmul(), operands, (*batch, a.shape[-2], b.shape[-1]), dtype)
 
 

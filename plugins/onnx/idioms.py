@@ -21,7 +21,12 @@ Pattern: TypeAlias = str | float | tuple[Any, ...]
 """A name for any value, a number that the model fixes, or an op type followed by the patterns of its inputs."""
 
 _COMMUTATIVE = ("Add", "Mul")
-_ATTRIBUTES = {"ReduceMean": ({"axes": [-1]}, {"axes": [-1], "keepdims": 1}), "Softmax": ({"axis": -1},)}
+_ATTRIBUTES = {
+    "ReduceMean": ({"axes": [-1]}, {"axes": [-1], "keepdims": 1}),
+    "Softmax": ({"axis": -1},),
+    "Gather": ({}, {"axis": 0}),
+    "Unsqueeze": ({}, {"axes": [0]}),
+}
 """What an op in a pattern must have. The others have none."""
 
 
@@ -47,6 +52,15 @@ def _guarded_attention(scores: Tensor, values: Tensor) -> Value:
     return ct.where(ct.isnan(mixed), ct.sum(values - values, -2, keepdims=True), mixed)
 
 
+def _length(x: Value, axis: Value, new_axes: Value = None) -> Value:
+    """One length of x, as a part of a new shape."""
+    at_the_front = new_axes is None or (isinstance(new_axes, np.ndarray) and new_axes.tolist() == [0])
+    if not (at_the_front and isinstance(axis, np.ndarray) and not axis.ndim):
+        return NotImplemented
+    return np.array([x.shape[axis]], np.int64)
+
+
+_LENGTH = ("Gather", ("Shape", "x"), "axis")
 _WEIGHTS = ("Softmax", "scores")
 _CENTRED = ("Sub", "x", ("ReduceMean", "x"))
 _SPREAD = ("Sqrt", ("Add", ("ReduceMean", ("Pow", _CENTRED, 2.0)), "epsilon"))
@@ -67,6 +81,8 @@ _IDIOMS = (
     _Idiom(("Mul", ("Mul", "x", _ONE_PLUS_ERF), 0.5), ["x"], _gelu),
     _Idiom(("Mul", ("Mul", "x", 0.5), _ONE_PLUS_ERF), ["x"], _gelu),
     _Idiom(("MatMul", ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS), "v"), ["scores", "v"], _guarded_attention),
+    _Idiom(("Unsqueeze", _LENGTH), ["x", "axis"], _length),
+    _Idiom(("Unsqueeze", _LENGTH, "new_axes"), ["x", "axis", "new_axes"], _length),
 )
 
 

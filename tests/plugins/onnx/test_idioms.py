@@ -45,7 +45,7 @@ def agreeing_ops(text, feed):
     session = InferenceSession(model, "cpu")
     with np.errstate(invalid="ignore"):
         for found, expected in zip(session.run(None, feed), ReferenceEvaluator(model).run(None, feed), strict=True):
-            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
     return [node.op.name for plan in session.plans(feed) for node in plan.graph.nodes]
 
 
@@ -81,3 +81,12 @@ def test_attention_with_a_guard_against_nan_is_fused_and_keeps_the_guard():
     mask, values = np.zeros_like(X), X.copy()
     mask[0, 0], mask[0, 1, 2], mask[1, 3, 0], values[1, 2, 1] = -np.inf, np.nan, np.inf, np.nan
     assert "attention" in agreeing_ops(ATTENTION, {"x": X, "mask": mask, "v": values})
+
+
+@pytest.mark.parametrize("axis", ["value_int = 0", "value_int = -1", "value_ints = [2, 0]"])
+def test_a_length_that_goes_into_a_shape(axis):
+    text = f"""(float[2, 4, 4] x) => (int64[] y) {{
+        axis = Constant<{axis}>() front = Constant<value_ints = [0]>()
+        shape = Shape(x) length = Gather(shape, axis) y = Unsqueeze(length, front)
+    }}"""
+    assert not agreeing_ops(text, {"x": X})
