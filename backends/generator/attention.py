@@ -1,8 +1,8 @@
 """Attention over a cache, at a cost that follows the positions and with bits that follow nothing else."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from crosstie.backends import Node, Refusal
@@ -22,11 +22,20 @@ def is_prompt(node: Node) -> bool:
     return not node.invariant and sequences * tokens >= PROMPT_ROWS
 
 
+def _refuse_codes(node: Node) -> Refusal | None:
+    q, keys, values, _, _, scales, _ = node.inputs
+    if not node.invariant and q.shape[1] >= PROMPT_ROWS:
+        return Refusal("a prompt reads each cell many times, so its quantised cache is better decoded once")
+    if keys.shape[3] // scales.shape[3] % 8 or not (aligned(keys) and aligned(values)):
+        return Refusal("the kernel reads quantised caches in aligned runs of 8 that share a scale")
+    return None
+
+
 def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
     if not target.dialect.grouped or max(target.threads, target.thread_limit) < _THREADS:
         return Refusal(f"the kernel needs groups of {_THREADS} threads")
-    if node.inputs[1].dtype.integer:
-        return Refusal("the kernel reads caches of floats")
+    if node.inputs[1].dtype.integer and (refusal := _refuse_codes(node)):
+        return refusal
     if node.inputs[0].shape[3] > MAX_HEAD_SIZE:
         return Refusal(f"the kernel holds heads of at most {MAX_HEAD_SIZE} elements")
     return Refusal("the kernel is for prompts") if prompt and not is_prompt(node) else None
@@ -34,14 +43,14 @@ def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
 
 def read_attention_inputs(builder: Builder, node: Node) -> None:
     """Under the names that `attention_span.kernel` and `pages.kernel` use."""
-    q, keys, values, _, positions = node.inputs
-    for name, view in dict(q=q, keys=keys, values=values, pages=OverCache.pages(node), positions=positions).items():
-        builder.read(name, view)
+    names = "q", "keys", "values", "pages", "positions", "keys_scales", "values_scales"
+    for name, view in zip(names, node.inputs, strict=False):
+        builder.read(name, OverCache.pages(node) if name == "pages" else view)
 
 
 def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
     assert isinstance(node.op, OverCache)
-    (q, keys, values, _, positions), (y,) = node.inputs, node.outputs
+    (q, keys, values, _, positions, *_), (y,) = node.inputs, node.outputs
     (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
     splits = 1 if prompt else 2 if target.software else 32
     sharing = heads // key_heads
@@ -83,6 +92,6 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
 
 
 VARIANTS = tuple(
-    Variant(name, OverCache, functools.partial(_refuse, prompt=flag), functools.partial(_attention, prompt=flag))
+    Variant(name, OverCache, partial(_refuse, prompt=flag), partial(_attention, prompt=flag), every_type=True)
     for name, flag in (("whole_rows", True), ("split_cells", False))
 )

@@ -42,7 +42,7 @@ class Executables:
 
     def has_kernel(self, device: ct.Device, op: str, function: Callable[..., Any], *args: Any) -> bool:
         """Whether the device runs that op of the function as it is."""
-        probe = ct.jit(function, device, batch_invariant=True, **{**self._options, "check": False, "strict": False})
+        probe = ct.jit(function, device, **{**self._options, "check": False, "strict": False})
         parts = (part for node in probe.plan(*args).graph.nodes if node.device is device for part in (node, *node.body))
         return any(part.op.name == op for part in parts)
 

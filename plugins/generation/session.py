@@ -75,11 +75,11 @@ class Session:
     def _attends_to_pages(self, device: ct.Device, heads: tuple[int, ...]) -> bool:
         def attend(q: Tensor, indices: Tensor, cells: Tensor, scales: Tensor | None = None) -> Tensor:
             cache = ct.astype(cells, ct.f16 if scales is None else ct.i8)
-            return ct.paged_attention(q, cache, cache, indices, indices[:, :1], key_scales=scales, value_scales=scales)
+            return ct.paged_attention(q, cache, cache, indices[:, :2], indices, key_scales=scales, value_scales=scales)
 
         arrays = self.limits._replace(pool=1).arrays(Memory(heads, paged=True))
         floats = [np.zeros(shape, np.float16) for shape, _ in arrays]
-        arguments = np.zeros((1, 1, *heads), np.float32), np.zeros((1, 2), np.int32), *floats
+        arguments = np.zeros((1, 32, *heads), np.float32), np.zeros((1, 32), np.int32), *floats
         return self.executables.has_kernel(device, "paged_attention", attend, *arguments)
 
     def span(self, length: int) -> int:
