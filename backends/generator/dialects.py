@@ -168,6 +168,8 @@ class OpenCL(Dialect):
     """The compiler takes NVIDIA's inline assembly, for compute capability 8.0 or later."""
     float64: bool = False
     """The device has `cl_khr_fp64`."""
+    hide_constants: bool = False
+    """The compiler would fold x * 0 to 0 even for a NaN, as Mesa's does."""
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -180,6 +182,7 @@ class OpenCL(Dialect):
     def prelude(self, target: Target) -> str:
         shuffles = ["ptx"] if self.ptx else ["subgroups"] if target.subgroup else []
         switches = "#define FLOAT64\n" if self.float64 else ""
+        switches += "#define HIDE_CONSTANTS\n" if self.hide_constants else ""
         switches += "#define INTEGER_DOT\n" if target.integer_dot and not self.ptx else ""
         return switches + _join("opencl", "pointers", *shuffles, "common", "wide", "lanes")
 

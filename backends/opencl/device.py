@@ -57,7 +57,7 @@ def _target(device: cl.Device) -> Target:
     shuffles = "cl_intel_subgroups" in extensions or "cl_khr_subgroup_shuffle" in extensions
     threads = _FEWEST_THREADS if software else min(1 << device.max_work_group_size.bit_length() - 1, 256)
     return Target(
-        OpenCL(ptx=ptx, float64="cl_khr_fp64" in extensions),
+        OpenCL(ptx=ptx, float64="cl_khr_fp64" in extensions, hide_constants="Mesa" in device.platform.vendor),
         threads=threads,
         thread_limit=device.max_work_group_size,
         # The size of a subgroup is settled when a kernel is compiled, and the collectives ask for it there.

@@ -34,6 +34,12 @@ typedef ulong uwide_t;
 #define dot4(a, b, sum) (dot_4x8packed_ss_int(a, b) + (sum))
 #endif
 
+#ifdef HIDE_CONSTANTS
+// Every grid is one group deep, which the compiler cannot know.
+#define UNSEEN_f32(constant) as_float(as_uint(constant) ^ (uint)(get_num_groups(2) - 1))
+#define UNSEEN_f64(constant) as_double(as_ulong(constant) ^ (ulong)(get_num_groups(2) - 1))
+#endif
+
 // The built-in ones refuse an int beside a long.
 #undef min
 #undef max
