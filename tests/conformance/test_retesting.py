@@ -59,14 +59,14 @@ def test_a_model_shows_all_its_faulty_kernels_and_they_outlast_its_file(planted,
     device, model = planted(), write_tiny(tmp_path / "tiny.gguf", "llama", "F32", layers=1)
 
     def on_prompts(node):
-        return node.op.name in ("embed", "cached_attention") and node.outputs[0].size >= 16 * 64
+        return node.op.name in ("embed", "paged_attention") and node.outputs[0].size >= 16 * 64
 
     device.fault = scaling(1.5, on_prompts)
     assert conform("--device", "planted", "--model", model, *HERE)[0] == 1
-    assert disabled_ops(device) == {"op:embed", "op:cached_attention"}
+    assert disabled_ops(device) == {"op:embed", "op:paged_attention"}
     model.unlink()
     assert "cannot be loaded" in conform("--device", "planted", "-k", "own_model", "-v", *HERE)[2]
-    assert disabled_ops(device) == {"op:embed", "op:cached_attention"}
+    assert disabled_ops(device) == {"op:embed", "op:paged_attention"}
 
 
 def test_one_wrong_step_fails_a_model_without_experts(planted, conform):
