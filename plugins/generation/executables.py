@@ -12,11 +12,10 @@ _RULES_OFF = ("maps_into_reduction",)
 """It would change the order in which a prompt's experts are added, and with that a seeded text."""
 
 
-def _paged_too(disabled: Sequence[ct.Disabled]) -> tuple[ct.Disabled, ...]:
-    """A device has one kernel for both, so a user who switches off `cached_attention` means a model's attention."""
+def _for_pages(disabled: Sequence[ct.Disabled]) -> list[ct.Disabled]:
+    """Devices have one kernel for both ops, so what is off for `cached_attention` must be off for a model too."""
     cached, paged = {"op:cached_attention"}, {"op:paged_attention"}
-    twins = [ct.Disabled(each.tags - cached | paged, each.reason) for each in disabled if cached <= each.tags]
-    return (*disabled, *twins)
+    return [ct.Disabled(each.tags - cached | paged, each.reason) for each in disabled if cached <= each.tags]
 
 
 class Executables:
@@ -24,7 +23,9 @@ class Executables:
 
     def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any], throughput: bool = False) -> None:
         self.devices, self.throughput = tuple(devices), throughput
-        rules_off, disable = (*options.get("rules_off", ()), *_RULES_OFF), _paged_too(options.get("disable", ()))
+        stored = [each for device in devices for each in disabled_on(device)] if options.get("certified", True) else []
+        asked, rules_off = options.get("disable", ()), (*options.get("rules_off", ()), *_RULES_OFF)
+        disable = (*asked, *_for_pages([*asked, *stored]))
         self._options: dict[str, Any] = {**options, "rules_off": rules_off, "disable": disable}
         self.seconds = 0.0
         """The time spent on compiling and on loading weights."""

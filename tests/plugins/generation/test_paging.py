@@ -228,3 +228,9 @@ def test_a_device_with_no_kernel_for_pages_is_shown_only_those_in_use(tmp_path):
     with_kernel, without = (load(path, "reference", disable=disable) for disable in ((), [off]))
     assert (with_kernel.session.span(1), without.session.span(1)) == (1024, 256)
     assert finish(without, [random_ids(250)], 12) == finish(with_kernel, [random_ids(250)], 12)
+
+
+def test_a_certificate_that_disables_attention_over_slots_covers_pages(tmp_path, monkeypatch):
+    stored = [ct.Disabled(frozenset({"op:cached_attention"}), "it gave wrong scores")]
+    monkeypatch.setattr("crosstie.plugins.generation.executables.disabled_on", lambda device: stored)
+    assert "paged_attention" not in {node.op.name for node in load(small(tmp_path), "reference").plan().graph.nodes}
