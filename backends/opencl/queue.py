@@ -156,6 +156,8 @@ class Queue:
 
     def finish(self) -> None:
         with self.guard():
+            # Rusticl 22 waits only for what has not been flushed.
+            cl.enqueue_marker(self.handle)
             self.handle.finish()
             self._transfers.clear()
 
