@@ -29,7 +29,7 @@ def opinfo():
 
 
 def test_no_f32_sample_is_wrong_and_most_run_strictly(opinfo):
-    found = opinfo.tally(opinfo.samples(torch.float32, None if WHOLE else 4), "reference")
+    found = opinfo.tally(opinfo.samples(torch.float32, None if WHOLE else 2), "reference")
     assert not found["wrong"]
     assert len(found["strict"]) >= 0.6 * sum(map(len, found.values()))
 
