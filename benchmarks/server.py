@@ -8,6 +8,7 @@ rate beside that of `crosstie bench --parallel 4`, which reads no prompts. The t
 
 import argparse
 import contextlib
+import functools
 import http.client
 import json
 import random
@@ -32,7 +33,9 @@ PROMPTS = [
 def serving(model, options):
     """The server's process and address."""
     command = [*CROSSTIE, "serve", model, "--port", "0", "--parallel", str(SLOTS), *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and so would the server.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         try:
             yield process, urlsplit(process.stdout.readline().strip() or sys.exit("the server did not start")).netloc
         finally:
