@@ -39,6 +39,11 @@ class Limits(NamedTuple):
         return self.pages_for(self.pool) if self.pool else self.slots * self.pages_for(self.context)
 
     @property
+    def may_run_dry(self) -> bool:
+        """Whether the pool is too small for every slot to fill its context."""
+        return self.pages < self.slots * self.pages_for(self.context)
+
+    @property
     def checkpoints(self) -> int:
         """One for each context that the pool holds, and two for those beyond the slots' own."""
         contexts = self.pages // self.pages_for(self.context)

@@ -144,8 +144,8 @@ class Scheduler:
 
     def _empty_unused_slots(self) -> None:
         """What `Engine.logits` or a user of the session left in them is dropped only if pages could run short."""
-        limits, waiting = self._session.limits, [each.slot for each in self._reading if not each.has_pages]
-        if limits.pages < limits.slots * limits.pages_for(limits.context):
+        if self._session.limits.may_run_dry:
+            waiting = [each.slot for each in self._reading if not each.has_pages]
             for slot in (*self.idle, *waiting):
                 if slot.pages:
                     self._store.end(slot)

@@ -152,7 +152,7 @@ class Session:
         """Compile all that `read` needs at the start of a sequence."""
         for width in {self.chunk_width(count + 1) for count in range(self.limits.chunk)}:
             self._reader(self._blank(width))
-        if self.limits.pages < self.limits.slots * self.limits.pages_for(self.limits.context):
+        if self.limits.may_run_dry:
             self._reader(self._blank(REPLAY_WIDTH), prompt=False)
         self.store.warm_up()
 
