@@ -120,14 +120,16 @@ FUNCTION uint byte_quad(float a, float b, float c, float d) {
 
 // Replaces each byte of `codes`, from 0 to 15, by that byte of the table a, b, c, d.
 #ifndef look_up
+FUNCTION uint look_up_byte(uint code, uint a, uint b, uint c, uint d) {
+    // Nested choices would compile to branches, and SwiftShader takes many minutes over hundreds of those.
+    uint low = (code & 4u) == 0u ? a : b, high = (code & 4u) == 0u ? c : d;
+    uint word = (code & 8u) == 0u ? low : high;
+    return (word >> (8u * (code & 3u))) & 255u;
+}
+
 FUNCTION uint look_up(uint codes, uint a, uint b, uint c, uint d) {
-    uint found = 0u;
-    UNROLL for (int shift = 0; shift < 32; shift += 8) {
-        uint code = codes >> shift;
-        uint word = (code & 8u) == 0u ? ((code & 4u) == 0u ? a : b) : ((code & 4u) == 0u ? c : d);
-        found |= ((word >> (8u * (code & 3u))) & 255u) << shift;
-    }
-    return found;
+    return look_up_byte(codes, a, b, c, d) | look_up_byte(codes >> 8, a, b, c, d) << 8
+        | look_up_byte(codes >> 16, a, b, c, d) << 16 | look_up_byte(codes >> 24, a, b, c, d) << 24;
 }
 #endif
 
