@@ -104,7 +104,9 @@ part_onnx() {
 
 part_general() { python3 benchmarks/general_speed.py cuda vulkan opencl; }
 
-part_models() { python3 benchmarks/torch_models.py cuda eager inductor crosstie; }
+part_models() {
+    python3 benchmarks/torch_models.py cuda eager inductor crosstie && python3 benchmarks/first_call.py cuda inductor crosstie
+}
 
 part_portable() {
     models llama-8b-Q4_K_M
