@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from crosstie.backends import Node, Op, Refusal, Shape, Storage, View, dense_nbytes, merge_axes
+from crosstie.backends import Node, Op, Refusal, Shape, Storage, View, cache, dense_nbytes, merge_axes
 from crosstie.backends.dtypes import BASIC_TYPES, DType, u8, u16
 from crosstie.backends.generator.dialects import FOLDER, Pointer, Signature, Target
 from crosstie.backends.generator.expressions import literal, render
@@ -140,12 +140,22 @@ class Scratch:
 def _templates(folder: Path) -> jinja2.Environment:
     import jinja2
 
+    class OnDisk(jinja2.BytecodeCache):
+        """Compiling a template takes longer than all else that a warm start does with it."""
+
+        def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+            bucket.bytecode_from_string(cache.lookup("templates", jinja2.__version__ + bucket.key) or b"")
+
+        def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+            cache.store("templates", jinja2.__version__ + bucket.key, bucket.bytecode_to_string())
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([folder, FOLDER / "templates"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        bytecode_cache=OnDisk(),
     )
     environment.globals.update(literal=literal, render=render)
     return environment

@@ -17,6 +17,7 @@ from crosstie.backends import (
     Refusal,
     Rule,
     Storage,
+    View,
     cache,
     formulas_in,
 )
@@ -45,6 +46,7 @@ from crosstie.backends.generator import (
 from crosstie.backends.generator.builder import (
     NARROW_LIMIT,
     SCRATCH,
+    Argument,
     Kernel,
     Launch,
     Variant,
@@ -239,4 +241,4 @@ def _scratch_bytes(launches: Sequence[Launch]) -> int:
 
 def _moved(launch: Launch, storages: Sequence[Storage]) -> Launch:
     pairs = zip(launch.arguments, storages, strict=True)
-    return launch._replace(arguments=tuple(a._replace(view=a.view._replace(storage=storage)) for a, storage in pairs))
+    return launch._replace(arguments=tuple(Argument(a.name, View(at, *a.view[1:]), a.written) for a, at in pairs))

@@ -15,6 +15,7 @@ _WIDEST_TILE = 64
 _FINE_FROM = 2**12
 
 
+@functools.lru_cache(maxsize=4096)
 def _length(n: int) -> tuple[int, int, int]:
     """Its power of two, which for a long axis is cut in four, and the largest tile that it fills exactly."""
     bits = (n - 1).bit_length()

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from crosstie.core.arrays.arithmetic import clip
-from crosstie.core.arrays.logic import where
+from crosstie.core.arrays.mapping import in_type
 from crosstie.core.arrays.shapes import moveaxis, permute_dims
 from crosstie.core.errors import BadIndex, WrongType, require
-from crosstie.core.graph import views
+from crosstie.core.graph import expr, views
 from crosstie.core.graph.dtypes import i32
 from crosstie.core.graph.primitives import Gather
 from crosstie.core.tracing.constants import as_tensor
@@ -25,9 +25,10 @@ def as_indices(value: Operand) -> Tensor:
     ids = as_tensor(value)
     if ids.size and not ids.dtype.integer:
         raise WrongType(f"indices must be integers, not {ids.dtype}")
-    if ids.size and ids.dtype.compute is not i32:
-        ids = clip(ids, -_LARGEST_INDEX, _LARGEST_INDEX)
-    return ids.astype(i32)
+    if not ids.size or ids.dtype.compute is i32:
+        return ids.astype(i32)
+    lowest = -_LARGEST_INDEX if ids.dtype.kind == "int" else 0
+    return in_type(ids.dtype, lambda x: expr.apply("min", expr.apply("max", x, lowest), _LARGEST_INDEX), [ids], i32)
 
 
 def checked_indices(value: Operand, length: int) -> Operand:
@@ -49,7 +50,7 @@ def checked_indices(value: Operand, length: int) -> Operand:
 def from_the_start(value: Operand, length: int) -> Tensor:
     """Indices that have been through `checked_indices`, with negative ones counted from the end."""
     ids = as_indices(value)
-    return where(ids < 0, ids + length, ids) if isinstance(value, Tensor) else ids
+    return in_type(i32, lambda x, n: expr.where(x < 0, x + n, x), [ids, length]) if isinstance(value, Tensor) else ids
 
 
 def beside(x: Operand, indices: Operand) -> Tensor:

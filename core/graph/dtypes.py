@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from crosstie.core.errors import TraceError
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class DType:
     """A type whose `block` consecutive elements take `itemsize` bytes. There is one object per type."""
 
@@ -25,31 +25,31 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_of, (self.name,)
 
-    @property
+    @functools.cached_property
     def quantised(self) -> bool:
         return self.block > 1
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         """Of one element. For a quantised type, the whole bits that each weight has of its block."""
         return 8 * self.itemsize // self.block
 
-    @property
+    @functools.cached_property
     def floating(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @functools.cached_property
     def compute(self) -> "DType":
         """What a loaded element widens to. Floats and integers of under 32 bits compute in f32 and i32."""
         if self.kind == "bool" or self.bits >= 32:
             return self
         return i32 if self.integer else f32
 
-    @property
+    @functools.cached_property
     def stored_as(self) -> np.dtype[Any]:
         """The numpy type of the raw memory: uint16 for bf16, and bytes for a quantised type."""
         return _STORED_AS[u8 if self.quantised else self]

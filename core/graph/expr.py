@@ -238,6 +238,7 @@ def _substituted(formula: Expr, values: tuple[Expr | None, ...]) -> Expr:
     return formula.replace({step: given[step.value] or step for step in formula.steps if step.op == "arg"})
 
 
+@lru_cache(1024)
 def arg(index: int, dtype: DType = f32) -> Expr:
     """Operand `index`, widened from its storage type."""
     return _intern("arg", dtype.compute, (), index)

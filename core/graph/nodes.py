@@ -82,6 +82,12 @@ def dense_strides(shape: Shape, dtype: DType) -> Shape:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(4096)
+def _is_contiguous(shape: Shape, strides: Shape, dtype: DType) -> bool:
+    pairs = zip(shape, strides, dense_strides(shape, dtype), strict=True)
+    return 0 in shape or all(length == 1 or stride == dense for length, stride, dense in pairs)
+
+
 def dense_nbytes(shape: Shape, dtype: DType) -> int:
     return math.prod(shape) // dtype.block * dtype.itemsize
 
@@ -104,7 +110,7 @@ class View(NamedTuple):
 
     @staticmethod
     def temporary(shape: Shape, dtype: DType) -> View:
-        return View.dense(Storage(dense_nbytes(shape, dtype)), shape, dtype)
+        return View(Storage(dense_nbytes(shape, dtype)), dtype, shape, dense_strides(shape, dtype))
 
     def __repr__(self) -> str:
         where = "" if self.whole else f" at {self.offset} by {list(self.strides)}"
@@ -127,10 +133,7 @@ class View(NamedTuple):
 
     @property
     def contiguous(self) -> bool:
-        dense = dense_strides(self.shape, self.dtype)
-        if self.strides == dense or 0 in self.shape:
-            return True
-        return all(length == 1 or a == b for length, a, b in zip(self.shape, self.strides, dense, strict=True))
+        return _is_contiguous(self.shape, self.strides, self.dtype)
 
     @property
     def rows_contiguous(self) -> bool:
@@ -139,7 +142,8 @@ class View(NamedTuple):
     @property
     def whole(self) -> bool:
         """Whether it is all of its storage, in order."""
-        return self.offset == 0 and self.nbytes == self.storage.nbytes and self.contiguous
+        storage, dtype, shape, strides, offset = self
+        return not offset and dense_nbytes(shape, dtype) == storage.nbytes and _is_contiguous(shape, strides, dtype)
 
     @property
     def whole_constant(self) -> bool:
@@ -178,7 +182,7 @@ class View(NamedTuple):
     def reshaped(self, shape: Shape) -> View | None:
         """The same elements in another shape, or None where that takes a copy."""
         if self.contiguous:
-            return self._replace(shape=shape, strides=dense_strides(shape, self.dtype))
+            return View(self.storage, self.dtype, shape, dense_strides(shape, self.dtype), self.offset)
         if self.dtype.quantised:
             return None
         lengths, (steps,) = merge_axes(self.shape, self.strides)

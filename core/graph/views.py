@@ -11,10 +11,11 @@ from crosstie.core.errors import BadIndex, TraceError, require
 from crosstie.core.graph import Shape, View
 
 Axes = int | Sequence[int] | None
+_INTEGERS = (int, np.integer)
 
 
 def axis_of(axis: int, rank: int) -> int:
-    if not isinstance(axis, int | np.integer):
+    if not isinstance(axis, _INTEGERS):
         raise TraceError(f"an axis is an integer, not {axis!r}")
     if not -rank <= axis < rank:
         raise BadIndex(f"axis {axis} is out of range for {rank} axes")
@@ -89,8 +90,8 @@ def broadcast(view: View, shape: Shape) -> View:
     added = len(shape) - len(view.shape)
     if added < 0 or any(old not in (1, new) for old, new in zip(view.shape, shape[added:], strict=True)):
         raise TraceError(f"shape {view.shape} does not broadcast to {shape}")
-    kept = (s if old == new else 0 for old, new, s in zip(view.shape, shape[added:], view.strides, strict=True))
-    return view._replace(shape=shape, strides=(0,) * added + tuple(kept))
+    kept = [s if old == new else 0 for old, new, s in zip(view.shape, shape[added:], view.strides, strict=True)]
+    return View(view.storage, view.dtype, shape, (0,) * added + tuple(kept), view.offset)
 
 
 def permuted(view: View, axes: Sequence[int]) -> View:

@@ -1,5 +1,6 @@
 """Ops that rescale each row: the last axis of an f32 array. In f64 their decompositions run instead."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,13 +35,18 @@ class Norm(Op):
         x, *factors = inputs
         leading = (0,) * (len(x.shape) - 1)
         spread = [each._replace(shape=x.shape, strides=leading + each.strides) for each in factors]
-        kinds, terms, result = self._folds(x.shape[-1])
-        result = result * arg(1) if factors else result
-        result = result + arg(2) if len(factors) > 1 else result
-        return MapReduce(1, kinds, terms, (result,)), [x, *spread]
+        return _map_reduce(self, x.shape[-1], len(factors)), [x, *spread]
 
     def _folds(self, width: int) -> _Folds:
         raise NotImplementedError
+
+
+@functools.lru_cache(256)
+def _map_reduce(norm: Norm, width: int, factors: int) -> MapReduce:
+    kinds, terms, result = norm._folds(width)
+    result = result * arg(1) if factors else result
+    result = result + arg(2) if factors > 1 else result
+    return MapReduce(1, kinds, terms, (result,))
 
 
 def _over_length(divisor: int, eps: float) -> _Folds:

@@ -1,6 +1,7 @@
 """Applies rules, and checks for them that each replacement is safe."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +30,13 @@ class _Draft:
         self._readers: dict[Storage, list[Node]] = defaultdict(list)
         """In the order of their ranks, as are the writers."""
         self._writers: dict[Storage, list[Node]] = defaultdict(list)
+        self._listed_in: dict[Node, list[list[Node]]] = {}
         for rank, node in enumerate(graph.nodes):
             self._insert(node, rank)
 
     def producer(self, view: View) -> Node | None:
         writers = self._writers[view.storage]
-        if view.storage.role is not Role.TEMPORARY or len(writers) != 1:
+        if len(writers) != 1 or view.storage.role is not Role.TEMPORARY:
             return None
         (node,) = writers
         for output in node.outputs:
@@ -56,20 +58,19 @@ class _Draft:
 
     def ordered(self) -> list[Node]:
         nodes = sorted(self.rank, key=self.rank.__getitem__)
-        self.rank = {node: rank for rank, node in enumerate(nodes)}
+        self.rank = dict(zip(nodes, itertools.count()))
         return nodes
-
-    def _lists_of(self, node: Node) -> list[list[Node]]:
-        read = [self._readers[storage] for storage in {view.storage for view in node.inputs}]
-        return read + [self._writers[storage] for storage in {view.storage for view in node.outputs}]
 
     def _insert(self, node: Node, rank: float) -> None:
         self.rank[node] = rank
-        for nodes in self._lists_of(node):
-            bisect.insort(nodes, node, key=self.rank.__getitem__)
+        lists = self._listed_in[node] = []
+        for views, users in (node.inputs, self._readers), (node.outputs, self._writers):
+            for storage in {view.storage for view in views}:
+                lists.append(users[storage])
+                bisect.insort(lists[-1], node, key=self.rank.__getitem__)
 
     def _remove(self, node: Node) -> None:
-        for nodes in self._lists_of(node):
+        for nodes in self._listed_in.pop(node):
             del nodes[nodes.index(node, bisect.bisect_left(nodes, self.rank[node], key=self.rank.__getitem__))]
         del self.rank[node]
 
@@ -79,6 +80,8 @@ class _Draft:
         for node in old:
             conflicting = [self._writers[view.storage] for view in node.views]
             for others in conflicting + [self._readers[view.storage] for view in node.outputs]:
+                if not others or (len(others) == 1 and others[0] in old):
+                    continue
                 earlier = later = bisect.bisect_left(others, self.rank[node], key=self.rank.__getitem__)
                 while earlier and others[earlier - 1] in old:
                     earlier -= 1
@@ -166,7 +169,8 @@ def rewrite(
     declined: dict[Node, list[Declined]] = defaultdict(list)
     devices = dict.fromkeys(node.device for node in graph.nodes if node.device)
     for rule, owner in [*((r, None) for r in rules), *((r, device) for device in devices for r in device.rules)]:
-        waiting = [] if rule.name in off else draft.ordered()[::-1]
+        waiting = [] if rule.name in off else [each for each in draft.ordered() if isinstance(each.op, rule.anchor)]
+        waiting.reverse()
         while waiting:
             node = waiting.pop()
             if not isinstance(node.op, rule.anchor) or node not in draft.rank or owner not in (None, node.device):
