@@ -31,6 +31,12 @@ def as_indices(value: Operand) -> Tensor:
     return in_type(ids.dtype, lambda x: expr.apply("min", expr.apply("max", x, lowest), _LARGEST_INDEX), [ids], i32)
 
 
+def check_reach(places: int) -> None:
+    """Devices count places in i32, where a later one would wrap round to another."""
+    if places > _LARGEST_INDEX:
+        raise BadIndex(f"arrays of indices reach under 2**31 places, not {places:,}; index a slice of the array")
+
+
 def checked_indices(value: Operand, length: int) -> Operand:
     """Indices whose values can be known now, as host data that is checked against the length and not negative."""
     if isinstance(value, Tensor) and tracing():
@@ -43,14 +49,23 @@ def checked_indices(value: Operand, length: int) -> Operand:
     low, high = int(known.min()), int(known.max())
     if low < -length or high >= length:
         raise BadIndex(f"index {high if high >= length else low} is out of range for an axis of length {length}")
+    check_reach(length)
     known = known.astype(np.int32)
     return np.where(known < 0, known + length, known) if low < 0 else known
 
 
 def from_the_start(value: Operand, length: int) -> Tensor:
     """Indices that have been through `checked_indices`, with negative ones counted from the end."""
+    check_reach(length)
     ids = as_indices(value)
     return in_type(i32, lambda x, n: expr.where(x < 0, x + n, x), [ids, length]) if isinstance(value, Tensor) else ids
+
+
+def indices_of_rows(value: Operand, table: Tensor) -> Tensor:
+    ids = as_tensor(value)
+    if ids.dtype.compute is not i32:
+        check_reach(len(table))
+    return as_indices(ids)
 
 
 def beside(x: Operand, indices: Operand) -> Tensor:
@@ -66,7 +81,8 @@ def gather(table: Operand, ids: Operand) -> Tensor:
     >>> print(ct.gather([10, 20, 30], [2, 99, -1]))
     [30 30 10]
     """
-    table, ids = as_tensor(table), as_indices(ids)
+    table = as_tensor(table)
+    ids = indices_of_rows(ids, table)
     require(len(table) > 0 or not ids.size, "cannot gather from an empty table")
     rows = emit(Gather(), [table, ids.reshape(ids.size)], (ids.size, *table.shape[1:]), table.dtype)
     return rows.reshape(*ids.shape, *table.shape[1:])
@@ -98,6 +114,7 @@ def _taken_along(x: Tensor, indices: Operand, axis: int) -> Tensor:
     rows, length = moveaxis(x, axis, -1), x.shape[axis]
     ids = from_the_start(indices, length)
     require(ids.ndim == rows.ndim, f"take_along_axis: indices {ids.shape} need as many axes as {x.shape}")
+    check_reach(rows.size)
     starts = np.arange(math.prod(rows.shape[:-1])).reshape(*rows.shape[:-1], 1) * length
     return moveaxis(gather(rows.reshape(rows.size), clip(moveaxis(ids, axis, -1), 0, length - 1) + starts), -1, axis)
 

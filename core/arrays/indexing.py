@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from crosstie.core.arrays.arithmetic import clip
 from crosstie.core.arrays.creation import asarray
-from crosstie.core.arrays.gathers import checked_indices, from_the_start, gather
+from crosstie.core.arrays.gathers import check_reach, checked_indices, from_the_start, gather
 from crosstie.core.arrays.logic import where
 from crosstie.core.arrays.mapping import is_number
 from crosstie.core.arrays.scatters import scatter, without_repeats
@@ -94,6 +94,7 @@ class _Selection(NamedTuple):
         """Places among the rows. An index out of range is clamped, or else gives no place."""
         if len(self.indices) == 1:
             return self.indices[0]
+        check_reach(math.prod(self.table.shape[: len(self.indices)]))
         ids, inside = constant(0), constant(True)
         for each, length in zip(self.indices, self.table.shape, strict=False):
             ids = ids * length + clip(each, 0, length - 1)

@@ -30,6 +30,7 @@ def summing_type(dtype: DType) -> DType:
 
 def _over_rows(reduce: Callable[[Tensor], Tensor], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     """`reduce` takes away the last axis of an array that has the summing type."""
+    require(keepdims in (True, False, None), f"keepdims is True or False, not {keepdims!r}; give a dtype by name")
     axes = sorted(views.axes_of(axis, x.ndim))
     kept = [each for each in range(x.ndim) if each not in axes]
     shape, length = [x.shape[each] for each in kept], math.prod(x.shape[each] for each in axes)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from crosstie.core.arrays.arithmetic import add, maximum, minimum, multiply
 from crosstie.core.arrays.creation import arange, full
-from crosstie.core.arrays.gathers import as_indices, gather
+from crosstie.core.arrays.gathers import gather, indices_of_rows
 from crosstie.core.arrays.joins import concat
 from crosstie.core.arrays.logic import where
 from crosstie.core.arrays.reductions import any, summing_type
@@ -104,7 +104,7 @@ def scatter(target: Tensor, ids: Operand, values: Operand, *, accumulate: Accumu
     check_writable(target)
     require(target.ndim > 0, "cannot scatter into a tensor with no axes")
     require(accumulate in (None, *_COMBINE), f"scatter: accumulate is one of {', '.join(_COMBINE)}, not {accumulate!r}")
-    ids = as_indices(ids)
+    ids = indices_of_rows(ids, target)
     converts_on_the_way = isinstance(values, Tensor) and values.dtype.compute is target.dtype.compute is f32
     source = as_tensor(values) if converts_on_the_way else value_for(target, values)
     rows = source_for(target, source, ids.shape + target.shape[1:]).reshape(ids.size, *target.shape[1:])

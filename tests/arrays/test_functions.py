@@ -196,3 +196,32 @@ def test_methods_and_numpys_functions_take_an_array():
 def test_a_mistake_names_its_cause(mistake, message):
     with pytest.raises(ct.TraceError, match=message):
         mistake(ct.zeros((2, 4), device="reference"))
+
+
+BEYOND_REACH = {
+    "two axes": lambda x: x[[49_999], [49_999]],
+    "from the end": lambda x: x.reshape(-1)[[-1]],
+    "take": lambda x: ct.take(x.reshape(-1), [x.size - 1]),
+    "along an axis": lambda x: ct.take_along_axis(x.reshape(2, -1), [[0], [-1]], 1),
+    "gather": lambda x: ct.gather(x.reshape(-1), ct.asarray([x.size - 1], ct.i64, "cpu")),
+    "scatter": lambda x: ct.scatter(x.reshape(-1), ct.asarray([x.size - 1], ct.i64, "cpu"), 1),
+    "write": lambda x: x.__setitem__(([49_999], [49_999]), 1),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_REACH)
+def test_a_place_past_what_i32_counts_is_refused(name):
+    """The memory is never touched."""
+    with pytest.raises(IndexError, match=r"reach under 2\*\*31 places"):
+        BEYOND_REACH[name](ct.zeros((50_000, 50_000), ct.u8, "cpu"))
+
+
+def test_rows_and_slices_of_a_huge_array_are_within_reach():
+    x = ct.zeros((50_000, 50_000), ct.u8, "cpu")
+    x[0, 5], x[49_999, 49_999] = 3, 7
+    assert (x[[-1]][0, -1].item(), x.reshape(-1)[:9][[5]].item()) == (7, 3)
+
+
+def test_a_type_in_numpys_place_is_not_taken_for_keepdims():
+    with pytest.raises(ct.Error, match="give a dtype by name"):
+        ct.ones((2, 3), device="reference").sum(0, np.float32)
