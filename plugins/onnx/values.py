@@ -119,3 +119,8 @@ def to_numpy(value: Value) -> Value:
 def ints(values: Known | Sequence[int]) -> list[int]:
     """An operand that older opsets give as an attribute."""
     return list(map(int, np.asarray(values).ravel().tolist()))
+
+
+def widened(x: Tensor) -> Tensor:
+    """For the steps within an operator, which may pass the range of a narrow type though its result does not."""
+    return x.astype(x.dtype.compute)

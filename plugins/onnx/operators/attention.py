@@ -7,7 +7,6 @@ import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.errors import supported
 from crosstie.plugins.onnx.graphs import Run
-from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.operators.shapes import pieces
 from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import Known, Value
@@ -88,7 +87,11 @@ def multi_head_attention(
         k, v = (k + bias[size : 2 * size], v + bias[2 * size :]) if k.ndim == 3 else (k, v)
     keys, items = _after(past_keys, _split_heads(k, num_heads)), _after(past_values, _split_heads(v, num_heads))
     added = _hiding(mask, added, keys.shape[2], mask_filter_value)
-    result = ct.attention(_split_heads(q, num_heads), keys, items, added, bool(unidirectional), scale or None)
+    queries, earlier = _split_heads(q, num_heads), 0 if past_keys is None else past_keys.shape[2]
+    # Otherwise onnxruntime lines up the first query with the first key, yet shows every key to the last query.
+    lined_up = queries.shape[2] in (1, keys.shape[2] - earlier)
+    supported(lined_up or not unidirectional, "unidirectional with unequal numbers of queries and new keys")
+    result = ct.attention(queries, keys, items, added, bool(unidirectional), scale or None)
     return _joined_heads(result).astype(q.dtype), keys, items
 
 
@@ -122,7 +125,8 @@ def projected_attention(
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int, run: Run) -> Tensor:
     """x is [batch, heads, tokens, size], and positions broadcast to [batch, tokens]."""
-    positions = ct.broadcast_to(checked(positions, len(cos), run), (len(x), x.shape[2]))
+    run.check((positions >= 0) & (positions < len(cos)), f"a position is out of range for a table of {len(cos)}")
+    positions = ct.broadcast_to(positions, (len(x), x.shape[2]))
     turned = ct.rope(x.swapaxes(1, 2), ct.stack([cos, sin], -1), positions, interleaved=bool(interleaved))
     return turned.swapaxes(1, 2).astype(x.dtype)
 

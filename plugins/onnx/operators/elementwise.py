@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import operator
-from crosstie.plugins.onnx.values import Array, Value
+from crosstie.plugins.onnx.values import Array, Value, widened
 
 _ON_ARRAYS = {
     "Abs": "abs", "Neg": "negative", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Not": "logical_not",
@@ -66,6 +66,8 @@ def modulo(a: Array, b: Array, *, xp: Any, fmod: int = 0) -> Value:
 
 @operator("Pow", takes_numbers=True)
 def power(base: Array, exponent: Array, *, xp: Any) -> Value:
+    if _is_integer(base) and isinstance(exponent, float) and exponent.is_integer() and exponent >= 0:
+        exponent = int(exponent)  # f32 would lose the low digits of the result.
     return xp.pow(base, exponent).astype(base.dtype)
 
 
@@ -79,14 +81,18 @@ def minimum(*operands: Array, xp: Any) -> Value:
     return functools.reduce(xp.minimum, operands)
 
 
+def _added(operands: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(ct.add, map(widened, operands))
+
+
 @operator("Sum")
 def total(*operands: Tensor) -> Tensor:
-    return functools.reduce(ct.add, operands)
+    return _added(operands).astype(operands[0].dtype)
 
 
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return total(*operands) / len(operands)
+    return (_added(operands) / len(operands)).astype(operands[0].dtype)
 
 
 @operator("Where")

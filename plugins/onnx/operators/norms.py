@@ -9,7 +9,7 @@ from crosstie import Tensor
 from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.table import MICROSOFT, operator
-from crosstie.plugins.onnx.values import Value
+from crosstie.plugins.onnx.values import Value, widened
 
 Stash = Literal[1, 10, 16]
 
@@ -138,15 +138,13 @@ def group_norm(
 
 @operator("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    wide = x.astype(x.dtype.compute)
+    wide = widened(x)
     length = ct.sum(abs(wide), axis, keepdims=True) if p == 1 else ct.sqrt(ct.sum(wide * wide, axis, keepdims=True))
     return ct.where(length == 0, 0, wide / length).astype(x.dtype)
 
 
 @operator("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    squares = ct.pad(
-        ct.moveaxis(x.astype(x.dtype.compute) ** 2, 1, -1), [*[0] * (x.ndim - 1), ((size - 1) // 2, size // 2)]
-    )
+    squares = ct.pad(ct.moveaxis(widened(x) ** 2, 1, -1), [*[0] * (x.ndim - 1), ((size - 1) // 2, size // 2)])
     means = ct.moveaxis(ct.mean(ct.windows(squares, [size]), -1), -1, 1)
     return (x / (bias + alpha * means) ** beta).astype(x.dtype)

@@ -3,6 +3,7 @@
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import widened
 
 
 @operator("MatMul")
@@ -21,12 +22,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
-    return product if c is None or not beta else (product + scaled(c, beta)).astype(a.dtype)
+    product = _scaled((a.mT if transA else a) @ (b.mT if transB else b), alpha)
+    return (product if c is None or not beta else product + _scaled(c, beta)).astype(a.dtype)
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else widened(x) * factor
 
 
 @operator("FusedMatMul", domains=[MICROSOFT])
@@ -42,7 +43,7 @@ def fused_matmul(
 ) -> Tensor:
     a, b = (ct.moveaxis(x, 0, -2) if moved else x for x, moved in ((a, transBatchA), (b, transBatchB)))
     a, b = (x.mT if turned and x.ndim > 1 else x for x, turned in ((a, transA), (b, transB)))
-    return scaled(a @ b, alpha).astype(a.dtype)
+    return _scaled(a @ b, alpha).astype(a.dtype)
 
 
 @operator("Einsum")
@@ -53,7 +54,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 @operator("Det")
 def determinant(x: Tensor) -> Tensor:
     """By elimination, taking the largest pivot of each column."""
-    rest, product = x.astype(x.dtype.compute), ct.ones(x.shape[:-2], x.dtype.compute)
+    rest, product = widened(x), ct.ones(x.shape[:-2], x.dtype.compute)
     for size in range(x.shape[-1], 0, -1):
         best, places = ct.argmax(abs(rest[..., 0]), -1, keepdims=True), ct.arange(size)
         exchanged = ct.where(places == 0, best, ct.where(places == best, 0, places))

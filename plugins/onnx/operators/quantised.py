@@ -11,6 +11,7 @@ from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.operators.casts import converted, integer_limits
 from crosstie.plugins.onnx.operators.windows import ConvWindow, PoolWindow, average_pool, convolved
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import widened
 
 
 def _spread(factor: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -23,7 +24,7 @@ def _spread(factor: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor
 
 
 def centred(x: Tensor, zero: Tensor | None, axis: int = 1, block_size: int = 0) -> Tensor:
-    wide = x.astype(x.dtype.compute)
+    wide = widened(x)
     return wide if zero is None else wide - _spread(zero, x, axis, block_size)
 
 

@@ -7,6 +7,7 @@ from typing import Literal, TypedDict, Unpack
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.errors import require, supported
+from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu
 from crosstie.plugins.onnx.operators.indexing import reversed_within
 from crosstie.plugins.onnx.operators.quantised import dynamic_matmul
@@ -52,6 +53,7 @@ def _activations(layer: Layer, defaults: Sequence[str], direction: int) -> list[
         found.append(
             functools.partial(function, **{key: next(supplies[key], usual) for key, usual in parameters.items()})
         )
+    require(len(found) >= (direction + 1) * len(defaults), f"each direction needs {len(defaults)} activations")
     return found[direction * len(defaults) :][: len(defaults)]
 
 
@@ -70,18 +72,25 @@ def _one_way(projected: Tensor, lengths: Tensor, cell: Cell, start: State) -> tu
     return outputs, tuple(ct.where((lengths > 0)[:, None], each, 0) for each in ct.loop(len(projected), turn, start))
 
 
-def _run(
+def _each_way(
     x: Tensor,
     lengths: Tensor | None,
     starts: Sequence[Tensor | None],
-    shape: tuple[int, int],
+    r: Tensor,
     layer: Layer,
+    run: Run,
     way: Callable[[int, Tensor], tuple[Tensor, Cell]],
 ) -> tuple[Tensor, ...]:
-    """`shape` is (directions, hidden size). `way` gives a direction's projected inputs and its cell."""
-    (directions, hidden), batch_first, dtype = shape, bool(layer.get("layout")), x.dtype
+    """r is [directions, gates * hidden size, hidden size]. `way` gives a direction's projected inputs and its cell."""
+    (directions, _, hidden), batch_first, dtype = r.shape, bool(layer.get("layout")), x.dtype
     require(layer.get("hidden_size", hidden) == hidden, f"hidden_size is not {hidden}, as the weights have it")
+    named = layer.get("direction", "forward")
+    require(
+        directions == (2 if named == "bidirectional" else 1), f"weights for {directions} directions are not {named}"
+    )
     x = (x.swapaxes(0, 1) if batch_first else x).astype(dtype.compute)
+    if lengths is not None:
+        run.check((lengths >= 0) & (lengths <= len(x)), f"a sequence's length is out of range for {len(x)} steps")
     lengths = ct.full(x.shape[1], len(x)) if lengths is None else lengths
     empty = ct.zeros((directions, x.shape[1], hidden), x.dtype)
     states = [
@@ -89,7 +98,7 @@ def _run(
     ]
     results = []
     for direction in range(directions):
-        backward = direction == 1 or layer.get("direction") == "reverse"
+        backward = direction == 1 or named == "reverse"
         projected, cell = way(direction, reversed_within(x, lengths) if backward else x)
         outputs, last = _one_way(projected, lengths, cell, tuple(each[direction] for each in states))
         results.append((reversed_within(outputs, lengths) if backward else outputs, *last))
@@ -103,6 +112,11 @@ def _biases(biases: Tensor | None, weights: Tensor, direction: int) -> tuple[Ten
     return tuple(ct.zeros((2, weights.shape[1])) if biases is None else biases[direction].reshape(2, -1))
 
 
+def _projected(x: Tensor, weights: Tensor, biases: Tensor | None, direction: int) -> Tensor:
+    """With both biases, for a cell that only adds them."""
+    return ct.linear(x, weights[direction], ct.add(*_biases(biases, weights, direction)))
+
+
 @operator("RNN")
 def rnn(
     x: Tensor,
@@ -111,6 +125,8 @@ def rnn(
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     h: Tensor | None = None,
+    *,
+    run: Run,
     **layer: Unpack[Layer],
 ) -> tuple[Tensor, ...]:
     def way(direction: int, x: Tensor) -> tuple[Tensor, Cell]:
@@ -119,9 +135,9 @@ def rnn(
         def cell(projected: Tensor, state: State) -> State:
             return (f(_clipped(projected + ct.linear(state[0], r[direction]), layer)),)
 
-        return ct.linear(x, w[direction], ct.add(*_biases(b, w, direction))), cell
+        return _projected(x, w, b, direction), cell
 
-    return _run(x, lengths, [h], (len(r), r.shape[2]), layer, way)
+    return _each_way(x, lengths, [h], r, layer, run, way)
 
 
 @operator("GRU")
@@ -133,6 +149,7 @@ def gru(
     lengths: Tensor | None = None,
     h: Tensor | None = None,
     *,
+    run: Run,
     linear_before_reset: int = 0,
     **layer: Unpack[Layer],
 ) -> tuple[Tensor, ...]:
@@ -150,7 +167,7 @@ def gru(
 
         return ct.linear(x, w[direction], input_bias), cell
 
-    return _run(x, lengths, [h], (len(r), r.shape[2]), layer, way)
+    return _each_way(x, lengths, [h], r, layer, run, way)
 
 
 def _lstm_cell(
@@ -184,14 +201,15 @@ def lstm(
     c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
+    run: Run,
     input_forget: int = 0,
     **layer: Unpack[Layer],
 ) -> tuple[Tensor, ...]:
     def way(direction: int, x: Tensor) -> tuple[Tensor, Cell]:
         cell = _lstm_cell(lambda hidden: ct.linear(hidden, r[direction]), peepholes, direction, input_forget, layer)
-        return ct.linear(x, w[direction], ct.add(*_biases(b, w, direction))), cell
+        return _projected(x, w, b, direction), cell
 
-    return _run(x, lengths, [h, c], (len(r), r.shape[2]), layer, way)
+    return _each_way(x, lengths, [h, c], r, layer, run, way)
 
 
 @operator("DynamicQuantizeLSTM", domains=[MICROSOFT])
@@ -209,6 +227,7 @@ def quantised_lstm(
     r_scale: Tensor,
     r_zero: Tensor,
     *,
+    run: Run,
     input_forget: int = 0,
     **layer: Unpack[Layer],
 ) -> tuple[Tensor, ...]:
@@ -220,4 +239,4 @@ def quantised_lstm(
         projected = dynamic_matmul(x, w[direction], w_scale[direction], w_zero[direction], bias)
         return projected, _lstm_cell(recall, peepholes, direction, input_forget, layer)
 
-    return _run(x, lengths, [h, c], (len(r), r.shape[1]), layer, way)
+    return _each_way(x, lengths, [h, c], r.mT, layer, run, way)

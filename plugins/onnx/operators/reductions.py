@@ -9,7 +9,7 @@ import numpy as np
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import operator
-from crosstie.plugins.onnx.values import Known, ints
+from crosstie.plugins.onnx.values import Known, ints, widened
 
 Reduce = Callable[[Tensor, Any, bool], Tensor]
 
@@ -25,16 +25,29 @@ def _extreme(kind: Literal["max", "min"]) -> Reduce:
     return reduce
 
 
+def _mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    """That of integers is exact, and cut toward zero."""
+    if not x.dtype.integer:
+        return ct.mean(x, axes, keepdims)
+    total = ct.sum(x, axes, keepdims, dtype=ct.u64 if x.dtype is ct.u64 else ct.i64)
+    count = x.size // max(total.size, 1)
+    return (total - ct.fmod(total, count)) // count
+
+
+def _as_floats(x: Tensor) -> Tensor:
+    return x.astype(ct.f64 if x.dtype.bits == 64 else ct.f32)
+
+
 _REDUCTIONS: dict[str, Reduce] = {
     "ReduceSum": ct.sum,
-    "ReduceMean": ct.mean,
+    "ReduceMean": _mean,
     "ReduceProd": ct.prod,
     "ReduceMax": _extreme("max"),
     "ReduceMin": _extreme("min"),
     "ReduceLogSumExp": ct.logsumexp,
     "ReduceL1": lambda x, axes, keepdims: ct.sum(abs(x), axes, keepdims),
-    "ReduceL2": lambda x, axes, keepdims: ct.sqrt(ct.sum(x.astype(x.dtype.compute) ** 2, axes, keepdims)),
-    "ReduceSumSquare": lambda x, axes, keepdims: ct.sum(x * x, axes, keepdims),
+    "ReduceL2": lambda x, axes, keepdims: ct.sqrt(ct.sum(_as_floats(x) ** 2, axes, keepdims)),
+    "ReduceSumSquare": lambda x, axes, keepdims: ct.sum(widened(x) ** 2, axes, keepdims),
     "ReduceLogSum": lambda x, axes, keepdims: ct.log(ct.sum(x, axes, keepdims)),
 }
 

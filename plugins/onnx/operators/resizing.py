@@ -99,7 +99,12 @@ def resize(
             width = max(1 / scale, 1) if antialias else 1
             edges: Any = "ignore" if exclude_outside else "repeat"
             result = ct.interpolate(result, positions, axis, mode, slope=cubic_coeff_a, width=width, edges=edges)
-    return (ct.where(outside, extrapolation_value, result) if outside.any() else result).astype(x.dtype)
+    result = ct.where(outside, extrapolation_value, result) if outside.any() else result
+    if x.dtype.integer and result.dtype.floating:
+        # A cubic overshoots. onnxruntime rounds to the nearest, except that it cuts off a plain linear mix.
+        limits = np.iinfo(x.dtype.stored_as)
+        result = ct.clip(result if mode == "linear" and not antialias else ct.round(result), limits.min, limits.max)
+    return result.astype(x.dtype)
 
 
 @operator("Upsample", "Resize", until=10)

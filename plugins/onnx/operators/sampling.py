@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 import crosstie as ct
 from crosstie import Tensor
+from crosstie.plugins.onnx.errors import require
 from crosstie.plugins.onnx.operators.windows import ConvWindow, sliding
 from crosstie.plugins.onnx.table import MICROSOFT, operator
-from crosstie.plugins.onnx.values import Known
+from crosstie.plugins.onnx.values import Known, widened
 
 Padding = Literal["zeros", "border", "reflection"]
 Tap = tuple[Tensor, Tensor | float]
@@ -43,12 +44,12 @@ def _read(x: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
     """x[batch, channels, *spatial] at places [batch, ...], as [batch, ..., channels]. Outside it are zeros."""
     table, total = ct.moveaxis(x, 1, -1), ct.zeros((), x.dtype.compute)
     for corner in itertools.product(*taps):
-        weight, key = ct.ones((), x.dtype.compute), []
+        weight, inside, key = ct.ones((), x.dtype.compute), ct.constant(True), []
         for (cells, share), length in zip(corner, x.shape[2:], strict=True):
-            weight = weight * ct.where((cells >= 0) & (cells < length), share, 0)
+            weight, inside = weight * share, inside & (cells >= 0) & (cells < length)
             key.append(ct.clip(cells, 0, length - 1).astype(ct.i32))
-        batches = ct.arange(len(x)).reshape(-1, *[1] * (weight.ndim - 1))
-        total = total + table[(batches, *key)] * weight[..., None]
+        batches = ct.arange(len(x)).reshape(-1, *[1] * (inside.ndim - 1))
+        total = total + ct.where(inside[..., None], table[(batches, *key)] * weight[..., None], 0)
     return total
 
 
@@ -69,7 +70,7 @@ def grid_sample(
     padding_mode: Padding = "zeros",
 ) -> Tensor:
     taps = []
-    for shares, length in zip(ct.unstack(grid.astype(grid.dtype.compute), -1)[::-1], x.shape[2:], strict=True):
+    for shares, length in zip(ct.unstack(widened(grid), -1)[::-1], x.shape[2:], strict=True):
         places = (shares + 1) / 2 * (length - 1) if align_corners else ((shares + 1) * length - 1) / 2
         inside = functools.partial(_brought_inside, length=length, padding=padding_mode, align_corners=align_corners)
         cubic = mode.endswith("cubic")
@@ -127,6 +128,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Tensor:
+    require(((images >= 0) & (images < len(x))).all(), f"a batch index is out of range for {len(x)} images")
     centred, bins = coordinate_transformation_mode == "half_pixel", (output_height, output_width)
     result = ct.zeros((len(regions), x.shape[1], *bins), x.dtype)
     for at, (left, top, right, bottom) in enumerate(regions.astype(np.float64) * spatial_scale - 0.5 * centred):

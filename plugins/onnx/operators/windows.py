@@ -13,7 +13,7 @@ from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.operators.shapes import pairs
 from crosstie.plugins.onnx.table import operator
-from crosstie.plugins.onnx.values import Known, ints
+from crosstie.plugins.onnx.values import Known, ints, widened
 
 
 class Window(TypedDict, total=False):
@@ -120,7 +120,7 @@ def lp_pool(x: Tensor, *, p: int = 2, **window: Unpack[PoolWindow]) -> Tensor:
     # Padding by hand, as far as any window reaches, makes each mean one over the same count.
     places = ct.max_pool(x, **options).shape[2:]
     padded = ct.pad(
-        abs(x) ** p,
+        abs(widened(x)) ** p,
         [0, 0, *((a, b + move) for (a, b), move in zip(options["padding"], options["stride"], strict=True))],
     )
     seen = ct.windows(padded, options["size"], stride=options["stride"], dilation=options["dilation"])
@@ -139,7 +139,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    return (ct.sum(abs(x) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
+    return (ct.sum(abs(widened(x)) ** p, range(2, x.ndim), keepdims=True) ** (1 / p)).astype(x.dtype)
 
 
 @operator("MaxUnpool")
