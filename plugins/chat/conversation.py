@@ -9,6 +9,7 @@ from crosstie.plugins.chat.calls import Rules, Schema, Tool, literal
 from crosstie.plugins.chat.formats import Format, format_of
 from crosstie.plugins.chat.parsing import ReplyParser
 from crosstie.plugins.files import PromptError, Tokenizer
+from crosstie.plugins.files.text.tokenizer import with_parts_joined
 from crosstie.plugins.generation import Grammar
 from crosstie.plugins.generation.grammars import problem_with_schema
 
@@ -60,6 +61,7 @@ def next_turn(
     if unknown := [name for name in must_call if name not in by_name]:
         raise PromptError(f"the reply cannot call {unknown[0]!r}, which is not among the tools")
     described, variables = [_described(tool) for tool in tools], dict(variables or {})
+    messages = list(map(with_parts_joined, messages))
     if format.native:
         variables |= {"tools": described} if tools else {}
     else:

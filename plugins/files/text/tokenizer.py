@@ -96,7 +96,7 @@ class Tokenizer:
 
         With `continue_final_message`, the reply goes on from the end of the last message.
         """
-        guarded = [self._guard({**message, **_joined_parts(message)}) for message in messages]
+        guarded = [self._guard(with_parts_joined(message)) for message in messages]
         if "tools" in variables:
             variables["tools"] = self._guard(variables["tools"])
         if continue_final_message:
@@ -198,10 +198,11 @@ class Tokenizer:
         return value
 
 
-def _joined_parts(message: Mapping[str, Any]) -> dict[str, str]:
+def with_parts_joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The message with one text as its content, where that is a list of parts."""
     parts = message.get("content")
     if not isinstance(parts, list | tuple):
-        return {}
+        return message
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise PromptError("a message's content may hold only text parts")
-    return {"content": "".join(part["text"] for part in parts)}
+    return {**message, "content": "".join(part["text"] for part in parts)}

@@ -117,6 +117,12 @@ def follows(turn, tokenizer, reply):
     return not progress.error
 
 
+def test_a_message_in_parts_is_their_text():
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("hel", "lo")]}]
+    found, expected = (next_turn(tokenizer_for(), each, tools=TOOLS).prompt_ids for each in (parts, HELLO))
+    assert found == expected
+
+
 @pytest.mark.parametrize("marks_are_tokens", [False, True])
 @pytest.mark.parametrize("must_call", [(), ("weather", "now")])
 @pytest.mark.parametrize("family", CALLS)
