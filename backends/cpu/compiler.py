@@ -53,7 +53,10 @@ def _find_command() -> tuple[list[str], str]:
     if chosen := os.environ.get("CC", "").strip():
         try:
             command = system.split_command(chosen)
-            version = subprocess.run([*command, "--version"], capture_output=True, errors="replace", check=True).stdout
+            with tempfile.TemporaryDirectory(prefix="crosstie-") as folder:
+                # Even for this, zig writes an empty object file.
+                question = [*command, "--version", "-o", str(Path(folder, "unused"))]
+                version = subprocess.run(question, capture_output=True, errors="replace", check=True).stdout
         except (OSError, ValueError, subprocess.CalledProcessError) as error:
             raise DeviceUnavailable(
                 f"CC is {chosen!r}, which does not run ({error}); unset it to use ziglang"

@@ -106,3 +106,12 @@ def test_every_set_of_instructions_compiles_without_warnings(monkeypatch, instru
     compiler = Compiler(instructions, 1)
     for source in (*(f'#include "{name}"' for name in whole), *(format_of(dtype).prelude for dtype in formats)):
         assert compiler.build(source).startswith(b"\x7fELF")
+
+
+def test_zig_as_cc_leaves_nothing_in_the_working_folder(monkeypatch, tmp_path):
+    zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
+    (folder := tmp_path / "working").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("CC", f"'{zig}' cc")
+    assert "clang" in Compiler(PORTABLE, 1).version
+    assert not list(folder.iterdir())
