@@ -12,6 +12,7 @@ from crosstie.backends.generator.builder import Builder, Launch, Scratch, Varian
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import mapped
 from crosstie.backends.generator.expressions import TYPES, Rendered, converted, render
+from crosstie.backends.generator.folded_rows import Rows, in_stages, is_of_windows, plain, rows_of, split_fold
 from crosstie.backends.generator.folds import Fold, fold_of
 from crosstie.backends.generator.packed_maps import copied_in_packs, mapped_in_packs
 from crosstie.backends.generator.packs import (
@@ -23,7 +24,6 @@ from crosstie.backends.generator.packs import (
     walk,
     widest_pack,
 )
-from crosstie.backends.generator.reductions import Rows, in_stages, is_of_windows, plain, rows_of, split_fold
 from crosstie.backends.ops import CumSum, L2Norm, MapReduce, Norm, Reduce, RmsNorm, Softmax
 
 _HELD_CELLS = 32

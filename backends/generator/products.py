@@ -11,7 +11,8 @@ from crosstie.backends.generator.cuts import items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import decode
 from crosstie.backends.generator.expressions import Rendered, render
-from crosstie.backends.generator.reductions import Output, Rows, reduced, repeated
+from crosstie.backends.generator.folded_rows import Output, Rows, repeated
+from crosstie.backends.generator.reductions import reduced
 from crosstie.backends.ops import Contract, ExpertLinear, Linear, Matmul
 
 PRODUCT = Rendered("", "w0_product")

@@ -36,21 +36,11 @@ def _repeated(view: View, lengths: Shape) -> View:
     return view._replace(shape=view.shape + lengths, strides=view.strides + (0,) * len(lengths))
 
 
-def _as_map_reduce(node: Node) -> tuple[MapReduce, list[View]]:
-    if isinstance(node.op, Reduce):
-        (x,), (y,) = node.inputs, node.outputs
-        return MapReduce(1, (node.op.kind,), (arg(0, x.dtype),), (total(0, y.dtype),)), [x]
-    if isinstance(node.op, Norm):
-        return node.op.in_folds(node.inputs)
-    assert isinstance(node.op, MapReduce)
-    return node.op, list(node.inputs)
-
-
 class _Rows:
     """A `MapReduce` as it grows. Every view has the whole shape, so a value for each row is repeated along it."""
 
     def __init__(self, node: Node, graph: Surroundings) -> None:
-        op, operands = _as_map_reduce(node)
+        op, operands = MapReduce.of(node)
         self.graph, self.members, self.axes, self.shape = graph, [node], op.axes, operands[0].shape
         self.operands, self.kinds, self.terms = operands, list(op.kinds), list(op.terms)
         made = (tidied(_repeated(view, self.shape[len(view.shape) :])) for view in node.outputs)

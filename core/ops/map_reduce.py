@@ -1,10 +1,14 @@
 """Reductions with the maps before, between and after them."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
-from crosstie.core.graph import Op
-from crosstie.core.graph.expr import Expr
-from crosstie.core.graph.primitives import Map
+from crosstie.core.graph import Node, Op, View
+from crosstie.core.graph.expr import Expr, arg, total
+from crosstie.core.graph.primitives import Map, Reduce
+
+if TYPE_CHECKING:
+    from crosstie.core.ops.norms import Norm
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,18 @@ class MapReduce(Op):
     kinds: tuple[str, ...]
     terms: tuple[Expr, ...]
     results: tuple[Expr, ...]
+
+    @staticmethod
+    def of(node: Node) -> tuple["MapReduce", list[View]]:
+        """The work of a `Reduce`, a norm or a `MapReduce`, and its operands."""
+        op, inputs = node.op, list(node.inputs)
+        if isinstance(op, Reduce):
+            return MapReduce.plain(op.kind, *node.views), inputs
+        return (op, inputs) if isinstance(op, MapReduce) else cast("Norm", op).in_folds(inputs)
+
+    @staticmethod
+    def plain(kind: str, x: View, y: View) -> "MapReduce":
+        return MapReduce(1, (kind,), (arg(0, x.dtype),), (total(0, y.dtype),))
 
     @property
     def tags(self) -> tuple[str, ...]:
