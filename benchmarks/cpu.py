@@ -19,7 +19,7 @@ import numpy as np
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
-from crosstie.backends.cpu.steps import Step, address_of
+from crosstie.backends.cpu.steps import Step
 from crosstie.core.contract.device import Buffer
 
 CROSSTIE = (sys.executable, "-m", "crosstie")
@@ -43,7 +43,7 @@ def read_bandwidth(threads: int) -> float:
     pool = Pool(threads, compiler, lambda nbytes: Buffer(nbytes, np.ones(nbytes, np.uint8)))
     memory = pool.allocate(PIECES * PIECE_BYTES)
     kernel = Symbol("read_pieces", '#include "vector.h"', READ_PIECES)
-    steps = Steps(pool, [[Step(kernel, [address_of(memory)], [], PIECES, memory.nbytes, 64)]], memory)
+    steps = Steps(pool, [[Step(kernel, [memory.host_address], [], PIECES, memory.nbytes, 64)]], memory)
     return memory.nbytes / min(steps.profile()[0] for _ in range(10))
 
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import tuned
-from crosstie.backends.cpu.steps import Binding, Field, Shared, Step, permuted, pieces, round_up
+from crosstie.backends.cpu.steps import Binding, Field, Shared, Step, permuted
 from crosstie.backends.cpu.variant import Variant
+from crosstie.backends.generator import ceil_div, round_up
 from crosstie.backends.ops import Attention, OverCache
 
 CHUNK, PARTS, FEW, MANY = 32, 4, 32, 64
@@ -46,7 +47,7 @@ class _Operands(NamedTuple):
         return self.q.size * self.keys.shape[1] * (self.pages.shape[1] if self.pages else 1)
 
     def blocks(self, limit: int) -> int:
-        return self.q.shape[0] * self.keys.shape[2] * pieces(self.queries, limit)
+        return self.q.shape[0] * self.keys.shape[2] * ceil_div(self.queries, limit)
 
     def padded_sizes(self, lanes: int) -> tuple[int, int]:
         return round_up(self.q.shape[3], 4 * lanes), round_up(self.values.shape[3], 4 * lanes)
@@ -65,8 +66,8 @@ def _few(node: Node, binding: Binding) -> list[Step]:
     floats = blocks * PARTS * min(operands.queries, FEW) * (sizes[1] + 2 * binding.lanes)
     arguments: list[Field] = [*map(binding.array, operands), Shared(4 * floats)]
     key_heads = operands.keys.shape[2]
-    heads = min(key_heads, pieces(_TEAM_BYTES, 2 * sizes[0]), max(blocks * PARTS // (2 * binding.threads), 1))
-    parameters, items = [*_parameters(node), heads], blocks // key_heads * pieces(key_heads, heads) * PARTS
+    heads = min(key_heads, ceil_div(_TEAM_BYTES, 2 * sizes[0]), max(blocks * PARTS // (2 * binding.threads), 1))
+    parameters, items = [*_parameters(node), heads], blocks // key_heads * ceil_div(key_heads, heads) * PARTS
     scratch = heads * (_BLOCK_BYTES + 4 * FEW * sizes[0]) + 4 * CHUNK * sum(sizes)
     return [
         Step(tuned("attend_few.c", "attend_few"), arguments, parameters, items, operands.cost, scratch),

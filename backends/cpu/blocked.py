@@ -9,11 +9,11 @@ from crosstie.backends import PLAIN, Node, View, merge_axes
 from crosstie.backends.cpu import tiles
 from crosstie.backends.cpu.compiler import Symbol
 from crosstie.backends.cpu.products import MAX_ROWS, Axes, Factor, Product, axes_of, can_be_tiled
-from crosstie.backends.cpu.steps import Binding, Field, Step, Within, pieces, round_up
+from crosstie.backends.cpu.steps import Binding, Field, Step, Within
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.dtypes import DType, bf16, f16, f32, i8, i32, u8
 from crosstie.backends.expr import Expr, arg, total
-from crosstie.backends.generator import TYPES, converted, element_name, render
+from crosstie.backends.generator import TYPES, ceil_div, converted, element_name, render, round_up
 from crosstie.backends.ops import Contract, Linear, Matmul
 
 MAX_AXES, MAX_COLUMNS, MAX_DEPTH, MAX_OPERANDS = 6, 512, 256, 12
@@ -87,9 +87,9 @@ def _factor(view: View, factor: Factor, lanes: int) -> Within:
 def _band(shape: tuple[int, int, int], panels: int, threads: int) -> int:
     """Rows are cut into equal bands, and into more of them where the threads would have too few items."""
     batches, rows, _ = shape
-    wanted = pieces(4 * threads, batches * panels) if threads > 1 else 1
-    bands = max(pieces(rows, MAX_ROWS), min(wanted, pieces(rows, 4 * TILE_ROWS)))
-    return min(round_up(pieces(rows, bands), 8 * TILE_ROWS if rows > 8 * MAX_ROWS else TILE_ROWS), MAX_ROWS)
+    wanted = ceil_div(4 * threads, batches * panels) if threads > 1 else 1
+    bands = max(ceil_div(rows, MAX_ROWS), min(wanted, ceil_div(rows, 4 * TILE_ROWS)))
+    return min(round_up(ceil_div(rows, bands), 8 * TILE_ROWS if rows > 8 * MAX_ROWS else TILE_ROWS), MAX_ROWS)
 
 
 def _contract(node: Node, binding: Binding) -> list[Step]:
@@ -119,14 +119,14 @@ def _contract(node: Node, binding: Binding) -> list[Step]:
         arguments.append(Within(view.storage, view.offset, struct.pack("q", step) + axes))
     (batches, height, depth), width = rows.shape, columns.shape[1]
     panel = binding.tile_vectors * lanes * 4 // sums.itemsize
-    panels = pieces(width, panel)
+    panels = ceil_div(width, panel)
     band = _band(rows.shape, panels, binding.threads)
     together = min(_SUMS // band, MAX_COLUMNS) // panel
     in_place = bool(tiled) or height <= _IN_PLACE_ROWS or columns.depth[-1][1] % _CROWDING_STRIDE != 0
     parameters = [height, width, depth, band, together, in_place, bool(tiled), turned, runs[-1] if runs else 1]
     numbers = (panel + MAX_ROWS + 1) * MAX_DEPTH + (band + 16) * (together + 1) * panel
     kernel = Symbol("contract", f'#define SUM_IN_{"BYTES" if op.zeros else sums.name.upper()}\n#include "blocked.c"')
-    items, cost = batches * pieces(height, band) * panels, batches * height * width * depth // 16
+    items, cost = batches * ceil_div(height, band) * panels, batches * height * width * depth // 16
     scratch = _BLOCK_BYTES + numbers * sums.itemsize
     return [Step(kernel, arguments, [*parameters, len(finishing)], items, cost, scratch)]
 

@@ -26,7 +26,7 @@ from crosstie.backends.cpu import attention, blocked, linear, recurrent, rows, s
 from crosstie.backends.cpu.compiler import Compiler, Symbol
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.processor import Processor, thread_count
-from crosstie.backends.cpu.steps import Binding, Field, Step, Within, address_of
+from crosstie.backends.cpu.steps import Binding, Field, Step, Within
 from crosstie.backends.ops import Contract, Matmul
 
 VARIANTS = (
@@ -101,7 +101,7 @@ class CpuDevice(HostMemory, Device):
             for _, view, _ in launch.arguments:
                 if view.storage is generator.SCRATCH:
                     scratch.append(self._generator.scratch_for(launch.scratch_bytes))
-                    arguments.append(address_of(scratch[-1]) + view.offset)
+                    arguments.append(scratch[-1].host_address + view.offset)
                 else:
                     arguments.append(Within(view.storage, view.offset))
             kernel = Symbol(launch.kernel.name, binding.prelude, launch.kernel.source)

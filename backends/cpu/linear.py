@@ -7,20 +7,12 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import Symbol, tuned
-from crosstie.backends.cpu.steps import (
-    Binding,
-    Field,
-    PointerTo,
-    Shared,
-    Step,
-    pieces,
-    round_up,
-)
+from crosstie.backends.cpu.steps import Binding, Field, PointerTo, Shared, Step
 from crosstie.backends.cpu.tiles import RUN, weights_fields
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.dtypes import f32
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator import render
+from crosstie.backends.generator import ceil_div, render, round_up
 from crosstie.backends.ops import Embed, ExpertLinear, Linear
 
 ITEM, TOKENS, STRIP, MAX_ARGUMENTS = 16, 64, 64, 16
@@ -41,12 +33,12 @@ class _Room(NamedTuple):
     @staticmethod
     def of(rows: int, weights: Sequence[View], slots: int = 1) -> "_Room":
         """Groups of tokens are about equal, and hold whole fours where there are several."""
-        kinds, groups = {view.dtype.quantised for view in weights}, pieces(rows, TOKENS)
-        return _Room(min(round_up(pieces(rows, groups), 4), rows), slots, True in kinds, False in kinds)
+        kinds, groups = {view.dtype.quantised for view in weights}, ceil_div(rows, TOKENS)
+        return _Room(min(round_up(ceil_div(rows, groups), 4), rows), slots, True in kinds, False in kinds)
 
     def group_bytes(self, columns: int) -> int:
         """What `place_activations` carves."""
-        runs = self.group * pieces(columns, RUN)
+        runs = self.group * ceil_div(columns, RUN)
         return self.quantised * round_up(runs * _QUANTISED_RUN_BYTES, 64) + self.floats * runs * RUN * 4
 
     def scratch_bytes(self, columns: int, lanes: int) -> int:
@@ -85,7 +77,7 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
     x, norm, weights, _ = parts
     rows, columns = x.shape
     room = _Room.of(rows, weights, 1 + max(len(result.reads) for result in op.results))
-    groups, group_bytes = pieces(rows, room.group), room.group_bytes(columns)
+    groups, group_bytes = ceil_div(rows, room.group), room.group_bytes(columns)
     prepared = Shared(groups * group_bytes) if rows >= PREPARED_FROM else 0
     arguments: list[Field] = [binding.array(x), binding.array(norm), prepared]
     for result, output in zip(op.results, node.outputs, strict=True):
@@ -95,9 +87,12 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
         arguments += binding.array(output), epilogue, len(products), len(others)
         for pointers in (products, others):
             arguments += *pointers, bytes(8 * (MAX_ARGUMENTS - len(pointers)))
-    items, scratch = sum(pieces(out.shape[1], ITEM) for out in node.outputs), room.scratch_bytes(columns, binding.lanes)
+    items, scratch = (
+        sum(ceil_div(out.shape[1], ITEM) for out in node.outputs),
+        room.scratch_bytes(columns, binding.lanes),
+    )
     parameters = [*room, items, group_bytes, norm is not None, float(op.eps or 0)]
-    fours, cost = groups * pieces(room.group, 4) if prepared else 0, rows * sum(view.size for view in weights) // 4
+    fours, cost = groups * ceil_div(room.group, 4) if prepared else 0, rows * sum(view.size for view in weights) // 4
     return [
         Step(tuned("linear.c", "prepare_linear"), arguments, parameters, fours, 4 * x.size, scratch),
         Step(tuned("linear.c", "linear"), arguments, parameters, groups * items, cost, scratch),
@@ -109,7 +104,7 @@ def _expert_linear(node: Node, binding: Binding) -> list[Step]:
     room = _Room.of(ids.size, [weights])
     arguments = [*map(binding.array, (x, ids, output)), *weights_fields(weights, binding)]
     scratch = room.scratch_bytes(x.shape[2], binding.lanes) + round_up(8 * ids.size, 64) + 8 * (weights.shape[0] + 1)
-    items, cost = ids.size * pieces(output.shape[2], ITEM), output.size * x.shape[2] // 4
+    items, cost = ids.size * ceil_div(output.shape[2], ITEM), output.size * x.shape[2] // 4
     return [Step(tuned("linear.c", "expert_linear"), arguments, room, items, cost, scratch)]
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from crosstie import OutOfMemory
 from crosstie.backends import Buffer, Executable, Region, Storage, system
 from crosstie.backends.cpu.compiler import Compiler, tuned
-from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, address_of, pointers, round_up
+from crosstie.backends.cpu.steps import PARALLEL_COST, Field, Image, Shared, Step, pointers
+from crosstie.backends.generator import round_up
 
 PATIENCE_SECONDS = 0.25
 """A longer launch comes back to Python this often, so that Ctrl-C is seen."""
@@ -28,7 +29,7 @@ class Pool:
         self.threads, self.compiler, self.allocate = threads, compiler, allocate
         self._scratch_bytes = 0
         self._scratch = allocate(1)
-        self._scratch_address = address_of(self._scratch)
+        self._scratch_address = self._scratch.host_address
         self._forget_threads()
         system.after_fork(self._forget_threads)
 
@@ -41,7 +42,7 @@ class Pool:
             if scratch_bytes > self._scratch_bytes:
                 each = round_up(scratch_bytes, 4096)
                 scratch = self.allocate(each * self.threads)
-                self._scratch, self._scratch_address, self._scratch_bytes = scratch, address_of(scratch), each
+                self._scratch, self._scratch_address, self._scratch_bytes = scratch, scratch.host_address, each
 
     def run(self, steps: int, count: int, seconds: int | None = None) -> None:
         with self._lock:
@@ -77,7 +78,7 @@ class Steps(Executable):
         addresses = pool.compiler.addresses([_RUN, *(each for each in found if not isinstance(each, Shared))])
         pool.reserve(max((step.scratch for step in steps), default=0))
         self._shared = pool.allocate(max([1, *(each.nbytes for each in found if isinstance(each, Shared))]))
-        self._pool, self._memory, self._image = pool, memory, Image(addresses, address_of(self._shared))
+        self._pool, self._memory, self._image = pool, memory, Image(addresses, self._shared.host_address)
         table: list[Field] = []
         for step in steps:
             parallel = step.items > 1 and step.cost >= PARALLEL_COST

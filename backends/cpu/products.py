@@ -5,8 +5,8 @@ import math
 from typing import NamedTuple
 
 from crosstie.backends import Node, Shape, View, merge_axes
-from crosstie.backends.cpu.steps import pieces
 from crosstie.backends.dtypes import DType, f32
+from crosstie.backends.generator import ceil_div
 from crosstie.backends.ops import Contract
 
 Axes = tuple[tuple[int, int], ...]
@@ -54,7 +54,7 @@ class Product(NamedTuple):
         """Roughly, for one step of the depth."""
         columns, rows = self.factors[side], self.factors[1 - side]
         (_, width, depth), height, size = columns.shape, rows.shape[1], columns.dtype.itemsize
-        vectors, (run, step) = pieces(width, lanes * 4 // columns.dtype.compute.itemsize), columns.own[-1]
+        vectors, (run, step) = ceil_div(width, lanes * 4 // columns.dtype.compute.itemsize), columns.own[-1]
         if repacked:
             packing = 0.0
         elif step == size and size > 1 and (run % lanes == 0 or run >= min(width, 16 * lanes)):
@@ -63,7 +63,7 @@ class Product(NamedTuple):
             packing = 5 if columns.depth == ((depth, size),) else 24
         turning = 5 * height / depth if self.nearest in rows.places else 0
         multiplying = max(height, 2) / (2 if vectors > 1 else 1.5)
-        return vectors * (multiplying + packing * pieces(height, MAX_ROWS) + turning)
+        return vectors * (multiplying + packing * ceil_div(height, MAX_ROWS) + turning)
 
 
 def axes_of(view: View, places: tuple[int, ...] | range) -> Axes:

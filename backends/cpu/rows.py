@@ -4,9 +4,10 @@ import math
 
 from crosstie.backends import Node, View
 from crosstie.backends.cpu.compiler import tuned
-from crosstie.backends.cpu.steps import Binding, Field, Step, round_up, with_leading_axes
+from crosstie.backends.cpu.steps import Binding, Field, Step, with_leading_axes
 from crosstie.backends.cpu.variant import Variant
 from crosstie.backends.dtypes import f16, f32
+from crosstie.backends.generator import round_up
 from crosstie.backends.ops import L2Norm, MapReduce, RmsNorm, Rope, Scatter, Softmax, TopK
 
 MAX_LENGTH = 2**20
@@ -42,7 +43,7 @@ def _step(node: Node, binding: Binding, name: str, extra: list[Field], parameter
 
 def _norm(node: Node, binding: Binding) -> list[Step]:
     assert isinstance(node.op, RmsNorm | L2Norm)
-    x, weight = node.inputs[0], with_leading_axes(3, 1, node.inputs[1]) if node.inputs[1:] else None
+    x, weight = node.inputs[0], with_leading_axes(3, 1, node.inputs[1]) if len(node.inputs) > 1 else None
     parameters: list[Field] = [float(node.op.eps), float(x.shape[-1] if isinstance(node.op, RmsNorm) else 1)]
     extra: list[Field] = [binding.array(weight[0] if weight else None)]
     return [_step(node, binding, "norm", extra, parameters, 2 * _row_bytes(x, binding))]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from crosstie.backends import Buffer, Partition, Region, Shape, Storage, View, merge_axes
+from crosstie.backends import Partition, Region, Shape, Storage, View, merge_axes
 from crosstie.backends.cpu.compiler import Symbol
 from crosstie.backends.dtypes import DType, bf16, f16
 
@@ -51,18 +51,6 @@ class Step(NamedTuple):
     cost: int
     scratch: int = 0
     """The bytes that each thread needs."""
-
-
-def round_up(count: int, size: int) -> int:
-    return pieces(count, size) * size
-
-
-def pieces(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def address_of(buffer: Buffer) -> int:
-    return buffer.host_address
 
 
 def raw_array(address: int, dtype: DType, shape: Shape, strides: Shape) -> bytes:

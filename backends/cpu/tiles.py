@@ -13,8 +13,9 @@ from crosstie.backends import Buffer, Constant, Shape, View, dense_strides, syst
 from crosstie.backends.cpu.compiler import Symbol, tuned
 from crosstie.backends.cpu.pool import Pool, Steps
 from crosstie.backends.cpu.products import Axes, Factor
-from crosstie.backends.cpu.steps import Binding, Field, Step, address_of, pieces, raw_array, round_up
+from crosstie.backends.cpu.steps import Binding, Field, Step, raw_array
 from crosstie.backends.dtypes import ELEMENT_TYPES, DType, f32, u8
+from crosstie.backends.generator import ceil_div, round_up
 
 RUN = 32
 HUGE_PAGE = 2 << 20
@@ -45,7 +46,7 @@ def packs_tightly(view: View, lanes: int) -> bool:
 def _in_words(factor: Factor) -> tuple[Shape, DType]:
     """The matrices that a factor's tiles hold. Four bytes of the depth are packed as one f32 would be."""
     batch, own, depth = factor.shape
-    return ((batch, own, pieces(depth, 4)), f32) if factor.dtype.itemsize == 1 else (factor.shape, factor.dtype)
+    return ((batch, own, ceil_div(depth, 4)), f32) if factor.dtype.itemsize == 1 else (factor.shape, factor.dtype)
 
 
 def tiles_tightly(factor: Factor, storage_bytes: int, lanes: int) -> bool:
@@ -59,7 +60,7 @@ def tiles_tightly(factor: Factor, storage_bytes: int, lanes: int) -> bool:
 def tiled_axes(factor: Factor, lanes: int) -> tuple[Axes, Axes, Axes]:
     """Its batch, its own axes and its depth, once it is in tiles."""
     shape, dtype = _in_words(factor)
-    (matrix, row, size), count = _tiled_strides(shape, dtype, lanes), pieces(shape[1], lanes)
+    (matrix, row, size), count = _tiled_strides(shape, dtype, lanes), ceil_div(shape[1], lanes)
     return ((shape[0], matrix),), ((count, row * lanes), (lanes, size)), ((shape[2], size * lanes),)
 
 
@@ -112,10 +113,10 @@ class Packer:
         strides = _tiled_strides(shape, dtype, self._lanes)
         buffer = self._allocate(max(shape[0] * strides[0], 1))
         source = raw_array(data.ctypes.data, dtype, shape, steps)
-        target = raw_array(address_of(buffer), dtype, shape, strides)
+        target = raw_array(buffer.host_address, dtype, shape, strides)
         arguments: list[Field] = [source, format_of(dtype), False, target, format_of(dtype), True]
-        tiles, tile_bytes = shape[0] * pieces(shape[1], self._lanes), max(strides[1] * self._lanes, 1)
-        at_once = pieces(SLICE_BYTES, tile_bytes)
+        tiles, tile_bytes = shape[0] * ceil_div(shape[1], self._lanes), max(strides[1] * self._lanes, 1)
+        at_once = ceil_div(SLICE_BYTES, tile_bytes)
         for first in range(0, tiles, at_once):
             count = min(at_once, tiles - first)
             step = Step(tuned("linear.c", "pack"), arguments, [first], count, count * tile_bytes // 4)

@@ -13,6 +13,7 @@ from crosstie.backends.generator.builder import (
     ceil_div,
     element_name,
     refuse_optional_types,
+    round_up,
 )
 from crosstie.backends.generator.copies import Pitched, pitched
 from crosstie.backends.generator.dialects import (
@@ -77,4 +78,5 @@ __all__ = [
     "refuse_grouping",
     "render",
     "repackable",
+    "round_up",
 ]

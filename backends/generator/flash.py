@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstie.backends import Node, Refusal
-from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Variant, ceil_div
+from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Variant, ceil_div, round_up
 from crosstie.backends.generator.dialects import FOLDER, Target
 from crosstie.backends.generator.expressions import literal
 from crosstie.backends.generator.matrices import TENSOR_CORES, MatrixUnit
@@ -20,10 +20,6 @@ _LONG = 2048
 """So many keys need enough groups to occupy the device, since each group passes over them all."""
 _MOST_SUMS = 128
 """That a thread keeps in registers."""
-
-
-def _rounded_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 class Blocking(NamedTuple):
@@ -40,7 +36,7 @@ class Blocking(NamedTuple):
         return self.queries // 4 * self.lanes
 
     def padded(self, size: int, value_size: int) -> tuple[int, int]:
-        return _rounded_up(size, 8), _rounded_up(value_size, 4 * self.lanes)
+        return round_up(size, 8), round_up(value_size, 4 * self.lanes)
 
     def sums(self, size: int, value_size: int) -> int:
         """With the keys or values that a thread holds on their way in."""
@@ -72,7 +68,7 @@ class MatrixBlocking(NamedTuple):
         return self.queries // self.own_queries * self.unit.lanes
 
     def padded(self, size: int, value_size: int) -> tuple[int, int]:
-        return _rounded_up(size, 16), _rounded_up(value_size, 16)
+        return round_up(size, 16), round_up(value_size, 16)
 
     def sums(self, size: int, value_size: int) -> int:
         """With the queries."""

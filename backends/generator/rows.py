@@ -45,7 +45,7 @@ def norm(node: Node, target: Target) -> list[Launch]:
     assert isinstance(node.op, RmsNorm | L2Norm)
     k = Builder(target)
     x, y = k.read("x", node.inputs[0]), k.write("y", node.outputs[0])
-    if node.inputs[1:]:
+    if len(node.inputs) > 1:
         k.read("weight", node.inputs[1])
     divisor, eps_bits = x.shape[-1] if isinstance(node.op, RmsNorm) else 1, int(np.float32(node.op.eps).view(np.int32))
     return [

@@ -9,6 +9,7 @@ import vulkan as vk
 
 from crosstie import DeviceError, OutOfMemory
 from crosstie.backends import Buffer, Bytes, Region
+from crosstie.backends.generator import round_up
 from crosstie.backends.vulkan.api import NULL, create, ffi, lib
 from crosstie.backends.vulkan.queue import Queue
 from crosstie.backends.vulkan.ranges import Gaps
@@ -117,7 +118,7 @@ class Pool:
         return sum(block.size for block in self._blocks)
 
     def allocate(self, nbytes: int) -> VulkanBuffer:
-        size = -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
+        size = round_up(max(nbytes, 1), ALIGNMENT)
         self._queue.check()
         self._queue.collect()
         place = self._find(size)

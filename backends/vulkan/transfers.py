@@ -6,6 +6,7 @@ from collections import deque
 import numpy as np
 
 from crosstie.backends import Bytes, Region
+from crosstie.backends.generator import round_up
 from crosstie.backends.vulkan.api import lib
 from crosstie.backends.vulkan.memory import Place, Pool, VulkanBuffer
 from crosstie.backends.vulkan.queue import Queue
@@ -70,5 +71,5 @@ class Transfers:
             self._queue.wait(self._busy_until[(self._slot + 1) % _SLOTS])
             self._slot, self._filled = (self._slot + 1) % _SLOTS, 0
         start = self._slot * _SLOT_BYTES + self._filled
-        self._filled += -(-nbytes // 64) * 64
+        self._filled += round_up(nbytes, 64)
         return Place(ring.block, ring.offset + start), np.asarray(ring)[start : start + nbytes]

@@ -39,7 +39,7 @@ class Attention(Op):
         scores = (q.astype(q.dtype.compute).reshape(*grouped, size) @ k.mT).reshape(
             batch, heads, tokens, length
         ) * self.scale
-        if inputs[3:]:
+        if len(inputs) > 3:
             scores = scores + inputs[3]
         if self.causal:
             last = as_tensor(np.arange(length - tokens, length)[:, None])

@@ -61,7 +61,7 @@ INLINE void score(Chunk keys, int type, i64 first, i64 end, const float *q, i64 
 static vfloat weigh(const Arguments *a, float scale, const Query *query, i64 start, i64 end, const vfloat *dots,
                     Progress *progress, vfloat *weights) {
     vfloat top = progress->top;
-    i64 vectors = pieces(end, LANES);
+    i64 vectors = ceil_div(end, LANES);
     for (i64 v = 0; v < vectors; v++) {
         vfloat spread[LANES];
         UNROLL for (int i = 0; i < LANES; i++) spread[i] = dots[v * LANES + i];
@@ -157,7 +157,7 @@ INLINE Chunk chunk_at(const Arguments *a, const Array *cache, const Array *scale
 // A head's rows lie far apart, and memory gives such pieces slowly. So the heads take turns on each chunk, and
 // between them they fetch the next chunk in the order in which it is stored.
 KERNEL(attend_few, Arguments, Parameters) {
-    i64 key_heads = a->keys.shape[2], runs = pieces(queries_per_head(a), FEW), teams = pieces(key_heads, p->heads);
+    i64 key_heads = a->keys.shape[2], runs = ceil_div(queries_per_head(a), FEW), teams = ceil_div(key_heads, p->heads);
     char *rest = worker->scratch;
     Block *blocks = carve(&rest, p->heads * sizeof(Block));
     i64 q_floats = FEW * padded(a->q.shape[3]);

@@ -83,7 +83,7 @@ KERNEL(attend_many, Arguments, Parameters) {
         find_block(a, p, item, MANY, &block);
         float *keys = (float *)worker->scratch, *values = keys + CHUNK * block.size;
         vfloat(*rest)[2] = (void *)(values + CHUNK * block.value_size);
-        i64 count = pieces(block.count, WIDE), floats = block.size + block.value_size;
+        i64 count = ceil_div(block.count, WIDE), floats = block.size + block.value_size;
         __builtin_memset(rest, 0, count * floats * sizeof *rest);
         for (i64 b = 0; b < count; b++, rest += floats)
             bands[b] = (Band){rest, rest + block.size, {splat(-INFINITE), splat(-INFINITE)}, .first = block.end};

@@ -45,7 +45,7 @@ INLINE i64 queries_per_head(const Arguments *a) { return a->q.shape[1] * (a->q.s
 static void find_block(const Arguments *a, const Parameters *p, i64 number, i64 limit, Block *block) {
     i64 key_heads = a->keys.shape[2], group = a->q.shape[2] / key_heads;
     i64 cells = a->keys.shape[1] * (a->pages.data ? a->pages.shape[1] : 1);
-    i64 runs = pieces(queries_per_head(a), limit), start = number % runs * limit;
+    i64 runs = ceil_div(queries_per_head(a), limit), start = number % runs * limit;
     i64 key_head = number / runs % key_heads, sequence = number / runs / key_heads;
     block->count = least(limit, queries_per_head(a) - start), block->first = cells, block->end = 0;
     block->size = padded(a->q.shape[3]), block->value_size = padded(a->values.shape[3]);

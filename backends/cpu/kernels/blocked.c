@@ -142,7 +142,7 @@ static __attribute__((noinline)) void multiply_panel(const Block *b, i64 vectors
 
 // Bytes are followed by a row of ones, whose sums are those of the columns.
 static void pack_rows(const Factor *rows, const char *start, Block *b, i64 cells, number *target) {
-    i64 depth = pieces(cells, CELLS), pitch = round_up(depth, WIDTH), type = rows->type;
+    i64 depth = ceil_div(cells, CELLS), pitch = round_up(depth, WIDTH), type = rows->type;
     i64 whole = adjacent(b->row_depth, cells, type) ? cells / (WIDTH * CELLS) * WIDTH : 0;
     for (i64 r = 0; r < b->rows; r++, target += pitch) {
         const char *row = start + b->row_at[r];
@@ -165,7 +165,7 @@ static void pack_rows(const Factor *rows, const char *start, Block *b, i64 cells
 // Up to a vector's worth of columns, into target[k * PANEL + lane].
 static void pack_columns(const char *start, const i64 *column_at, i64 count, i64 type, const i64 *depth_at, i64 cells,
                          number *target) {
-    i64 depth = pieces(cells, CELLS), k = 0;
+    i64 depth = ceil_div(cells, CELLS), k = 0;
     if (CELLS == 1 && count == WIDTH && adjacent(column_at, count, type)) {
         for (; k < depth; k++) STORE(target + k * PANEL, load_vector(start + column_at[0] + depth_at[k], type, COLUMNS));
     } else if (adjacent(depth_at, cells, type)) {
@@ -189,7 +189,7 @@ static void multiply_stretch(const Arguments *a, const Parameters *p, Block *b, 
                              number *room) {
     const char *rows = a->rows.data + offset_of(&a->rows.batch, b->batch);
     const char *columns = a->columns.data + offset_of(&a->columns.batch, b->batch);
-    i64 depth = pieces(cells, CELLS), type = a->columns.type;
+    i64 depth = ceil_div(cells, CELLS), type = a->columns.type;
     int rows_in_place = a->rows.type == NATIVE, native = type == NATIVE;
     walk(&a->rows.depth, first, cells, b->row_depth);
     walk(&a->columns.depth, native ? first / CELLS : first, native ? depth : cells, b->column_depth);
@@ -202,7 +202,7 @@ static void multiply_stretch(const Arguments *a, const Parameters *p, Block *b, 
         b->packed[k] = (Offsets){row, k * PANEL * sizeof(number)};
     }
     for (i64 c = 0; c < b->columns; c += PANEL) {
-        i64 count = least(PANEL, b->columns - c), vectors = pieces(count, WIDTH);
+        i64 count = least(PANEL, b->columns - c), vectors = ceil_div(count, WIDTH);
         const char *column[TILE_VECTORS], *next[TILE_VECTORS];
         int in_place = native && p->in_place && (p->tiled || count % WIDTH == 0);
         for (i64 v = 0; in_place && !p->tiled && v < vectors; v++)
@@ -265,11 +265,11 @@ KERNEL(contract, Arguments, Parameters) {
     char *scratch = worker->scratch;
     Block *b = carve(&scratch, sizeof(Block));
     number *room = carve(&scratch, (PANEL + MAX_ROWS + 1) * MAX_DEPTH * sizeof(number)), *sums = (number *)scratch;
-    i64 panels = pieces(p->columns, PANEL), bands = pieces(p->rows, p->band);
-    i64 stretch = round_up(pieces(p->depth, pieces(p->depth, MAX_DEPTH * CELLS)), WIDTH * CELLS);
+    i64 panels = ceil_div(p->columns, PANEL), bands = ceil_div(p->rows, p->band);
+    i64 stretch = round_up(ceil_div(p->depth, ceil_div(p->depth, MAX_DEPTH * CELLS)), WIDTH * CELLS);
     for (i64 count; begin < end; begin += count) {
         i64 band = begin / panels, panel = begin % panels, left = least(end - begin, panels - panel);
-        count = pieces(left, pieces(left, p->together));
+        count = ceil_div(left, ceil_div(left, p->together));
         b->batch = band / bands, b->first_row = band % bands * p->band, b->rows = least(p->band, p->rows - b->first_row);
         b->first_column = panel * PANEL, b->columns = least(count * PANEL, p->columns - b->first_column);
         b->pitch = count * PANEL + WIDTH;

@@ -45,7 +45,7 @@ typedef struct {
 } Room;
 
 static void place_activations(Bench *bench, const Room *room, char **memory) {
-    i64 runs = room->group * pieces(bench->columns, RUN);
+    i64 runs = room->group * ceil_div(bench->columns, RUN);
     if (room->quantised) bench->quantised = carve(memory, runs * sizeof(Quantised));
     if (room->floats) bench->floats = carve(memory, runs * RUN * sizeof(float));
 }
@@ -104,7 +104,7 @@ static void multiply_strip(const Bench *bench, const Weights *weights, const cha
     const Format *format = weights->format;
     const i64 *stride = weights->array.stride + axis;
     const char *x = format->quantised ? (const char *)bench->quantised : (const char *)bench->floats;
-    i64 tokens = bench->tokens, blocks = pieces(bench->columns, format->block),
+    i64 tokens = bench->tokens, blocks = ceil_div(bench->columns, format->block),
         tile_bytes = blocks * format->block_bytes * LANES;
     i64 x_block = tokens * (format->quantised ? format->block / RUN * sizeof(Quantised) : sizeof(Floats));
     i64 together = weights->tiled && tokens > 8 ? most(NEAR_BYTES / x_block, 1) : blocks;
@@ -113,7 +113,7 @@ static void multiply_strip(const Bench *bench, const Weights *weights, const cha
     for (i64 block = 0; block < blocks; block += together)
         for (i64 i = 0; i < count; i += format->tiles * LANES) {
             const char *tile = matrix + (first + i) * stride[0];
-            i64 tiles = least(pieces(count - i, LANES), format->tiles);
+            i64 tiles = least(ceil_div(count - i, LANES), format->tiles);
             for (i64 t = 0; !weights->tiled && t < tiles; t++)
                 format->pack(bench->tile + t * tile_bytes, tile + t * LANES * stride[0], stride[0], stride[1],
                              least(count - i - t * LANES, LANES), bench->columns);
@@ -172,7 +172,7 @@ static void take_tokens(const LinearArguments *a, const LinearParameters *p, i64
 // An item is four tokens, whose runs fill whole cache lines.
 KERNEL(prepare_linear, LinearArguments, LinearParameters) {
     Bench bench = lay_out(worker, &p->room, a->x.shape[1]);
-    for (i64 item = begin, items = pieces(p->room.group, 4); item < end; item++) {
+    for (i64 item = begin, items = ceil_div(p->room.group, 4); item < end; item++) {
         choose_group(a, p, item / items, &bench);
         take_tokens(a, p, item / items, item % items * 4, least(item % items * 4 + 4, bench.tokens), &bench, worker);
     }
@@ -185,10 +185,10 @@ KERNEL(linear, LinearArguments, LinearParameters) {
         choose_group(a, p, group, &bench);
         if (!a->prepared && worker->memo != group) take_tokens(a, p, group, 0, bench.tokens, &bench, worker);
         const Result *result = a->results;
-        for (; item >= pieces(result->output.shape[1], ITEM); result++) item -= pieces(result->output.shape[1], ITEM);
+        for (; item >= ceil_div(result->output.shape[1], ITEM); result++) item -= ceil_div(result->output.shape[1], ITEM);
         i64 count = least(least((end - begin) * ITEM, STRIP), result->output.shape[1] - item * ITEM);
         finish_strip(&bench, result, group * p->room.group, item * ITEM, count);
-        begin += pieces(count, ITEM);
+        begin += ceil_div(count, ITEM);
     }
 }
 
@@ -214,7 +214,7 @@ static void sort_pairs(const ExpertArguments *a, i64 pairs, i64 *sorted, i64 *en
 // of n pairs gives n items to each ITEM outputs, of which the first does the work.
 KERNEL(expert_linear, ExpertArguments, Room) {
     const Array *x = &a->x, *output = &a->output;
-    i64 chosen = x->shape[1], pairs = x->shape[0] * chosen, items = pieces(output->shape[2], ITEM);
+    i64 chosen = x->shape[1], pairs = x->shape[0] * chosen, items = ceil_div(output->shape[2], ITEM);
     Bench bench = lay_out(worker, p, x->shape[2]);
     i64 *sorted = carve(&bench.rest, pairs * sizeof(i64)), *ends = (i64 *)bench.rest;
     if (worker->memo == -1) sort_pairs(a, pairs, sorted, ends), worker->memo = -2;
@@ -222,7 +222,7 @@ KERNEL(expert_linear, ExpertArguments, Room) {
         i64 place = begin / items, expert = expert_of(a, sorted[place]);
         i64 start = place - (place - (expert ? ends[expert - 1] : 0)) % p->group;
         i64 tokens = bench.tokens = least(p->group, ends[expert] - start), base = start * items;
-        i64 from = pieces(begin - base, tokens) * ITEM, to = least(pieces(end - base, tokens) * ITEM, output->shape[2]);
+        i64 from = ceil_div(begin - base, tokens) * ITEM, to = least(ceil_div(end - base, tokens) * ITEM, output->shape[2]);
         for (i64 first = from; first < to; first += STRIP) {
             i64 count = least(STRIP, to - first);
             const i64 *pair = sorted + start;
@@ -252,7 +252,7 @@ KERNEL(embed, EmbedArguments, void) {
         i64 id = clamp(index_at(&a->ids, row, 0), table->shape[0]), lane = a->table.tiled ? id % LANES : 0;
         const char *tile = at(table, id - lane, 0, 0);
         if (!a->table.tiled) format->pack(bench.tile, tile, 0, table->stride[1], 1, bench.columns), tile = bench.tile;
-        format->decode(tile, pieces(bench.columns, format->block), lane, bench.row);
+        format->decode(tile, ceil_div(bench.columns, format->block), lane, bench.row);
         write_row(at(&a->output, row, 0, 0), a->output.stride[1], bench.row, bench.columns);
     }
 }
@@ -264,7 +264,7 @@ typedef struct {
 // An item is a tile. The first is number *p.
 KERNEL(pack, PackArguments, i64) {
     const Array *source = &a->source.array;
-    i64 tiles = pieces(source->shape[1], LANES);
+    i64 tiles = ceil_div(source->shape[1], LANES);
     for (i64 item = *p + begin; item < *p + end; item++) {
         i64 matrix = item / tiles, row = item % tiles * LANES;
         a->source.format->pack(at(&a->target.array, matrix, row, 0), at(source, matrix, row, 0), source->stride[1],

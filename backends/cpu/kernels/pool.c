@@ -54,7 +54,7 @@ static i64 take(Share *share, uint64_t ticket, i64 size, i64 *first) {
         i64 ahead = (i64)((seen & ~COUNT) - serial);
         *first = ahead < 0 ? 0 : seen & COUNT;
         if (ahead > 0 || *first >= size) return 0;
-        i64 count = pieces(size - *first, 3);
+        i64 count = ceil_div(size - *first, 3);
         uint64_t next = serial | (*first + count);
         if (__atomic_compare_exchange_n(&share->taken, &seen, next, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
             return count;

@@ -115,7 +115,7 @@ INLINE vfloat advance(float *rows, i64 size, const float *q, const float *k, con
 KERNEL(gated_delta, DeltaArguments, DeltaParameters) {
     const Array *y = &a->state.y, *cache = &a->state.cache, *snapshots = &a->state.snapshots;
     i64 heads = y->shape[2], key_heads = a->q.shape[2], key_size = a->q.shape[3], size = round_up(key_size, LANES);
-    i64 slices = pieces(y->shape[3], ROWS);
+    i64 slices = ceil_div(y->shape[3], ROWS);
     float *rows = (float *)worker->scratch, *q = rows + ROWS * size, *k = q + size, *decay = k + size,
         *v = decay + size;
     float scale = 1 / __builtin_sqrtf(key_size);

@@ -43,8 +43,8 @@ typedef struct {
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 clamp(i64 index, i64 length) { return least(most(index, 0), length - 1); }
-INLINE i64 pieces(i64 count, i64 size) { return (count + size - 1) / size; }
-INLINE i64 round_up(i64 count, i64 size) { return pieces(count, size) * size; }
+INLINE i64 ceil_div(i64 count, i64 size) { return (count + size - 1) / size; }
+INLINE i64 round_up(i64 count, i64 size) { return ceil_div(count, size) * size; }
 
 INLINE char *at(const Array *array, i64 i, i64 j, i64 k) {
     return array->data + i * array->stride[0] + j * array->stride[1] + k * array->stride[2];

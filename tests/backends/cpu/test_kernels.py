@@ -10,7 +10,7 @@ import crosstie as ct
 from crosstie.backends.cpu.device import CpuDevice
 from crosstie.backends.cpu.pool import Steps
 from crosstie.backends.cpu.processor import INSTRUCTIONS, Instructions, Processor
-from crosstie.backends.cpu.steps import address_of, round_up
+from crosstie.backends.generator import round_up
 from crosstie.core.contract.device import Executable
 from crosstie.core.graph import dtypes
 from crosstie.core.runtime.residency import buffers_of
@@ -47,7 +47,7 @@ class Guarded(Executable):
             pitch = round_up(nbytes, 64) + 1024
             scratch = self.pool.allocate(pitch * self.pool.threads)
             scratch.host[:] = 0xFF
-            with mock.patch.multiple(self.pool, _scratch_address=address_of(scratch), _scratch_bytes=pitch):
+            with mock.patch.multiple(self.pool, _scratch_address=scratch.host_address, _scratch_bytes=pitch):
                 steps.launch()
             assert (scratch.host.reshape(-1, pitch)[:, nbytes:] == 0xFF).all()
 
