@@ -205,6 +205,7 @@ def test_results_that_cannot_be_stored_are_still_printed(planted, conform, cache
     assert status == 1 and "pass" in out and "set CROSSTIE_CACHE to a writable folder" in err
 
 
+@pytest.mark.slow
 def test_a_model_names_its_first_departing_node(planted, conform, tmp_path):
     from crosstie.plugins.architectures.tiny import write_tiny
 

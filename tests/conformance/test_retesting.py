@@ -55,6 +55,7 @@ def test_a_failure_that_names_no_class_keeps_the_old_one(cache):
     assert [each.tags for each in later.disabled] == ["kernel:plain op:softmax"]
 
 
+@pytest.mark.slow
 def test_a_model_shows_all_its_faulty_kernels_and_they_outlast_its_file(planted, conform, tmp_path):
     device, model = planted(), write_tiny(tmp_path / "tiny.gguf", "llama", "F32", layers=1)
 
@@ -69,6 +70,7 @@ def test_a_model_shows_all_its_faulty_kernels_and_they_outlast_its_file(planted,
     assert disabled_ops(device) == {"op:embed", "op:paged_attention"}
 
 
+@pytest.mark.slow
 def test_one_wrong_step_fails_a_model_without_experts(planted, conform):
     device, steps = planted(), []
 
