@@ -4,7 +4,7 @@ import numpy as np
 
 import crosstie as ct
 from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.catalogue import case, grid, one_of, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core.arrays.mapping import function_of, record
@@ -115,9 +115,7 @@ def fill(bench: Bench, dtype: DType = f32, into: str = "dense", n: int = 21) -> 
 )
 def activation(bench: Bench, name: str = "silu", dtype: DType = f32, values: str = "normal") -> Tensor:
     functions = {"silu": ct.silu, "sigmoid": ct.sigmoid, "softplus": ct.softplus}
-    if name not in functions:
-        raise UsageError(f"there is no activation {name!r}")
-    return functions[name](bench.random((4, 256), dtype, values=values))
+    return one_of(functions, name)(bench.random((4, 256), dtype, values=values))
 
 
 @case("map", "Primitives", grid(number=["inf", "nan"]), grid(number=["-inf", "-0.0", "1e-30", "3.4e38", "0.1"]))

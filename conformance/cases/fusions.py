@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import crosstie as ct
-from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.catalogue import case, grid, one_of, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS
 from crosstie.core.arrays.products import contract
@@ -13,12 +12,6 @@ from crosstie.core.graph.dtypes import DType, bf16, f16, f32, f64, i8, i32, i64,
 from crosstie.core.tracing.tensor import Tensor
 
 Forms = dict[str, Callable[..., Any]]
-
-
-def chosen(forms: Forms, form: str) -> Callable[..., Any]:
-    if form not in forms:
-        raise UsageError(f"form is one of {', '.join(forms)}, not {form!r}")
-    return forms[form]
 
 
 _VIEWS: Forms = {
@@ -36,7 +29,7 @@ _VIEWS: Forms = {
 )
 def map_through_view(bench: Bench, form: str = "transposed", m: int = 5, n: int = 12, dtype: DType = f32) -> Any:
     bench.rule = "fuse_maps"
-    seen = chosen(_VIEWS, form)(bench.random((m, n), dtype) + bench.random((n,), dtype))
+    seen = one_of(_VIEWS, form)(bench.random((m, n), dtype) + bench.random((n,), dtype))
     return seen * bench.random(seen.shape, dtype)
 
 
@@ -77,7 +70,7 @@ def fused_reduction(
 ) -> Any:
     """Rows that lie along memory and rows that lie side by side, short and long."""
     bench.rule = "maps_into_reduction"
-    return chosen(REDUCTIONS, form)(bench.random((2, m, n), dtype, layout), axis)
+    return one_of(REDUCTIONS, form)(bench.random((2, m, n), dtype, layout), axis)
 
 
 @case("maps_into_reduction", "Rules", grid(stride=2), grid(stride=1, n=[5, 70], dtype=[f32, u8]))
@@ -105,7 +98,7 @@ def product_with_epilogue(
 ) -> Any:
     bench.rule = "epilogue_into_product"
     product = bench.random((2, m, k), dtype, layout) @ bench.random((2, k, n), dtype, layout)
-    result = chosen(_OUTPUTS, form)(product + bench.random((n,), dtype))
+    result = one_of(_OUTPUTS, form)(product + bench.random((n,), dtype))
     return ct.maximum(result, bench.random(result.shape, result.dtype))
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 import crosstie as ct
 from crosstie.conformance.cases.weights import COMMON, EVERY
-from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import Stage, grid, promise
+from crosstie.conformance.harness.catalogue import Stage, grid, one_of, promise
 from crosstie.conformance.harness.driven import Rig
 from crosstie.conformance.judging.data import Array, random_weights
 from crosstie.core.graph.dtypes import Q4_0, DType, f32
@@ -80,9 +79,7 @@ def rows_keep_their_bits(rig: Rig, op: str = "rms_norm", n: int = 512, rows: int
         "matmul": lambda x: x @ matrix,
         "expert_linear": lambda x: ct.expert_linear(x[:, None], experts, np.arange(2 * len(x)).reshape(-1, 2) % 3),
     }
-    if op not in functions:
-        raise UsageError(f"op is one of {', '.join(functions)}, not {op!r}")
-    _same_rows(rig, op, functions[op], [[x[:count]] for count in _row_counts(rows)])
+    _same_rows(rig, op, one_of(functions, op), [[x[:count]] for count in _row_counts(rows)])
 
 
 @promise("batch_invariance", grid(last=300), grid(size=[64, 128], last=[5, 127, 500]), stage=Stage.PROGRAMS)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import crosstie as ct
-from crosstie.conformance.cases.fusions import Forms, chosen, fused_reduction
-from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.cases.fusions import Forms, fused_reduction
+from crosstie.conformance.harness.catalogue import case, grid, one_of, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8
@@ -98,7 +98,7 @@ _NORMS: Forms = {
 )
 def fused_norm(bench: Bench, form: str = "softmax", rows: int = 88, n: int = 384, dtype: DType = f16) -> Any:
     bench.rule = "maps_into_reduction"
-    return chosen(_NORMS, form)(bench.random((rows, n), dtype), bench.random((n,), dtype))
+    return one_of(_NORMS, form)(bench.random((rows, n), dtype), bench.random((n,), dtype))
 
 
 @case(
@@ -109,7 +109,7 @@ def fused_norm(bench: Bench, form: str = "softmax", rows: int = 88, n: int = 384
 )
 def norm_of_halves(bench: Bench, form: str = "layer_norm", rows: int = 88, n: int = 384, dtype: DType = f16) -> Any:
     bench.rule = "casts_into_norm"
-    return chosen(_NORMS, form)(bench.random((rows, n), dtype), bench.random((n,), dtype))
+    return one_of(_NORMS, form)(bench.random((rows, n), dtype), bench.random((n,), dtype))
 
 
 @case(

@@ -12,7 +12,7 @@ import numpy as np
 
 import crosstie as ct
 from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import case, grid
+from crosstie.conformance.harness.catalogue import case, grid, one_of
 from crosstie.conformance.harness.shapes import random_shape, shape_of, spelt
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS, check_size
@@ -227,13 +227,11 @@ def shaped(
 def shaped_rows(bench: Bench, op: str = "softmax", shape: str = "2x3", layout: str = "dense") -> Tensor:
     """The last element of a row weighs as much as the others together, so it is missed if it is left out."""
     functions: dict[str, Any] = {"softmax": ct.softmax, "rms_norm": ct.rms_norm, "l2_norm": ct.l2_norm}
-    if op not in functions:
-        raise UsageError(f"op is one of {', '.join(functions)}, not {op!r}")
     lengths = shape_of(shape)
     check_size(lengths)
     values = bench.rng.standard_normal(lengths)
     values[..., -1] += np.log(lengths[-1]) if op == "softmax" else np.sqrt(lengths[-1])
-    result: Tensor = functions[op](bench.array(values, f32, layout))
+    result: Tensor = one_of(functions, op)(bench.array(values, f32, layout))
     return result
 
 

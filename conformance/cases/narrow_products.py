@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 import crosstie as ct
-from crosstie.conformance.cases.attention import SHARP
+from crosstie.conformance.cases.attention import attention
 from crosstie.conformance.harness.catalogue import case, grid, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS
-from crosstie.core.graph.dtypes import DType, bf16, f16, f32
+from crosstie.core.graph.dtypes import DType, bf16, f16
 from crosstie.core.tracing.tensor import Tensor
 
 _SIZES = (40, 33, 7), (130, 264, 200), (64, 32, 3000), (257, 131, 129), (2100, 1040, 136), (1536, 2816, 520)
@@ -90,11 +88,8 @@ def narrow_attention(
     dtype: DType = f16,
     layout: str = "dense",
 ) -> Tensor:
-    q = bench.random((batch, 4, tokens, size), dtype, layout, scale=SHARP)
-    k, v = (bench.random((batch, 2, length, each), dtype, layout) for each in (size, value_size or size))
-    shape = (batch, 4, tokens, length)
-    added = np.where(bench.rng.random(shape) < 0.3, -np.inf, bench.rng.standard_normal(shape))
-    return ct.attention(q, k, v, None if mask == "none" else bench.array(added, f32, mask), bool(causal))
+    sizes = {"batch": batch, "tokens": tokens, "length": length, "size": size, "value_size": value_size}
+    return attention(bench, dtype, dtype, causal, mask, layout, into="dense", **sizes)
 
 
 @case("spelled_attention", "Rules", (), grid(dtype=[f16, bf16], masked=[0, 1], tokens=[20, 130]))

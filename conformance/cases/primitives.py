@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 import crosstie as ct
-from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import case, grid, rows_of
+from crosstie.conformance.harness.catalogue import case, grid, one_of, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.judging.data import LAYOUTS, WRITABLE_LAYOUTS
 from crosstie.core import ops
@@ -81,9 +80,7 @@ def reduce(
     values: str = "normal",
 ) -> Tensor:
     functions = {"sum": ct.sum, "max": ct.max, "min": ct.min}
-    if kind not in functions:
-        raise UsageError(f"there is no reduction {kind!r}")
-    return bench.into(functions[kind](bench.random((rows, n), dtype, layout, values), -1), into)
+    return bench.into(one_of(functions, kind)(bench.random((rows, n), dtype, layout, values), -1), into)
 
 
 @case("reduce", "Primitives", grid(kind=["max", "min"]), grid(kind=["max", "min"], dtype=[f32, i32], n=[3, 1025]))
@@ -245,6 +242,4 @@ def steady(bench: Bench, op: str = "map") -> object:
         "rms_norm": lambda: ct.rms_norm(x),
         "linear": lambda: ct.linear(x, bench.weights((64, 1024), f32)),
     }
-    if op not in programs:
-        raise UsageError(f"op is one of {', '.join(programs)}, not {op!r}")
-    return programs[op]()
+    return one_of(programs, op)()

@@ -9,7 +9,7 @@ import crosstie as ct
 from crosstie.conformance.cases.attention import SHARP, rope_table
 from crosstie.conformance.cases.weights import COMMON, EVERY
 from crosstie.conformance.errors import Declined, UsageError
-from crosstie.conformance.harness.catalogue import Grid, case, grid, rows_of
+from crosstie.conformance.harness.catalogue import Grid, case, grid, one_of, rows_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.harness.variants import shared_rules
 from crosstie.core.contract.device import Device
@@ -73,9 +73,7 @@ def fused_linear(
     k: int = 256,
 ) -> Any:
     """The three products of a transformer layer, with their norms, biases, gates and residuals."""
-    if form not in _FORMS:
-        raise UsageError(f"form is one of {', '.join(_FORMS)}, not {form!r}")
-    bench.rule, x = _FORMS[form], bench.random((rows, k))
+    bench.rule, x = one_of(_FORMS, form), bench.random((rows, k))
     if form == "residual":
         return bench.random((rows, n)) + ct.linear(x, bench.weights((n, k), dtype))
     x = ct.rms_norm(x, bench.weights((k,), f32, spread=1))
@@ -185,6 +183,4 @@ def written_in_place(bench: Bench, op: str = "map") -> None:
         "reduce": lambda: ct.sum(bench.random((4, 32, 9)), -1),
         "gather": lambda: ct.gather(x, bench.indices([3, 3, 0, 1])),
     }
-    if op not in programs:
-        raise UsageError(f"op is one of {', '.join(programs)}, not {op!r}")
-    bench.random((6, 48))[1:5, 3:35] = programs[op]()
+    bench.random((6, 48))[1:5, 3:35] = one_of(programs, op)()

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import crosstie as ct
 from crosstie.conformance.cases.weights import EVERY
-from crosstie.conformance.errors import UsageError
-from crosstie.conformance.harness.catalogue import Stage, case, grid
+from crosstie.conformance.harness.catalogue import Stage, case, grid, one_of
 from crosstie.conformance.harness.traced import Bench
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.graph import Node, View
@@ -33,9 +32,7 @@ def row_speed(bench: Bench, op: str = "") -> Tensor:
         "l2_norm": lambda: ct.l2_norm(x),
         "softmax": lambda: ct.softmax(x),
     }
-    if op not in programs:
-        raise UsageError(f"op is one of {', '.join(programs)}, not {op!r}")
-    return _moves(bench, x, programs[op]())
+    return _moves(bench, x, one_of(programs, op)())
 
 
 @case("matmul", "Primitives", (), ({},), stage=Stage.SPEED)

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from crosstie.conformance.first_use.lifted_nodes import LiftedNode, lift
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
-from crosstie.conformance.harness.launching import UNJUDGED
+from crosstie.conformance.harness.launching import UNJUDGED, blamed_tags
 from crosstie.conformance.running.session import Options, Session, opener_of, repeating
 from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, ProcessWorker, Worker
 from crosstie.core.contract import certificates
-from crosstie.core.contract.capabilities import SPECIAL_VALUES, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceError
@@ -140,7 +139,7 @@ def record_departure(device: Device, digest: str, node: Node, lifted: LiftedNode
     portable = attachments.put(digest, lifted)
     attachments.keep(digest)
     case = families()["node"].case({"op": node.op.name, "digest": digest})
-    check = Check(" ".join(sorted({*tags_of(node, node.kernel), SPECIAL_VALUES})), "wrong")
+    check = Check(blamed_tags(node, special=True), "wrong")
     message = f"[{node.op.name}:{node.kernel}] in a running program, {fault}"
     failure = Result(case.id, case.feature, "wrong", "native", "", message, repeating(device, case.id), (check,))
     try:

@@ -26,6 +26,7 @@ _CASES = "crosstie.conformance.cases"
 
 Grid = Sequence[Mapping[str, Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Stage(IntEnum):
@@ -162,3 +163,10 @@ def matching(cases: Iterable[Case], patterns: Sequence[str]) -> list[Case]:
         return fnmatch.fnmatchcase(f"{each.id} {spelt} {each.feature} {each.family.group}".lower(), f"*{word.lower()}*")
 
     return [each for each in cases if any(all(holds(each, word) for word in pattern.split()) for pattern in patterns)]
+
+
+def one_of(choices: Mapping[str, T], name: str) -> T:
+    """What a case's parameter names."""
+    if name not in choices:
+        raise UsageError(f"{name!r} is not one of {', '.join(choices)}")
+    return choices[name]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstie.conformance.harness.trials import Trial
+from crosstie.core.contract.capabilities import SPECIAL_VALUES, tags_of
 from crosstie.core.contract.device import Buffer, Device, Executable, Partition, Region
 from crosstie.core.graph import Bytes, Node, Storage
 
@@ -108,6 +109,11 @@ class Loaded:
         for index, image in found.items():
             self.device.download(self.buffers[index], image)
         return found
+
+
+def blamed_tags(node: Node, special: bool = False) -> str:
+    """What a failure of the node counts against. With `special`, its values may have been unusual."""
+    return " ".join(sorted(tags_of(node, node.kernel) | ({SPECIAL_VALUES} if special else set())))
 
 
 def moved(node: Node, storages: Mapping[Storage, Storage]) -> Node:

@@ -7,9 +7,9 @@ import numpy as np
 
 from crosstie.conformance.errors import Wrong
 from crosstie.conformance.harness.driven import Rig
-from crosstie.conformance.harness.launching import partition_of
+from crosstie.conformance.harness.launching import blamed_tags, partition_of
 from crosstie.conformance.judging.oracle import Oracle
-from crosstie.core.contract.capabilities import SPECIAL_VALUES, Refusal, tags_of
+from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Buffer, Device, KernelDevice, Partition, Region
 from crosstie.core.graph import Bytes, Constant, Node, Storage
 
@@ -80,7 +80,7 @@ class Lockstep(KernelDevice):
 
     def bind(self, node: Node, partition: Partition) -> Callable[[], None]:
         alone = partition_of([replace(node, device=self._inner)], partition.regions)
-        tags = " ".join(sorted({*tags_of(node, node.kernel), SPECIAL_VALUES}))
+        tags = blamed_tags(node, special=True)
         place = f"node {partition.nodes.index(node) + 1} of {len(partition.nodes)}"
         self._rig.blame(tags)
         executable = self._inner.compile(alone)

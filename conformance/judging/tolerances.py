@@ -17,8 +17,8 @@ from crosstie.core.arrays.products import Contract
 from crosstie.core.graph import Node, Op
 from crosstie.core.graph.dtypes import DType, bf16, boolean, f16, f32, f64, from_stored, to_stored
 from crosstie.core.graph.expr import Expr
+from crosstie.core.graph.rounding_errors import ULP, summing_error
 
-ULP = 2.0**-23
 ROUNDING = {f32: ULP / 2, f16: 2.0**-11, bf16: 2.0**-8}
 SMALLEST_NORMAL = 2.0**-126
 """GPUs may flush what is below it to zero."""
@@ -158,11 +158,6 @@ def elementwise(op: ops.Map, exact: Array, operands: Sequence[Array], slacks: Se
     return found[op.expr] + _distance(_rounded(values[op.expr], op.expr.dtype), _rounded(exact, op.expr.dtype))
 
 
-def _summing(terms: int) -> float:
-    """Rounding errors add like a random walk, in whatever order f32 terms are summed."""
-    return ULP * (8 + math.sqrt(terms))
-
-
 def _whole_numbers(*arrays: Array) -> bool:
     """The first few elements settle it for most arrays."""
     return all(np.array_equal(part, np.rint(part)) for each in arrays for part in (each.flat[:8], each))
@@ -170,7 +165,7 @@ def _whole_numbers(*arrays: Array) -> bool:
 
 def _sums(terms: int, magnitude: Array, *operands: Array, dtype: DType = f32) -> Array:
     """For sums whose terms' magnitudes add up to at most this. Integers that f32 holds add exactly, in any order."""
-    slack = _FINER.get(dtype, 1) * _summing(terms) * magnitude + terms * float(np.finfo(dtype.stored_as).tiny)
+    slack = _FINER.get(dtype, 1) * summing_error(terms) * magnitude + terms * float(np.finfo(dtype.stored_as).tiny)
     return np.where(magnitude <= 2**24, 0.0, slack) if _whole_numbers(*operands) else slack
 
 
@@ -187,7 +182,7 @@ def _products(x: Array, weights: Array, dtype: DType, y: Array) -> Array:
     lengths = np.sqrt(np.einsum("...k,...k", weights, weights))[..., None, :]
     if dtype is f32:
         return _sums(x.shape[-1], _length(x) * lengths, x, weights)
-    slack = _summing(x.shape[-1]) * _length(x) * lengths
+    slack = summing_error(x.shape[-1]) * _length(x) * lengths
     # Independent roundings of at most `errors` each; the largest weight makes this more than four deviations.
     errors = ROUNDING[bf16] * abs(x)
     if dtype.quantised:
@@ -220,18 +215,18 @@ def _attention(node: Node, y: Array, q: Array, k: Array, v: Array, *rest: Array)
     types = [f16 if view.dtype.integer else view.dtype for view in node.inputs[:3]]
     narrow = max((ROUNDING[dtype] for dtype in types if dtype is not f32), default=0.0)
     cells = op.context(node) if isinstance(op, ops.PagedAttention) else max(k.shape[1:3])
-    relative = 4 * _summing(size) * scores + _summing(cells) + narrow * (3 + scores)
+    relative = 4 * summing_error(size) * scores + summing_error(cells) + narrow * (3 + scores)
     return np.asarray(relative * ORACLES[type(op)](op, q, k, abs(v), *rest[:3], *map(abs, rest[3:])))
 
 
 def _softmax(node: Node, y: Array, x: Array) -> Slack:
     below = np.nan_to_num(x.max(-1, keepdims=True) - x, nan=0.0, posinf=0.0)
-    return np.asarray(y * (_summing(x.shape[-1]) + 4 * ULP * below) + SMALLEST_NORMAL)
+    return np.asarray(y * (summing_error(x.shape[-1]) + 4 * ULP * below) + SMALLEST_NORMAL)
 
 
 def _gated_delta(node: Node, y: Array, q: Array, *rest: Array) -> Slack:
     """Every token adds its roundings to the state, and the recurrence does not amplify them."""
-    return float(4 * _summing(q.shape[3]) * math.sqrt(q.shape[1]) * abs(y).max())
+    return float(4 * summing_error(q.shape[3]) * math.sqrt(q.shape[1]) * abs(y).max())
 
 
 def _adding(total: Callable[[Array], Array]) -> Callable[..., Slack]:
@@ -256,8 +251,8 @@ BOUNDS: dict[type[Op], Callable[..., Slack]] = {
     ops.Reduce: _adding(lambda x: x.sum(-1)),
     ops.CumSum: _adding(lambda x: x.cumsum(-1)),
     ops.Matmul: _matmul,
-    ops.RmsNorm: lambda node, y, x, *_: _summing(x.shape[-1]) * abs(y),
-    ops.L2Norm: lambda node, y, x: _summing(x.shape[-1]) * abs(y),
+    ops.RmsNorm: lambda node, y, x, *_: summing_error(x.shape[-1]) * abs(y),
+    ops.L2Norm: lambda node, y, x: summing_error(x.shape[-1]) * abs(y),
     ops.Softmax: _softmax,
     ops.Linear: lambda node, y, x, weights: _products(x, weights, node.inputs[1].dtype, y),
     ops.ExpertLinear: _expert_linear,
@@ -266,7 +261,7 @@ BOUNDS: dict[type[Op], Callable[..., Slack]] = {
     ops.Attention: _attention,
     ops.CachedAttention: _attention,
     ops.PagedAttention: _attention,
-    ops.CausalConv: lambda node, y, x, taps, *_: _summing(taps.shape[1]) * abs(y).max() * (y.ndim == 3),
+    ops.CausalConv: lambda node, y, x, taps, *_: summing_error(taps.shape[1]) * abs(y).max() * (y.ndim == 3),
     ops.GatedDelta: _gated_delta,
 }
 """Each takes the node, one exact output and the exact inputs."""
@@ -289,7 +284,7 @@ def bound(node: Node, y: Array, operands: Sequence[Array]) -> Slack:
     # Nothing says which terms make an element, so it may cancel down from the size of its neighbours.
     finite = np.where(np.isfinite(y), y, 0.0)
     terms = max((length for each in operands for length in each.shape), default=1)
-    return np.asarray(8 * _summing(terms) * (abs(finite) + np.sqrt(np.square(finite).mean())))
+    return np.asarray(8 * summing_error(terms) * (abs(finite) + np.sqrt(np.square(finite).mean())))
 
 
 def _largest_finite(x: Array) -> float:

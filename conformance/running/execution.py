@@ -10,18 +10,17 @@ from crosstie.conformance.evidence.merging import INVALID
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, parse
 from crosstie.conformance.harness.driven import Rig
-from crosstie.conformance.harness.launching import MOST_DECOY_BYTES, NO_REPLAY, Verdict, attempt
+from crosstie.conformance.harness.launching import MOST_DECOY_BYTES, NO_REPLAY, Verdict, attempt, blamed_tags
 from crosstie.conformance.harness.lockstep import Lockstep
 from crosstie.conformance.harness.traced import Bench
 from crosstie.conformance.harness.trials import Trial
 from crosstie.conformance.harness.variants import shared_rules, trials_of
 from crosstie.conformance.running.timing import seconds_of
 from crosstie.conformance.running.validity import mistake_in
-from crosstie.core.contract.capabilities import DEVICE_FEATURES, REBIND, SPECIAL_VALUES, Disabled, tags_of
+from crosstie.core.contract.capabilities import DEVICE_FEATURES, REBIND, Disabled, tags_of
 from crosstie.core.contract.certificates import FAILURES, Check, Result
 from crosstie.core.contract.device import Device
 from crosstie.core.errors import DeviceLost, Error, OutOfMemory, PlanError, TraceError
-from crosstie.core.graph import Node
 
 WHILE_TRACING = "while tracing"
 """Starts the message of a case that failed by its own fault, before the device was asked for anything."""
@@ -93,10 +92,6 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__} at {place.filename.rpartition('/')[2]}:{place.lineno}: {text}"
 
 
-def _tags(node: Node, special: bool = False) -> str:
-    return " ".join(sorted(tags_of(node, node.kernel) | ({SPECIAL_VALUES} if special else set())))
-
-
 def _kernel_in(tags: str) -> str:
     """The op and kernel among a node's tags. Empty for other tags."""
     return " ".join(tag for tag in tags.split() if tag.startswith(("op:", "kernel:"))) if "kernel:" in tags else ""
@@ -114,7 +109,7 @@ class _Planned(NamedTuple):
 
     def passed(self, trial: Trial) -> list[Check]:
         special = trial.special or any(each.special for each in trial.rounds)
-        return [Check(_tags(node, special), "pass") for node in trial.nodes]
+        return [Check(blamed_tags(node, special), "pass") for node in trial.nodes]
 
 
 class Execution:
@@ -215,12 +210,12 @@ class Execution:
         result, single = planned.result, len(trial.nodes) == 1
         for step in [trial] if single else trial.steps():
             node = step.nodes[0]
-            risk = Risk(result, _tags(node, step.special), following)
+            risk = Risk(result, blamed_tags(node, step.special), following)
             outcome, message, special = self._verdict(step, risk, earlier if single else None)
             if outcome == "not run":
                 return with_outcome(result, outcome, message)
             if outcome != "pass":
-                checks = [Check(_tags(node, special or step.special), outcome)]
+                checks = [Check(blamed_tags(node, special or step.special), outcome)]
                 return with_outcome(result, outcome, f"[{node.op.name}:{node.kernel}] {message}", checks)
         if single:
             return with_outcome(result, "pass", "", planned.passed(trial))
