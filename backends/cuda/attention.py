@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from crosstie.backends import Node, Refusal, View
-from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant
 from crosstie.backends.cuda.ops import AttentionStep, parts_of
 from crosstie.backends.dtypes import f16, i8
-from crosstie.backends.generator import aligned, refuse_optional_types
+from crosstie.backends.generator import aligned, ceil_div, refuse_optional_types
 from crosstie.backends.ops import OverCache
 
 _MAX_SIZE = 256
@@ -104,7 +104,7 @@ def _write_caches(node: Node, setting: Setting) -> list[Launch]:
     (sequences, tokens, *_), key_heads, warps = node.inputs[0].shape, node.inputs[1].shape[2], 8
     builder = _builder(node, setting, writes=True)
     builder.define(WARPS=warps)
-    launch = builder.launch("write_caches", (divide_up(2 * sequences * tokens * key_heads, warps),), 32 * warps)
+    launch = builder.launch("write_caches", (ceil_div(2 * sequences * tokens * key_heads, warps),), 32 * warps)
     return [launch._replace(early=())]
 
 
@@ -115,10 +115,10 @@ def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     # The warps and the splits set the order of sums, so they depend on neither the batch nor the context.
     warps = 8 if size <= 128 else 4
     splits = min(max(setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
-    teams = sequences * key_heads * divide_up(queries, 8)
+    teams = sequences * key_heads * ceil_div(queries, 8)
     most_blocks = max(_BLOCKS_EACH * setting.chip.multiprocessors // teams, 1)
     splits = splits if node.invariant else min(splits, most_blocks)
-    parts = min(splits, 1 + divide_up(max(context - _SOLO_CELLS, 0), 16 * warps))
+    parts = min(splits, 1 + ceil_div(max(context - _SOLO_CELLS, 0), 16 * warps))
     blocks = min(parts, most_blocks)
     # A warp has 16 keys and values as f16, or twice as many as codes with their scales.
     warp_bytes = 64 * (size + 16 + size // 16) if _scales(node) else 32 * pitch
@@ -142,7 +142,7 @@ def _many(node: Node, setting: Setting) -> Sequence[Launch]:
     builder = _builder(node, setting, writes=False)
     builder.epilogue(result, operands, node.outputs[0])
     builder.define(WARPS=warps, CELLS=cells)
-    blocks = sequences * key_heads * divide_up(tokens * heads // key_heads, 16 * warps)
+    blocks = sequences * key_heads * ceil_div(tokens * heads // key_heads, 16 * warps)
     shared_bytes = (16 * warps + 4 * cells) * 2 * (size + 8) + 8 * warps
     launch = builder.launch("attend_many", (blocks,), 32 * warps, shared_bytes)
     return [*_write_caches(node, setting), launch._replace(early=())]
@@ -156,7 +156,7 @@ def _by_warpgroups(node: Node, setting: Setting) -> Sequence[Launch]:
     builder = _builder(node, setting, writes=False)
     builder.epilogue(result, operands, node.outputs[0])
     builder.define(CELLS=cells, STAGES=stages, SHUFFLED=node.outputs[0].storage in setting.narrowed)
-    blocks = sequences * key_heads * divide_up(tokens * heads // key_heads, held)
+    blocks = sequences * key_heads * ceil_div(tokens * heads // key_heads, held)
     shared_bytes = stages * (4 * cells * size + 16) + held * 2 * (size + 8) + 16
     launch = builder.launch("attend_warpgroups", (blocks,), 384, shared_bytes)
     return [*_write_caches(node, setting), launch._replace(early=())]

@@ -72,10 +72,6 @@ class Variant(NamedTuple):
     """Whether `refuse` alone decides which optional types it takes."""
 
 
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def loaded(view: View, element: str) -> str:
     """An element of a view, as its compute type."""
     return f"bfloat_low({element})" if view.dtype is bf16 else f"({TYPES[view.dtype.compute]}){element}"

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from crosstie.backends import PLAIN, Node, Refusal, View
-from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant
 from crosstie.backends.cuda.factors import CHUNK, LINE_BYTES, STEP, Axes, Factor, within_reach
 from crosstie.backends.cuda.ops import Siblings
 from crosstie.backends.dtypes import bf16, boolean, f16, f32, i32, u8
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator import TYPES, converted, render
+from crosstie.backends.generator import TYPES, ceil_div, converted, render
 from crosstie.backends.ops import Contract, Matmul
 
 _STORED = {f32: "float", f16: "u16", bf16: "u16", i32: "int", u8: "u8", boolean: "u8"}
@@ -62,7 +62,7 @@ class _Problem(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return divide_up(self.left.depth.size, STEP)
+        return ceil_div(self.left.depth.size, STEP)
 
     def in_runs(self, view: View, run: int) -> bool:
         batch, rows, columns = (Axes.of(view, axes) for axes in self.axes)
@@ -82,11 +82,11 @@ class _Shape(NamedTuple):
     splits: int
 
     def tiles(self, problem: _Problem) -> int:
-        down, along = divide_up(problem.left.own.size, self.height), divide_up(problem.right.own.size, self.width)
+        down, along = ceil_div(problem.left.own.size, self.height), ceil_div(problem.right.own.size, self.width)
         return problem.left.batch.size * down * along
 
     def share(self, problem: _Problem) -> int:
-        return divide_up(problem.steps, self.splits)
+        return ceil_div(problem.steps, self.splits)
 
     def partial_bytes(self, problem: _Problem) -> int:
         return self.tiles(problem) * self.splits * self.height * self.width * 4 * (self.splits > 1)
@@ -113,7 +113,7 @@ class _Shape(NamedTuple):
         """A rough time, fitted to 100 timings on an H100. Reading L2 bounds a step more than multiplying does."""
         area, blocks = self.height * self.width, self.tiles(problem) * self.splits * siblings
         lines = self.height * (1 if problem.left.chunks else 4) + self.width * (1 if problem.right.chunks else 4)
-        waves = divide_up(blocks, chip.multiprocessors)
+        waves = ceil_div(blocks, chip.multiprocessors)
         overlapped = waves > 1 and self.resident(chip) > 1
         finishing = area * (0.3 + 0.01 * len(problem.formula.steps)) * (0.8 if overlapped else 1)
         joining = 3200 + self.splits * area / 17 if self.splits > 1 else 0
@@ -121,10 +121,10 @@ class _Shape(NamedTuple):
 
 
 def _shapes(problem: _Problem, siblings: int, chip: Chip) -> Iterator[_Shape]:
-    fewest = divide_up(problem.steps, _MAX_SHARE)
+    fewest = ceil_div(problem.steps, _MAX_SHARE)
     for tile, splits in itertools.product(_TILES, range(fewest, max(fewest, min(_MAX_SPLITS, problem.steps)) + 1)):
         shape = _Shape(*tile, splits)
-        none_idle = divide_up(problem.steps, shape.share(problem)) == splits
+        none_idle = ceil_div(problem.steps, shape.share(problem)) == splits
         whole_lines = shape.width % STEP == 0 or not problem.right.across
         if (
             none_idle

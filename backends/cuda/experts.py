@@ -8,11 +8,11 @@ import numpy as np
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.backends import Example, Node, Proposal, Refusal, Replace, Surroundings, rule
-from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant
 from crosstie.backends.cuda.ops import ExpertProducts, Mixture, NormAndScores, parts_of
 from crosstie.backends.dtypes import f16, f32
 from crosstie.backends.expr import arg
-from crosstie.backends.generator import aligned
+from crosstie.backends.generator import aligned, ceil_div
 from crosstie.backends.ops import ExpertLinear, Linear, Map, MapReduce, Reduce, RmsNorm, Softmax
 
 _MAX_SCORES, _MAX_CHOSEN, _MAX_PRODUCTS = 1024, 32, 2
@@ -121,7 +121,7 @@ def _scores(node: Node, setting: Setting) -> Sequence[Launch]:
     builder.define(EPS=float(node.op.eps))
     builder.views(x=x, normed=normed, scores=scores)
     builder.views(norm=norm, weight=weight, early=True)
-    grid = (divide_up(rows, held), divide_up(columns, width))
+    grid = (ceil_div(rows, held), ceil_div(columns, width))
     return [builder.launch("score_rows", grid, 32 * warps, 4 * warps * held * (width + 1))]
 
 
@@ -139,7 +139,7 @@ def _mixture(node: Node, setting: Setting) -> Sequence[Launch]:
     builder.define(THREADS=_THREADS, CHOSEN=chosen, COLUMNS=columns, SOFTMAX=op.softmax)
     builder.views(results=results, weights=weights)
     builder.epilogue(result, operands, node.outputs[0])
-    return [builder.launch("mix_experts", (rows, divide_up(columns, _THREADS)), _THREADS)]
+    return [builder.launch("mix_experts", (rows, ceil_div(columns, _THREADS)), _THREADS)]
 
 
 RULES = (norm_beside_router, weights_into_mixture, map_into_experts)

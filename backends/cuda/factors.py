@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crosstie.backends import Bytes, Constant, Shape, View, merge_axes
-from crosstie.backends.cuda.builder import divide_up
+from crosstie.backends.generator import ceil_div
 
 STEP, LINE_BYTES, CHUNK = 64, 128, 8
 PACKED = "cuda factor 1 "
@@ -76,7 +76,7 @@ class Factor(NamedTuple):
 
     @property
     def _pitch(self) -> int:
-        return divide_up(self.depth.size, CHUNK) * CHUNK
+        return ceil_div(self.depth.size, CHUNK) * CHUNK
 
     @property
     def _stored_batch(self) -> Shape:

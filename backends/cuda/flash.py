@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from crosstie.backends import Node, Refusal
-from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant
 from crosstie.backends.cuda.factors import LINE_BYTES, STEP, Factor, within_reach
 from crosstie.backends.dtypes import bf16, f16
+from crosstie.backends.generator import ceil_div
 from crosstie.backends.ops import Attention
 
 _MAX_SIZE = 256
@@ -22,14 +23,14 @@ class _Shape(NamedTuple):
     resident: int
 
     def shared_bytes(self, node: Node) -> int:
-        keys, values = (divide_up(view.shape[3], STEP) * LINE_BYTES for view in node.inputs[1:3])
+        keys, values = (ceil_div(view.shape[3], STEP) * LINE_BYTES for view in node.inputs[1:3])
         return self.height * keys + self.stages * self.cells * (keys + values)
 
 
 def _shape(node: Node, chip: Chip) -> _Shape | None:
     """The first that fits, of those that did best on an H100."""
     (sequences, heads, tokens, _), (*_, length, size) = node.inputs[0].shape, node.inputs[2].shape
-    many = tokens > 64 and sequences * heads * divide_up(tokens, 128) >= chip.multiprocessors
+    many = tokens > 64 and sequences * heads * ceil_div(tokens, 128) >= chip.multiprocessors
     if size <= STEP:
         shapes = [_Shape(64, 64, 3, 3) if many and length <= 256 else _Shape(64, 128, 2, 2)]
     else:
@@ -68,7 +69,7 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     for name, kind, view, own, depth in (("q", "Queries", q, 2, 3), ("k", "Keys", k, 2, 3), ("v", "Values", v, 3, 2)):
         builder.pointer(name, "const u16", view)
         builder.code(f"using {kind} = {Factor.of(view, (0, 1), (own,), (depth,))};")
-    blocks = sequences * heads * divide_up(tokens, shape.height)
+    blocks = sequences * heads * ceil_div(tokens, shape.height)
     return [builder.launch("flash", (blocks,), 2 * shape.height, shape.shared_bytes(node))]
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda import matvec, tiles
-from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Scratch, Setting, Variant
 from crosstie.backends.cuda.products import PRODUCTS, Product
+from crosstie.backends.generator import ceil_div
 
 RUN = 2
 _FEWEST_ROWS = 17
@@ -41,11 +42,11 @@ class _Shape(NamedTuple):
         """The most sets of rows that there can be."""
         if product.ids:
             return min(product.rows // self.tokens + product.experts, product.rows)
-        return divide_up(product.rows, self.tokens)
+        return ceil_div(product.rows, self.tokens)
 
     def partial_bytes(self, product: Product) -> int:
         tile_count = sum(product.blocks(self.slots)) * self.slots
-        return tile_count * self.splits * divide_up(product.rows, 8) * 8 * tiles.TILE * 4 if self.splits > 1 else 0
+        return tile_count * self.splits * ceil_div(product.rows, 8) * 8 * tiles.TILE * 4 if self.splits > 1 else 0
 
     def fits(self, product: Product, chip: Chip) -> bool:
         return (
@@ -57,13 +58,13 @@ class _Shape(NamedTuple):
 
     def cost(self, product: Product, chip: Chip) -> float:
         """In cycles, as fitted on an H100."""
-        batches = divide_up(product.rows, self.tokens)
+        batches = ceil_div(product.rows, self.tokens)
         if product.ids:
-            batches = product.experts * divide_up(3 * product.rows // 2, self.tokens * product.experts)
-        waves = divide_up(sum(product.blocks(self.slots)) * batches * self.splits, chip.multiprocessors)
+            batches = product.experts * ceil_div(3 * product.rows // 2, self.tokens * product.experts)
+        waves = ceil_div(sum(product.blocks(self.slots)) * batches * self.splits, chip.multiprocessors)
         turn = self.slots * (self.tokens + 32) + self.stage_bytes(product) / 256
         ends = 3000 + self.slots * self.tokens * 2 if self.resident == 1 else 0
-        block = divide_up(product.units, self.splits) * turn + ends
+        block = ceil_div(product.units, self.splits) * turn + ends
         return waves * block + (5000 + self.partial_bytes(product) / 2000 if self.splits > 1 else 0)
 
 
@@ -137,7 +138,7 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     launches.append(builder.launch("matmul", grid, 384, shape.shared_bytes(product, chip)))
     if shape.splits > 1:
         joining = _builder(product, shape, setting)
-        launches.append(joining.launch("join_splits", (divide_up(product.rows, 8), blocks), 32 * shape.slots))
+        launches.append(joining.launch("join_splits", (ceil_div(product.rows, 8), blocks), 32 * shape.slots))
     return launches
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, Refusal
 from crosstie.backends.cuda import tiles
-from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant
 from crosstie.backends.cuda.products import PRODUCTS, Product
+from crosstie.backends.generator import ceil_div
 
 RUN = 8
 _WARPS, _MAX_ROWS, _MAX_STAGES = 16, 16, 6
@@ -37,7 +38,7 @@ def _refuse(node: Node, chip: Chip) -> Refusal | None:
 
 def _batches(product: Product) -> tuple[int, int]:
     """The most rows that a block takes, and the blocks that all rows need. A block's rows have one expert."""
-    return (1, product.rows) if product.ids else (_MAX_ROWS, divide_up(product.rows, _MAX_ROWS))
+    return (1, product.rows) if product.ids else (_MAX_ROWS, ceil_div(product.rows, _MAX_ROWS))
 
 
 def _split(product: Product, chip: Chip) -> tuple[int, int]:
@@ -57,8 +58,8 @@ def slices(product: Product, chip: Chip) -> int:
 def _ring(builder: Builder, product: Product, block: _Block, one_wave: bool) -> int:
     """Define the ring of weights, and give the shared memory that a block asks for."""
     (slots, slices, held, folded), chip = block, builder.setting.chip
-    weights, rounds = slots * slices * product.unit_bytes, divide_up(product.units, slices)
-    teams = divide_up(slots, divide_up(slots, divide_up(weights, _STEP_BYTES)))
+    weights, rounds = slots * slices * product.unit_bytes, ceil_div(product.units, slices)
+    teams = ceil_div(slots, ceil_div(slots, ceil_div(weights, _STEP_BYTES)))
     inputs = held * ((product.units if folded else slices) * tiles.UNIT * 2 + 64)
     stage = weights + inputs * (not folded) + _BARRIER_BYTES * (2 * teams + 1)
     fixed = held * slots * slices * tiles.TILE * 4 + folded * (inputs + held * product.units * 4) + _PADDING_BYTES
@@ -80,9 +81,9 @@ def _ring(builder: Builder, product: Product, block: _Block, one_wave: bool) -> 
 def _build(node: Node, setting: Setting) -> Sequence[Launch]:
     product, builder = Product.of(node), Builder(setting)
     (slots, slices), (batch, batches) = _split(product, setting.chip), _batches(product)
-    held, share, blocks = min(product.rows, batch), divide_up(product.units, _WARPS), product.blocks(slots)
+    held, share, blocks = min(product.rows, batch), ceil_div(product.units, _WARPS), product.blocks(slots)
     folded = product.x.storage not in setting.narrowed and held * share <= _MAX_FOLDED
-    warps = max(slots * slices, divide_up(product.units, share) * folded)
+    warps = max(slots * slices, ceil_div(product.units, share) * folded)
 
     before = []
     if folded:

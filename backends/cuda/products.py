@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from crosstie.backends import Node, Refusal, View
 from crosstie.backends.cuda import tiles
-from crosstie.backends.cuda.builder import Builder, Launch, Scratch, Setting, divide_up, loaded
+from crosstie.backends.cuda.builder import Builder, Launch, Scratch, Setting, loaded
 from crosstie.backends.cuda.ops import ExpertProducts
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator import aligned, render
+from crosstie.backends.generator import aligned, ceil_div, render
 from crosstie.backends.ops import PRODUCT, ExpertLinear, Linear
 
 PRODUCTS = (Linear, ExpertLinear, ExpertProducts)
@@ -90,7 +90,7 @@ class Product:
 
     def blocks(self, slots: int) -> list[int]:
         """For each result, its blocks, when each has so many places for tiles."""
-        return [divide_up(tiles.count(r.columns), slots // len(r.products)) for r in self.results]
+        return [ceil_div(tiles.count(r.columns), slots // len(r.products)) for r in self.results]
 
     def describe(self, builder: Builder, blocks: Sequence[int]) -> None:
         """Define the functions through which a kernel finds its weights and finishes its results."""

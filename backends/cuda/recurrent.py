@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from crosstie.backends import Node, Refusal, View
-from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Setting, Variant
 from crosstie.backends.cuda.ops import NormedDelta, parts_of
-from crosstie.backends.generator import aligned
+from crosstie.backends.generator import aligned, ceil_div
 from crosstie.backends.ops import CausalConv, GatedDelta, Recurrent
 
 _THREADS = 128
@@ -37,13 +37,13 @@ def _conv(node: Node, setting: Setting) -> Sequence[Launch]:
     assert isinstance(op, CausalConv)
     sequences, tokens, channels = x.shape
     span = min(tokens, _MAX_WIDTH - 1)
-    spans = divide_up(tokens, span)
+    spans = ceil_div(tokens, span)
     builder = _builder(op, state, node.outputs[1], setting)
     builder.define(TOKENS=tokens, CHANNELS=channels, WIDTH=taps.shape[1], SPAN=span, SPANS=spans)
     builder.views(x=x)
     builder.views(taps=taps, early=True)
     builder.epilogue(result, operands, node.outputs[0])
-    return [builder.launch("causal_conv", (sequences * spans, divide_up(channels, _THREADS)), _THREADS)]
+    return [builder.launch("causal_conv", (sequences * spans, ceil_div(channels, _THREADS)), _THREADS)]
 
 
 def _lanes(key_size: int) -> int:
@@ -76,7 +76,7 @@ def _delta(node: Node, setting: Setting) -> Sequence[Launch]:
         builder.define(EPS=float(node.op.eps))
     builder.views(q=q, k=k, v=v, gate=gate, beta=beta, out=node.outputs[0])
     shared_bytes = 4 * span * (2 * key_size + (key_size if channel_gates else 4) + held + 1)
-    return [builder.launch("gated_delta", (sequences * heads * divide_up(size, held),), _THREADS, shared_bytes)]
+    return [builder.launch("gated_delta", (sequences * heads * ceil_div(size, held),), _THREADS, shared_bytes)]
 
 
 VARIANTS = (

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from crosstie.backends import Node, Refusal, View
-from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Scratch, Setting, Variant
 from crosstie.backends.cuda.ops import parts_of
+from crosstie.backends.generator import ceil_div
 from crosstie.backends.ops import RmsNorm, TopK
 
 _THREADS, _MAX_SHARE, _MAX_K = 256, 16, 256
@@ -29,8 +30,8 @@ def _top_k(node: Node, setting: Setting) -> Sequence[Launch]:
     launches: list[Launch] = []
     entries = None
     for turn in itertools.count():
-        share = min(divide_up(length, _THREADS), _MAX_SHARE)
-        parts = divide_up(length, _THREADS * share)
+        share = min(ceil_div(length, _THREADS), _MAX_SHARE)
+        parts = ceil_div(length, _THREADS * share)
         builder = Builder(setting)
         builder.define(THREADS=_THREADS, K=k, LENGTH=length, SHARE=share, PARTS=parts, FIRST=entries is None)
         builder.views(x=x, values=values, indices=indices)
@@ -66,7 +67,7 @@ def _norm(node: Node, setting: Setting) -> Sequence[Launch]:
     builder.views(x=x)
     builder.views(weight=weight, early=True)
     builder.epilogue(result, [*map(_with_four_axes, operands)], _with_four_axes(node.outputs[0]))
-    return [builder.launch("short_norm", (divide_up(x.size // size, warps),), 32 * warps)]
+    return [builder.launch("short_norm", (ceil_div(x.size // size, warps),), 32 * warps)]
 
 
 VARIANTS = (

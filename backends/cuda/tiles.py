@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from crosstie.backends import FORMATS, Node, Refusal, View, dtypes
-from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant, divide_up
+from crosstie.backends.cuda.builder import Builder, Chip, Launch, Setting, Variant
 from crosstie.backends.dtypes import DType, bf16, f16, i32
 from crosstie.backends.expr import Expr, const
-from crosstie.backends.generator import render
+from crosstie.backends.generator import ceil_div, render
 from crosstie.backends.ops import Embed
 
 LAYOUT = "cuda tiles 1"
@@ -31,11 +31,11 @@ TYPES = (f16, bf16, *_FACTORS)
 
 
 def count(rows: int) -> int:
-    return divide_up(rows, TILE)
+    return ceil_div(rows, TILE)
 
 
 def units(columns: int) -> int:
-    return divide_up(columns, UNIT)
+    return ceil_div(columns, UNIT)
 
 
 def _parts(dtype: DType) -> int:
@@ -123,7 +123,7 @@ def _embed(node: Node, setting: Setting) -> Sequence[Launch]:
     builder.pointer("table", "const char", table)
     builder.views(ids=ids, out=node.outputs[0])
     builder.code(f"using Format = {struct_of(table.dtype)};")
-    return [builder.launch("embed", (ids.size, divide_up(table.shape[1], 32 * threads)), threads)]
+    return [builder.launch("embed", (ids.size, ceil_div(table.shape[1], 32 * threads)), threads)]
 
 
 VARIANTS = (Variant("tiled_embed", Embed, _refuse_embed, _embed),)
