@@ -136,6 +136,13 @@ def devices() -> list[Listing]:
     return listings + [Listing(name, name, False, reason) for name, reason in registry().failures.items()]
 
 
+def present() -> Iterator[Device]:
+    """Every device, the best first. A backend is opened only when its turn comes."""
+    for backend in registry().backends():
+        opened = registry().open(backend)
+        yield from () if isinstance(opened, str) else opened
+
+
 def _hardware(backends: Sequence[Backend]) -> Iterator[Device]:
     for backend in backends:
         opened = registry().open(backend)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
+from crosstie.conformance.first_use.cutting import weight_of
 from crosstie.conformance.first_use.lifted_nodes import LiftedNode, lift
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
@@ -109,11 +110,12 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
     """Run those promises, and the nodes given by their likenesses. Gives the likenesses that need no further check."""
     cases: dict[str, tuple[str, Case]] = {}
     portable = True
-    for key, node in nodes.items():
-        for place, lifted in enumerate(lift(node, device)):
-            digest = f"x{key}{place}"
-            portable &= attachments.put(digest, lifted)
-            cases[digest] = key, families()["node"].case({"op": node.op.name, "digest": digest})
+    cuts = [(key, place, each) for key, node in nodes.items() for place, each in enumerate(lift(node, device))]
+    # The heaviest start first, so that all workers end at about the same time.
+    for key, place, lifted in sorted(cuts, key=lambda cut: -weight_of(cut[2].node)):
+        digest = f"x{key}{place}"
+        portable &= attachments.put(digest, lifted)
+        cases[digest] = key, families()["node"].case({"op": lifted.node.op.name, "digest": digest})
     settled = set(nodes)
     try:
         everything = [*map(parse, contract), *(case for _, case in cases.values())]

@@ -52,9 +52,8 @@ def _rounded(values: Array, dtype: DType) -> Array:
 def _distance(a: Array, b: Array) -> Array:
     """Equal infinities, and two NaNs, are no distance apart."""
     gaps = np.asarray(abs(np.subtract(a, b, dtype=np.float64)))
-    if (odd := np.isnan(gaps)).any():
-        a, b = (np.broadcast_to(each, gaps.shape)[odd] for each in (a, b))
-        gaps[odd] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.inf)
+    if np.isnan(gaps).any():
+        gaps = np.where(np.isnan(a) != np.isnan(b), np.inf, np.fmax(gaps, 0.0))
     return gaps
 
 

@@ -94,8 +94,10 @@ def _batches(cases: Sequence[Case], workers: int) -> Iterator[tuple[str, ...]]:
         ids = [each.id for each in group]
         size = _BATCH_CASES if traced else 1
         if len(ids) <= size * workers:
-            # Neighbours cost about the same, so the few are dealt out in turn.
-            yield from (tuple(ids[first::workers]) for first in range(min(workers, len(ids))))
+            # Neighbours cost about the same, so the few are dealt out in turn. The more workers there are, the more
+            # an uneven deal leaves idle, and so the more hands each gets.
+            hands = min(workers**2, len(ids))
+            yield from (tuple(ids[first::hands]) for first in range(hands))
         else:
             yield from (tuple(ids[start : start + size]) for start in range(0, len(ids), size))
 

@@ -30,6 +30,12 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _WORKER = "crosstie.conformance.running.worker"
+_WORKER_DEFAULTS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # The oracle makes many large temporaries. Left alone, glibc would ask the system for each one's pages afresh.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 _START_SECONDS = 120
 _EXIT_SECONDS = 5
 _FATAL_BEFORE_AVOIDING = {"timeout": 3, "crash": 12}
@@ -128,7 +134,7 @@ class ProcessWorker(Worker):
     def _start(self) -> None:
         if self._closed:
             raise DeviceUnavailable("the run was stopped")
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "CROSSTIE_CHECK": "0"}
+        environment = {**_WORKER_DEFAULTS, **os.environ, "CROSSTIE_CHECK": "0"}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -10,7 +10,7 @@ from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import DeviceUnavailable, TraceError, require
 from crosstie.core.graph import Storage, View, dense_strides
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, to_stored
-from crosstie.core.registry import devices, find_device, stand_ins
+from crosstie.core.registry import find_device, present, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
 from crosstie.core.runtime.queues import call_device
 from crosstie.core.runtime.residency import Allocation
@@ -97,7 +97,7 @@ def export(
 ) -> Any:
     """An array whose memory has no address goes as a copy on the host."""
     view, place = tensor.view, _address(tensor)
-    wanted = tuple(dl_device or device_code(tensor))
+    wanted = tuple(dl_device or (place or (_HOST, 0))[:2])
     if place is None or wanted != place[:2]:
         if wanted != (_HOST, 0) or (copy is False and tensor.size):
             raise BufferError(f"an array on {tensor.device} goes to DLPack device {wanted} only as a copy on the host")
@@ -105,14 +105,16 @@ def export(
         _described_by(capsule).code = _CODES[view.dtype]
         return capsule
     # PyTorch aborts the process on a negative stride.
-    backward = any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True))
-    if backward and copy is False:
-        raise BufferError("a reversed view goes to another library only as a copy")
-    if copy or backward:
+    if min(view.strides, default=0) < 0:
+        if any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True)):
+            if copy is False:
+                raise BufferError("a reversed view goes to another library only as a copy")
+            copy = True
+        view = view._replace(strides=tuple(map(abs, view.strides)))
+    if copy:
         return export(tensor.copy(), stream=stream, max_version=max_version)
-    view = view._replace(strides=tuple(map(abs, view.strides)))
-    assert tensor.device is not None
     if stream != _NO_SYNCHRONISATION:
+        assert tensor.device is not None
         call_device(tensor.device, tensor.device.synchronize)
     # numpy builds the capsule and its deleter, and never touches the bytes.
     memory = np.asarray(_Memory(place[2], view.storage.nbytes, view.storage))
@@ -136,7 +138,7 @@ def _sharer(code: tuple[int, int], wanted: Device | None) -> Device:
 
     def candidates() -> Iterator[Device | None]:
         yield wanted
-        yield from stand_ins() if on_host else (listing.device for listing in devices())
+        yield from stand_ins() if on_host else present()
 
     for each in candidates():
         if each and (each.synchronous if on_host else each.dlpack_device == code):

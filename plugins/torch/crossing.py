@@ -60,8 +60,6 @@ def in_layout(tensor: Any, layout: Layout) -> Any:
     if tensor is None:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
     tensor = tensor.to(layout.device)
-    if tensor.shape == layout.shape and tensor.stride() == layout.strides and not layout.offset:
-        return tensor
     if layout.dense and not layout.offset:
         return tensor.as_strided_(layout.shape, layout.strides)
     return laid_out(tensor.permute(np.argsort(layout.order).tolist()), layout)

@@ -119,7 +119,8 @@ def _value(tensors: Mapping[Any, Any], sizes: Sizes, value: Any) -> Any:
         return evaluated(value, sizes)
     tensor, number = tensors[value.buffer], functools.partial(evaluated, sizes=sizes)
     for view in value.views:
-        tensor = view.op(tensor, *nested(number, view.args), **nested(number, view.kwargs))
+        args, kwargs = nested(number, [view.args, view.kwargs]) if sizes else (view.args, view.kwargs)
+        tensor = view.op(tensor, *args, **kwargs)
     return tensor
 
 

@@ -6,7 +6,7 @@ wherever the tensor is used, by crosstie or by PyTorch. So a write to a buffer s
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from crosstie.plugins.torch.sizes import Sizes, captured, evaluated, leaves
@@ -41,12 +41,17 @@ class Layout(NamedTuple):
     @property
     def dense(self) -> bool:
         """Whether its elements fill a stretch of memory, once each."""
-        step = 1
-        for axis in reversed(self.order):
-            if self.shape[axis] > 1 and self.strides[axis] != step:
-                return False
-            step *= self.shape[axis]
-        return True
+        return _is_dense(self.shape, self.strides)
+
+
+@lru_cache(1024)
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    step = 1
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride != step:
+            return False
+        step *= length
+    return True
 
 
 @dataclass(eq=False)
