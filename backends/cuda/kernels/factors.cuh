@@ -29,7 +29,7 @@ struct Factor {
 
     DEVICE Factor(const void* first, int batch) : data((const u16*)first + Batch::at(batch)) {}
 
-    // All THREADS start one tile of OWN rows or columns. Zeros follow the last depth, and the last own one is repeated.
+    // All THREADS start one tile of OWN rows or columns. Zeros follow the last depth, and anything the last own one.
     // With a `part`, it is only that quarter of the work. Single loads are waited for, so they all go in the last.
     template <int OWN, int THREADS>
     DEVICE void start(char* tile, int first_own, int first_depth, int part = -1) const {
@@ -40,8 +40,10 @@ struct Factor {
                 depth = first_depth + (ACROSS ? passed % STEP + line : 8 * chunk);
             char* target = tile + chunk_at(line, chunk) + passed * LINE_BYTES;
             if constexpr (CHUNKS) {
+                // Repeating the last one instead would have all blocks queue for the same lines of the cache.
+                bool wanted = (OWNS % OWN == 0 || own < OWNS) && inside(depth);
                 own = OWNS % OWN ? min(own, OWNS - (ACROSS ? 8 : 1)) : own;
-                start_copy_or_zeros(target, data + Own::at(own) + Depth::at(depth), inside(depth));
+                start_copy_or_zeros(target, data + Own::at(own) + Depth::at(depth), wanted);
             } else {
                 auto pair = [&](int i) {
                     return element(own + ACROSS * i, depth + !ACROSS * i) |
