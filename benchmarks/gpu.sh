@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
 #
-# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable]
+# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable] [release]
 # By default it runs every part. It needs the cuda, vulkan, opencl, serve and onnx extras, pytest-xdist, aiohttp,
 # array-api-strict, expecttest, onnxruntime, onnxscript, torch and transformers. Logs and certificates go to $RESULTS,
-# and 50 GB of model files with random weights to $MODELS.
+# and 60 GB of model files with random weights to $MODELS. Without git's history, $RELEASE names a checkout of ec8ffd9.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 RESULTS=${RESULTS:-gpu-results} MODELS=${MODELS:-gpu-models} JOBS=${JOBS:-$(nproc)}
@@ -118,7 +118,18 @@ part_portable() {
     done
 }
 
-[ $# -gt 0 ] || set -- suite tests sanitizer speed serving start splitting speculation copies onnx general models portable
+part_release() {
+    local other=${RELEASE:-$MODELS/release} model
+    [ -e "$other" ] || { mkdir "$other" && git archive ec8ffd9 | tar -x -C "$other"; } || return
+    for row in cuda:llama-{8b-{Q4_0,Q4_K,Q4_K_M,Q8_0},1b-{F16,Q4_0},135m-Q8_0} cuda:qwen35-{9b-Q4_K,0.8b-Q8_0} \
+        {vulkan,opencl}:llama-8b-{Q4_0,Q4_K,Q4_K_M} vulkan:qwen35-9b-Q4_K; do
+        model=${row#*:}
+        models "$model"
+        python3 benchmarks/two_commits.py "$other" "$MODELS/$model.gguf" "${row%:*}" || return
+    done
+}
+
+[ $# -gt 0 ] || set -- suite tests sanitizer speed serving start splitting speculation copies onnx general models portable release
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
 done
