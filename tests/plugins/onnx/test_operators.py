@@ -1,0 +1,229 @@
+"""Forms of operators that ONNX's node tests leave out agree with onnxruntime: old opsets, and its own operators."""
+
+import numpy as np
+import pytest
+
+from tests.plugins.onnx.models import InferenceSession, both, distance, one_node, parsed
+
+rng = np.random.default_rng(0)
+MS = "com.microsoft."
+
+
+def floats(*shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def codes(*shape, dtype=np.uint8):
+    return rng.integers(0 if dtype is np.uint8 else -60, 60, shape).astype(dtype)
+
+
+def scale(value=0.05):
+    return np.float32(value)
+
+
+def quantised(*shape):
+    return codes(*shape), scale(), np.uint8(20)
+
+
+def recurrent(gates, directions=2, hidden=3):
+    weights = floats(directions, gates * hidden, 4), floats(directions, gates * hidden, hidden)
+    return (
+        floats(5, 3, 4),
+        *weights,
+        floats(directions, 2 * gates * hidden),
+        np.int32([5, 2, 3]),
+        floats(directions, 3, hidden),
+    )
+
+
+def grouped_attention(tokens, past, last, **attributes):
+    arrays = [floats(len(last), tokens, size) for size in (64, 32, 32)] + [
+        floats(len(last), 2, past, 16) for _ in range(2)
+    ]
+    arrays += [
+        np.int32(last),
+        np.int32(past + tokens),
+        *([floats(20, 8), floats(20, 8)] if attributes.get("do_rotary") else []),
+    ]
+    return one_node(MS + "GroupQueryAttention", arrays, 3, num_heads=4, kv_num_heads=2, **attributes)
+
+
+def n_bits(bits, zeros, rows=(2, 3)):
+    packed = rng.integers(0, 256, (5, 3, 2 * bits)).astype(np.uint8)
+    return one_node(
+        MS + "MatMulNBits", [floats(*rows, 40), packed, floats(5, 3), zeros, None, floats(5)],
+        fixed=[1, 2], K=40, N=5, bits=bits, block_size=16,
+    )  # fmt: skip
+
+
+X, IMAGE = floats(2, 3, 8), floats(1, 2, 5, 6)
+BOTH_WAYS = {"direction": "bidirectional", "hidden_size": 3}
+CASES = {
+    "softmax 11": one_node("Softmax", [X], opset=11),
+    "clip 7": one_node("Clip", [X], opset=7, min=-0.5),
+    "pad 7": one_node("Pad", [X], opset=7, pads=[0, 1, -2, 0, 0, 3], value=2.0),
+    "slice 9": one_node("Slice", [X], opset=9, starts=[1], ends=[-2], axes=[2]),
+    "slice backward": one_node("Slice", [X, [-1, -99], [-(2**63), -99], [2, 1], [-3, -1]]),
+    "top k 9": one_node("TopK", [X], 2, opset=9, k=3),
+    "split 11": one_node("Split", [X], 2, opset=11, axis=-1, split=[3, 5]),
+    "squeeze 11": one_node("Squeeze", [IMAGE], opset=11, axes=[0]),
+    "reduce 11": one_node("ReduceMean", [X], opset=11, axes=[-1, 0], keepdims=0),
+    "dropout 7": one_node("Dropout", [X], opset=7, ratio=0.3),
+    "integer division": one_node("Div", [[7, -7, 7, -7], [2, 2, -2, -2]]),
+    "upsample 7": one_node("Upsample", [IMAGE], opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
+    "resize 10": one_node("Resize", [IMAGE, np.float32([1, 1, 0.6, 1.7])], opset=10),
+    "resize corners": one_node(
+        "Resize",
+        [IMAGE, None, np.float32([1, 1, 0.7, 1.7])],
+        mode="linear",
+        coordinate_transformation_mode="align_corners",
+    ),
+    "conv same lower": one_node("Conv", [IMAGE, floats(4, 1, 2, 3)], auto_pad="SAME_LOWER", strides=[2, 1], group=2),
+    "roi align 10": one_node("RoiAlign", [IMAGE, np.float32([[0, 1, 4, 3.5]]), [0]], opset=10, output_height=2),
+    "rnn": one_node("RNN", recurrent(1), 2, activations=["LeakyRelu", "Tanh"], activation_alpha=[0.3], **BOTH_WAYS),
+    "gru": one_node("GRU", recurrent(3), 2, linear_before_reset=1, **BOTH_WAYS),
+    "lstm": one_node("LSTM", [*recurrent(4), floats(2, 3, 3), floats(2, 9)], 3, clip=2.0, **BOTH_WAYS),
+    "coupled lstm": one_node("LSTM", recurrent(4, 1), 3, input_forget=1, direction="reverse", hidden_size=3),
+    "simplified norm": one_node("SimplifiedLayerNormalization", [X, floats(8)]),
+    **{name: one_node(MS + name, [X, floats(8)]) for name in ("FastGelu", "BiasGelu")},
+    **{name: one_node(MS + name, [X]) for name in ("Gelu", "QuickGelu")},
+    "fused matmul": one_node(MS + "FusedMatMul", [X, X], alpha=0.5, transB=1),
+    "fused matmul of moved batches": one_node(MS + "FusedMatMul", [X, X], transA=1, transBatchA=1, transBatchB=1),
+    "skip norm": one_node(MS + "SkipLayerNormalization", [X, X[:1], floats(8), floats(8), floats(8)], [1, 0, 0, 1]),
+    "skip rms norm": one_node(MS + "SkipSimplifiedLayerNormalization", [X, X * X, floats(8)], [1, 0, 0, 1]),
+    "embed norm": one_node(
+        MS + "EmbedLayerNormalization",
+        [
+            np.int32([[1, 2, 0]]),
+            np.int32([[0, 1, 1]]),
+            floats(3, 8),
+            floats(4, 8),
+            floats(2, 8),
+            floats(8),
+            floats(8),
+            np.int32([[1, 1, 0]]),
+        ],
+        2,
+    ),
+    "attention by lengths": one_node(MS + "Attention", [X, floats(8, 24), floats(24), np.int32([3, 2])], num_heads=2),
+    "attention with a past": one_node(
+        MS + "Attention", [X, floats(8, 24), floats(24), None, floats(2, 2, 2, 4, 4)], 2, num_heads=2, unidirectional=1
+    ),
+    "multi-head attention": one_node(
+        MS + "MultiHeadAttention",
+        [X, floats(2, 4, 8), floats(2, 4, 8), floats(24), np.int32([[1, 1, 0, 1]] * 2), floats(1, 2, 3, 4)],
+        num_heads=2,
+    ),
+    "grouped attention, prompt": grouped_attention(5, 0, [4, 4], do_rotary=1, local_window_size=2),
+    "grouped attention, step": grouped_attention(1, 6, [6, 6], do_rotary=1, rotary_interleaved=1),
+    "grouped attention, more": grouped_attention(3, 2, [4]),
+    "rotary": one_node(MS + "RotaryEmbedding", [X, [2], floats(9, 2), floats(9, 2)]),
+    "4 bits": n_bits(4, None),
+    "4 bits with zero points": n_bits(4, codes(5, 2)),
+    "4 bits with float zero points": n_bits(4, floats(5, 3)),
+    "8 bits": n_bits(8, codes(5, 3)),
+    "gather of blocks": one_node(MS + "GatherBlockQuantized", [codes(4, 16), [[3, 0]], floats(4, 2)], block_size=16),
+    "dynamic matmul": one_node(MS + "DynamicQuantizeMatMul", [X, codes(8, 4), abs(floats(4)), codes(4), floats(4)]),
+    "integer matmul to float": one_node(
+        MS + "MatMulIntegerToFloat", [codes(3, 8), codes(8, 4, dtype=np.int8), scale(), scale(), np.uint8(3)]
+    ),
+    "linear gemm": one_node(
+        MS + "QGemm", [*quantised(3, 8), *quantised(4, 8), np.int32([1, 2, 3, 4]), scale(0.07), np.uint8(99)], transB=1
+    ),
+    **{
+        name: one_node(MS + name, [*quantised(3, 8), *quantised(8), scale(0.0713), np.uint8(99)])
+        for name in ("QLinearAdd", "QLinearMul")
+    },
+    **{
+        name: one_node(MS + name, [*quantised(1, 2, 3, 3), scale(0.011), np.uint8(9)])
+        for name in ("QLinearSigmoid", "QLinearGlobalAveragePool")
+    },
+    "linear pool": one_node(
+        MS + "QLinearAveragePool", [*quantised(1, 2, 4, 4), scale(0.031), np.uint8(9)], kernel_shape=[3, 3]
+    ),
+    "linear concat": one_node(
+        MS + "QLinearConcat", [scale(0.031), np.uint8(40), *quantised(2, 3), *quantised(2, 1)], axis=1
+    ),
+    "quantised lstm": one_node(
+        MS + "DynamicQuantizeLSTM",
+        [
+            floats(4, 1, 4),
+            codes(2, 4, 12),
+            codes(2, 3, 12),
+            floats(2, 24),
+            *[None] * 4,
+            *[np.float32([0.02, 0.01]), np.uint8([30, 25])] * 2,
+        ],
+        3,
+        **BOTH_WAYS,
+    ),
+    "4 bits for one row": n_bits(4, codes(5, 2), rows=(1, 1)),
+    "2 bits for one row": n_bits(2, None, rows=(1,)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator_agrees_with_onnxruntime(name):
+    for found, expected in both(*CASES[name]):
+        assert distance(found, expected) < 1e-5, (found, expected)
+
+
+def test_weights_in_mixed_groups_follow_the_definition():
+    """onnxruntime's kernel does not, at this size."""
+    x, packed, scales, groups = floats(2, 32), codes(3, 2, 8), floats(3, 2), np.arange(32, dtype=np.int32) % 2
+    model, feed = one_node(MS + "MatMulNBits", [x, packed, scales, None, groups], K=32, N=3, block_size=16)
+    weights = (np.stack([packed & 15, packed >> 4], -1).reshape(3, 32).astype(np.float32) - 8) * scales[:, groups]
+    assert distance(InferenceSession(model, "reference").run(None, feed)[0], x @ weights.T) < 1e-5
+
+
+def test_the_first_and_last_frequencies_of_a_real_signal_are_real():
+    model, feed = one_node("STFT", [floats(1, 60, 1), np.int64(5), floats(20)], fixed=[1, 2])
+    (spectrum,) = InferenceSession(model, "reference").run(None, feed)
+    assert spectrum[..., 0].all() and not spectrum[:, :, [0, -1], 1].any()
+
+
+GRAPHS = {
+    "a loop that ends on its condition, with a branch": """(float[n] x) => (float[n] y, float[m] steps) {
+        limit = Constant<value_float = 100.0>()
+        go = Constant<value = bool {1}>()
+        y, steps = Loop("", go, x)
+            <body = turn(int64 i, bool c, float[n] v) => (bool again, float[n] next, float total) {
+            total = ReduceSum<keepdims = 0>(v)
+            again = Less(total, limit)
+            next = If(again) <
+                then_branch = doubled() => (float[n] a) { a = Add(v, x) },
+                else_branch = kept() => (float[n] b) { b = Neg(v) }
+            >
+        }>
+    }""",
+    "shapes from values": """(float[n] x) => (float[a, b] y) {
+        one = Constant<value_float = 1.5>()
+        large = Greater(x, one)
+        places = NonZero(large)
+        chosen = Gather(x, places)
+        top = ReduceMax<keepdims = 0>(x)
+        counted = Range(one, top, one)
+        axes = Constant<value_ints = [1]>()
+        column = Unsqueeze(counted, axes)
+        y = Mul(chosen, column)
+    }""",
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_graph_with_the_host_between_its_programs(name, device):
+    for x in ([1, 2, 3], [9, 0.5, 1, 4], [1]):
+        for found, expected in both(parsed(GRAPHS[name]), {"x": np.float32(x)}, device):
+            np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_a_function_takes_attributes_and_defaults():
+    functions = """<domain: "own", opset_import: ["": 18]>
+    leaky <slope: float = 0.5> (a) => (b) {
+        b = LeakyRelu<alpha: float = @slope>(a)
+    }"""
+    model = parsed(
+        "(float[n] x) => (float[n] y) { t = own.leaky(x) y = own.leaky<slope = 0.25>(t) }", functions=functions
+    )
+    assert [found.tolist() for found, _ in both(model, {"x": np.float32([-8, 1])})] == [[-1, 1]]
