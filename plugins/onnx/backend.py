@@ -22,10 +22,8 @@ class PreparedModel(base.BackendRep):
         if options:
             raise InvalidInput(f"a run takes no options, but was given {', '.join(options)}")
         if not isinstance(inputs, Mapping):
-            names, given = (
-                [each.name for each in self.session.get_inputs()],
-                inputs if isinstance(inputs, list | tuple) else [inputs],
-            )
+            names = [each.name for each in self.session.get_inputs()]
+            given = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(given) > len(names):
                 raise InvalidInput(f"the model has {len(names)} inputs, not {len(given)}")
             inputs = dict(zip(names, given, strict=False))

@@ -19,6 +19,7 @@ _POOLINGS = {
     "pooling_mode_cls_token": slice(1),
     "pooling_mode_lasttoken": slice(-1, None),
 }
+_POOLED_OUTPUT = "sentence_embedding"
 _USUAL_LONGEST = 512
 _LENGTHS_APART = 16
 """Inputs are padded to a multiple of this, so that few lengths are planned."""
@@ -34,11 +35,13 @@ class Encoder:
             raise InvalidModel(f"{source} is no text encoder: its inputs are {list(self._types)}, not {list(_INPUTS)}")
         if (described := hub.companion(source, "tokenizer.json")) is None:
             raise InvalidModel(f"{source} has no tokenizer.json beside it, or in the folder above")
-        self._tokenizer, outputs = (
-            Pipeline(read_text(described), source),
-            [each.name for each in self._session.get_outputs()],
+        self._tokenizer = Pipeline(read_text(described), source)
+        outputs = [each.name for each in self._session.get_outputs()]
+        self._output = _POOLED_OUTPUT if _POOLED_OUTPUT in outputs else outputs[0]
+        supported(
+            self._output == _POOLED_OUTPUT or not hub.companion(source, "2_Dense/config.json"),
+            f"the dense layer that follows the pooling of {source}, and is not in the ONNX file,",
         )
-        self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
         modes = [
             name for name, on in _settings(source, "1_Pooling/config.json").items() if on is True and "mode" in name
         ]

@@ -2,10 +2,9 @@
 
 from pathlib import Path, PurePosixPath
 
-from onnx import external_data_helper
-
 from crosstie.plugins.files import hub
 from crosstie.plugins.onnx.errors import InvalidModel
+from crosstie.plugins.onnx.external_data import locations
 from crosstie.plugins.onnx.reading import read_model
 
 
@@ -15,8 +14,7 @@ def locate(source: str) -> Path:
     if not _is_on_the_hub(source):
         return Path(source)
     file = _downloaded(source, repository, name)
-    tensors = filter(external_data_helper.uses_external_data, read_model(file)[0].graph.initializer)
-    for location in {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}:
+    for location in sorted(locations(read_model(file)[0])):
         if PurePosixPath(location).is_absolute() or ".." in PurePosixPath(location).parts:
             raise InvalidModel(f"the external data of {source}, {location!r}, is outside the model's folder")
         _downloaded(source, repository, str(PurePosixPath(name).parent / location))

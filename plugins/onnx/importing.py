@@ -14,6 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from crosstie.plugins.onnx import operators, table, values  # noqa: F401  (operators fills the table)
 from crosstie.plugins.onnx.errors import InvalidModel, Unsupported, supported
+from crosstie.plugins.onnx.external_data import ExternalData
 from crosstie.plugins.onnx.graphs import Graph, Step
 from crosstie.plugins.onnx.idioms import with_idioms
 from crosstie.plugins.onnx.reading import read_tensor
@@ -28,7 +29,7 @@ _BODIES_KEPT = 32
 
 def import_model(model: ModelProto, path: Path | None) -> Graph:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    importer = _Importer(path, functions, _opsets(model))
+    importer = _Importer(ExternalData(path), functions, _opsets(model))
     if (opset := importer.opsets.get("", 0)) > defs.onnx_opset_version():
         raise Unsupported(f"the model has opset {opset}; the installed onnx package knows {defs.onnx_opset_version()}")
     for each in (*model.graph.input, *model.graph.output):
@@ -61,7 +62,7 @@ def _lacking_type(declared: TypeProto) -> str:
 
 @dataclass(frozen=True)
 class _Importer:
-    path: Path | None
+    external: ExternalData
     functions: Mapping[tuple[str, str, str], FunctionProto]
     opsets: Mapping[str, int]
     lacking: Counter[str] = field(default_factory=Counter)
@@ -85,7 +86,7 @@ class _Importer:
 
     def _tensor(self, proto: Any) -> Value:
         try:
-            return read_tensor(proto, self.path)
+            return read_tensor(proto, self.external)
         except Unsupported:
             self.lacking[f"the type {values.type_name(getattr(proto, 'values', proto).data_type)}"] = 1
             return None
@@ -156,9 +157,9 @@ class _Importer:
             self.lacking.update([] if defined else [op])
             return replace(step, body=defined)
         attributes = self._attributes(node, visible)
-        refused = operator.refusals(attributes) + (
-            [] if operator.takes(len(node.input)) is not None else ["so many inputs"]
-        )
+        refused = operator.refusals(attributes)
+        if operator.takes(len(node.input)) is None:
+            refused.append("so many inputs")
         for code in (attributes[name] for name in _TYPE_ATTRIBUTES if attributes.get(name)):
             refused += [] if values.has_dtype(code) else [f"the type {values.type_name(code)}"]
         if refused:

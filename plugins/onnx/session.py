@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TypeProto, ValueInfoProto, helper
 
 import crosstie as ct
@@ -61,6 +62,16 @@ def _described(infos: Sequence[ValueInfoProto]) -> list[NodeArg]:
     return [NodeArg(each.name, _type_text(each.type), _shape(each.type)) for each in infos]
 
 
+def _as_array(value: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
+    """Python's numbers have no type of their own, so they take the wanted one if that is of their kind."""
+    array = np.asarray(value)
+    if not isinstance(value, list | tuple | int | float):
+        return array
+    integers = array.dtype.kind in "iu" and wanted.kind in "iu"
+    fits = integers or not array.size or np.can_cast(array.dtype, wanted, "same_kind")
+    return np.array(array.tolist(), wanted).reshape(array.shape) if fits else array
+
+
 def _checked(name: str, value: Any, declared: TypeProto) -> Value:
     if declared.HasField("optional_type"):
         return None if value is None else _checked(name, value, declared.optional_type.elem_type)
@@ -72,11 +83,10 @@ def _checked(name: str, value: Any, declared: TypeProto) -> Value:
         element.tensor_type.ClearField("shape")
         return [_checked(name, each, element) for each in value]
     wanted = helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
-    array: Any = value if isinstance(value, ct.Tensor) else np.asarray(value)
-    if isinstance(value, list | tuple | int | float) and (
-        not array.size or np.can_cast(array.dtype, wanted, "same_kind")
-    ):
-        array = np.asarray(value, wanted)
+    try:
+        array: Any = value if isinstance(value, ct.Tensor) else _as_array(value, wanted)
+    except (ValueError, OverflowError) as error:
+        raise InvalidInput(f"the input {name!r} is not an array of {wanted}: {error}") from None
     found = helper.tensor_dtype_to_np_dtype(values.code_of(array)) if isinstance(array, ct.Tensor) else array.dtype
     if found != wanted:
         raise InvalidInput(f"the input {name!r} must be of {wanted}, not {found}")
@@ -91,7 +101,7 @@ def _checked(name: str, value: Any, declared: TypeProto) -> Value:
 
 def _device_for(providers: Sequence[str | tuple[str, Any]]) -> str:
     present = {listing.backend for listing in ct.devices() if listing.available}
-    for provider in providers:
+    for provider in [providers] if isinstance(providers, str) else providers:
         name, settings = (provider, {}) if isinstance(provider, str) else provider
         if settings:
             raise ct.DeviceUnavailable(f"the settings of {name} are onnxruntime's; name a device with device=")
@@ -116,6 +126,9 @@ class InferenceSession:
         providers: Sequence[str | tuple[str, Any]] | None = None,
         **options: Any,
     ) -> None:
+        in_their_order = not isinstance(device, str | ct.Device | Sequence | None) or isinstance(strict, Sequence)
+        if in_their_order or "sess_options" in options or "provider_options" in options:
+            raise ct.Error("onnxruntime's options do not apply; after the model, give device= or providers=")
         self._model, path = read_model(path_or_bytes)
         self._graph = import_model(self._model, path)
         self._giving = functools.lru_cache(_OUTPUT_CHOICES_KEPT)(self._graph.giving)
@@ -157,6 +170,8 @@ class InferenceSession:
         outputs, declared = self._graph.outputs, self._declared
         if isinstance(output_names, str) or not set(output_names or ()) <= set(outputs):
             raise InvalidInput(f"cannot give the outputs {output_names!r}; ask for a list of any of {list(outputs)}")
+        if not isinstance(feed, Mapping):
+            raise InvalidInput(f"give the inputs as a dict with the keys {list(declared)}, not a {type(feed).__name__}")
         if unknown := [name for name in feed if name not in declared]:
             raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {list(declared)}")
         given = {name: None for name, kind in declared.items() if kind.HasField("optional_type")}

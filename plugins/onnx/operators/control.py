@@ -37,7 +37,8 @@ def loop(turns: Known | None, condition: Known | None, *carried: Value, run: Run
         if not going.item():
             break
         again, *results = body(run.on_device(np.array(turn, np.int64)), going, *state)
-        going = going if condition is None and turns is not None else np.asarray(again)
+        # The standard lets a loop with no first condition ignore this one, but onnxscript writes `break` that way.
+        going = np.asarray(again)
         state = list(map(run.on_device, results[: len(state)]))
         for parts, part in zip(collected, results[len(state) :], strict=True):
             parts.append(part)

@@ -45,7 +45,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
 
 
 def _summed(*terms: Tensor | None) -> Tensor:
-    return functools.reduce(ct.add, (each for each in terms if each is not None))
+    return functools.reduce(ct.add, (widened(each) for each in terms if each is not None))
 
 
 @operator("SkipLayerNormalization", domains=[MICROSOFT])
@@ -60,7 +60,7 @@ def skip_layer_norm(
 ) -> tuple[Tensor, ...]:
     total = _summed(x, skip, bias)
     statistics = ct.mean(total, -1, keepdims=True), 1 / ct.sqrt(ct.var(total, -1, keepdims=True) + epsilon)
-    return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(x.dtype), *statistics, total
+    return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(x.dtype), *statistics, total.astype(x.dtype)
 
 
 @operator("SkipSimplifiedLayerNormalization", domains=[MICROSOFT])
@@ -68,8 +68,9 @@ def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
     total = _summed(x, skip, bias)
-    inverse = 1 / ct.sqrt(ct.mean(total.astype(ct.f32) ** 2, -1, keepdims=True) + epsilon)
-    return ct.rms_norm(total, gamma, eps=epsilon).astype(x.dtype), ct.zeros_like(inverse), inverse, total
+    inverse = 1 / ct.sqrt(ct.mean(total**2, -1, keepdims=True) + epsilon)
+    normed = ct.rms_norm(total, gamma, eps=epsilon)
+    return normed.astype(x.dtype), ct.zeros_like(inverse), inverse, total.astype(x.dtype)
 
 
 @operator("EmbedLayerNormalization", domains=[MICROSOFT])
@@ -97,7 +98,7 @@ def embed_layer_norm(
         *(table[checked(rows, len(table), run)] for table, rows in chosen if table is not None and rows is not None)
     )
     lengths = ct.zeros(len(ids), ct.i32) if mask is None else ct.count_nonzero(mask, 1)
-    return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(words.dtype), lengths, total
+    return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(words.dtype), lengths, total.astype(words.dtype)
 
 
 @operator("BatchNormalization")

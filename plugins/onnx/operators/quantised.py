@@ -8,6 +8,7 @@ from onnx import TensorProto
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx.operators.activations import leaky_relu
 from crosstie.plugins.onnx.operators.casts import converted, integer_limits
 from crosstie.plugins.onnx.operators.windows import ConvWindow, PoolWindow, average_pool, convolved
 from crosstie.plugins.onnx.table import MICROSOFT, operator
@@ -182,6 +183,30 @@ def linear_sigmoid(
     x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
     return _like(ct.sigmoid(dequantise(x, x_scale, x_zero)), scale, zero, x)
+
+
+@operator("QLinearLeakyRelu", domains=[MICROSOFT])
+def linear_leaky_relu(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None, *, alpha: float = 0.01
+) -> Tensor:
+    return _like(leaky_relu(dequantise(x, x_scale, x_zero), alpha=alpha), scale, zero, x)
+
+
+@operator("QLinearSoftmax", domains=[MICROSOFT])
+def linear_softmax(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor, *, axis: int = -1, opset: int
+) -> Tensor:
+    """Before opset 13, a softmax is over all the axes from `axis` on."""
+    numbers = dequantise(x, x_scale, x_zero)
+    shares = ct.softmax(numbers, axis) if opset >= 13 else ct.softmax(numbers.reshape(*x.shape[:axis], -1))
+    return _like(shares.reshape(x.shape), scale, zero, x)
+
+
+@operator("QLinearWhere", domains=[MICROSOFT])
+def linear_where(condition: Tensor, *operands: Tensor) -> Tensor:
+    """Two arrays, each with its scale and zero point, and then those of the result."""
+    chosen, otherwise = (dequantise(*operands[at : at + 3]) for at in (0, 3))
+    return quantise(ct.where(condition, chosen, otherwise), *operands[6:])
 
 
 @operator("QLinearGlobalAveragePool", domains=[MICROSOFT])

@@ -26,11 +26,13 @@ def _extreme(kind: Literal["max", "min"]) -> Reduce:
 
 
 def _mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
-    """That of integers is exact, and cut toward zero."""
+    """That of integers is exact, and cut toward zero. That of nothing is 0, which exports of EmbeddingBag rely on."""
+    if not x.size:
+        return ct.sum(x, axes, keepdims)
     if not x.dtype.integer:
         return ct.mean(x, axes, keepdims)
     total = ct.sum(x, axes, keepdims, dtype=ct.u64 if x.dtype is ct.u64 else ct.i64)
-    count = x.size // max(total.size, 1)
+    count = x.size // total.size
     return (total - ct.fmod(total, count)) // count
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.plugins.onnx.models import InferenceSession, both, distance, one_node, parsed
+from tests.plugins.onnx.models import InferenceSession, both, distance, one_node, onnx, parsed
+
+from crosstie.plugins.onnx import OnnxError  # isort: skip
 
 rng = np.random.default_rng(0)
 MS = "com.microsoft."
@@ -54,6 +56,12 @@ def n_bits(bits, zeros, rows=(2, 3)):
         MS + "MatMulNBits", [floats(*rows, 40), packed, floats(5, 3), zeros, None, floats(5)],
         fixed=[1, 2], K=40, N=5, bits=bits, block_size=16,
     )  # fmt: skip
+
+
+def linear_softmax(opset):
+    model, feed = one_node(MS + "QLinearSoftmax", [*quantised(2, 3, 2), scale(1 / 256), np.uint8(0)], axis=1)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", opset))
+    return model, feed
 
 
 X, IMAGE = floats(2, 3, 8), floats(1, 2, 5, 6)
@@ -159,6 +167,27 @@ CASES = {
     ),
     "4 bits for one row": n_bits(4, codes(5, 2), rows=(1, 1)),
     "2 bits for one row": n_bits(2, None, rows=(1,)),
+    **{
+        f"fused conv with {name}": one_node(
+            MS + "FusedConv", [IMAGE, floats(3, 2, 2, 2), floats(3), floats(1, 3, 4, 5)], activation=name, **more
+        )
+        for name, more in (
+            ("Relu", {}),
+            ("Clip", {"activation_params": [-1.0, 0.5]}),
+            ("HardSigmoid", {"activation_params": [0.3, 0.4]}),
+        )
+    },
+    "fused gemm": one_node(
+        MS + "FusedGemm", [X[0], X[1], floats(3)], activation="LeakyRelu", activation_alpha=0.3, transB=1, beta=2.0
+    ),
+    "linear leaky relu": one_node(MS + "QLinearLeakyRelu", [*quantised(3, 8), scale(0.031), np.uint8(9)], alpha=0.3),
+    **{f"linear softmax {opset}": linear_softmax(opset) for opset in (11, 13)},
+    "linear where": one_node(
+        MS + "QLinearWhere", [X[0] > 0, *quantised(3, 8), *quantised(8), scale(0.031), np.uint8(40)]
+    ),
+    "mean of nothing": one_node("ReduceMean", [floats(0, 3), [0]], fixed=[1]),
+    "mean of large integers": one_node("ReduceMean", [np.int64([2**40, 2**40, -1])]),
+    "resized bytes": one_node("Resize", [np.uint8([[0, 255, 0]]), None, np.float32([1, 2])], fixed=[2], mode="linear"),
 }
 
 
@@ -166,6 +195,43 @@ CASES = {
 def test_an_operator_agrees_with_onnxruntime(name):
     for found, expected in both(*CASES[name]):
         assert distance(found, expected) < 1e-5, (found, expected)
+
+
+LARGE, ONES = np.float16([[[6e4, -6e4]]]), np.float16([1, 1])
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "expected"),
+    [
+        ("Mean", [LARGE, LARGE], LARGE),
+        ("Sum", [LARGE, LARGE, -LARGE], LARGE),
+        ("Gemm", [LARGE[0], np.float16([[2, 0], [0, 2]]), -LARGE[0]], LARGE[0]),
+        ("GlobalLpPool", [LARGE / 2], [[[3e4 * 2**0.5]]]),
+        (MS + "SkipLayerNormalization", [LARGE, LARGE, ONES], [[[1, -1]]]),
+        (MS + "SkipSimplifiedLayerNormalization", [LARGE, LARGE, ONES], [[[1, -1]]]),
+    ],
+)
+def test_the_steps_of_an_operator_may_pass_the_range_of_f16(op, inputs, expected):
+    model, feed = one_node(op, inputs)
+    assert distance(InferenceSession(model, "reference").run(None, feed)[0], np.float16(expected)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (one_node("RNN", [*recurrent(1)[:4], np.int32([5, 6, 1])], **BOTH_WAYS), "length is out of range"),
+        (one_node("RNN", recurrent(1), hidden_size=3), "2 directions are not forward"),
+        (one_node("RoiAlign", [IMAGE, np.float32([[0, 1, 4, 3.5]]), [1]]), "batch index is out of range"),
+        (one_node(MS + "RotaryEmbedding", [X, [-1], floats(9, 2), floats(9, 2)]), "position is out of range"),
+        (
+            one_node(MS + "MultiHeadAttention", [X, floats(2, 5, 8), floats(2, 5, 8)], num_heads=2, unidirectional=1),
+            "unequal numbers of queries",
+        ),
+    ],
+)
+def test_inputs_without_a_meaning_are_refused(case, message):
+    with pytest.raises(OnnxError, match=message):
+        InferenceSession(case[0], "reference").run(None, case[1])
 
 
 def test_weights_in_mixed_groups_follow_the_definition():
@@ -194,6 +260,13 @@ GRAPHS = {
                 then_branch = doubled() => (float[n] a) { a = Add(v, x) },
                 else_branch = kept() => (float[n] b) { b = Neg(v) }
             >
+        }>
+    }""",
+    "a counted loop that breaks": """(float[n] x) => (float[n] y) <int64 turns = {10}, float limit = {20.0}> {
+        y = Loop(turns, "", x) <body = turn(int64 i, bool c, float[n] v) => (bool again, float[n] next) {
+            next = Add(v, v)
+            total = ReduceSum<keepdims = 0>(next)
+            again = Less(total, limit)
         }>
     }""",
     "shapes from values": """(float[n] x) => (float[a, b] y) {

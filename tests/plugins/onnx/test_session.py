@@ -1,5 +1,6 @@
 """A session takes what onnxruntime's does, compiles no more than it must, and names the cause of a mistake."""
 
+import sys
 import threading
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import crosstie as ct
 from tests.plugins.onnx.models import InferenceSession, one_node, onnx, parsed
 
-from crosstie.plugins.onnx import InvalidInput, InvalidModel, Unsupported, backend  # isort: skip
+from crosstie.plugins.onnx import InvalidInput, InvalidModel, Unsupported, backend, external_data  # isort: skip
 
 TABLE = np.arange(40, dtype=np.float32).reshape(10, 4)
 LOOK_UP = """(int64[batch, 2] ids, float gain) => (float[batch, 8] y, int64[2] size) <float gain = {2.0}> {
@@ -170,6 +171,44 @@ def test_external_data_that_is_elsewhere_or_short_is_refused(with_external_data,
         InferenceSession(model.SerializeToString(), "reference")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows deletes no open file")
+@pytest.mark.parametrize("open_files", [0, 1])
+def test_a_session_keeps_its_weights_when_their_file_is_replaced(with_external_data, monkeypatch, open_files):
+    monkeypatch.setattr(external_data, "MAX_OPEN_FILES", open_files)
+    session, data = InferenceSession(with_external_data, "reference"), with_external_data.with_name("m.data")
+    data.unlink()
+    data.write_bytes(bytes(TABLE.nbytes))
+    np.testing.assert_array_equal(session.run(["y"], {"ids": IDS})[0], TABLE[IDS].reshape(3, 8) * 2)
+
+
+def test_external_data_that_is_written_to_under_a_session_is_an_error(with_external_data):
+    session = InferenceSession(with_external_data, "reference")
+    with_external_data.with_name("m.data").write_bytes(bytes(TABLE.nbytes + 4))
+    with pytest.raises(InvalidModel, match="m.data has been written to"):
+        session.run(None, {"ids": IDS})
+
+
+def test_the_files_of_a_model_include_those_of_its_subgraphs(tmp_path):
+    model = parsed(
+        """(bool c) => (float[1] y) {
+        y = If(c) <then_branch = t() => (float[1] a) { a = Neg(outer) },
+            else_branch = e() => (float[1] b) { b = Neg(inner) }>
+    }""",
+        outer=TABLE,
+    )
+    model.graph.node[0].attribute[1].g.initializer.append(onnx.numpy_helper.from_array(TABLE, "inner"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    assert external_data.locations(onnx.load(tmp_path / "m.onnx", load_external_data=False)) == {"outer", "inner"}
+
+
+def test_lists_take_the_inputs_type_or_say_why_not():
+    session = InferenceSession(parsed("(uint8[n] x) => (uint8[n] y) { y = Identity(x) }"), "reference")
+    np.testing.assert_array_equal(session.run(None, {"x": [1, 255]})[0], np.uint8([1, 255]), strict=True)
+    for feed in ({"x": [256]}, {"x": [-1]}, {"x": [0.5]}, {"x": [[1], [1, 2]]}, [np.uint8([1])]):
+        with pytest.raises(InvalidInput, match="'x'"):
+            session.run(None, feed)
+
+
 def test_random_numbers_are_new_on_each_run_and_repeat_only_with_a_seed():
     def draws(**attributes):
         model, feed = one_node("RandomNormalLike", [np.zeros(4000, np.float32)], scale=2.0, **attributes)
@@ -186,6 +225,9 @@ def test_providers_and_options_are_applied_or_refused():
     assert session.devices == ct.find_devices("cpu")
     with pytest.raises(ct.DeviceUnavailable, match="Tensorrt"):
         InferenceSession(look_up(), providers=["TensorrtExecutionProvider"])
+    for as_onnxruntime_takes_them in ([object()], [None, ["CUDAExecutionProvider"]]):
+        with pytest.raises(ct.Error, match="give device= or providers="):
+            InferenceSession(look_up(), *as_onnxruntime_takes_them)
     with pytest.raises(ct.PlanError, match="no rule"):
         InferenceSession(look_up(), "cpu", rules_off=["nonsense"])
 
