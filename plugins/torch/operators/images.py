@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,15 +116,26 @@ def interpolated(
     return x
 
 
+def _enter_resizing(name: str, function: Callable[..., Tensor], any_type: bool = False) -> None:
+    """With the overload that `interpolate` calls, whose decomposition differs from eager PyTorch at some scales."""
+
+    def with_listed_scales(x: Tensor, *rest: Any, out: Out) -> Tensor:
+        *settings, scales = rest
+        return function(x, *settings, *scales or (), out=out)
+
+    operator(f"{name}.default")(function)
+    operator(f"{name}.vec", when=lambda x, *_: any_type or x.is_floating_point())(with_listed_scales)
+
+
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     operator(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
     operator(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool_with_indices, _rank))
     operator(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
     operator(f"_adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
-    operator(f"upsample_nearest{_rank}d.default")(functools.partial(nearest, 0))
-    operator(f"_upsample_nearest_exact{_rank}d.default")(functools.partial(nearest, 0.5))
-    operator(f"upsample_{_linear}{_rank}d.default")(functools.partial(interpolated, "linear", False))
+    _enter_resizing(f"upsample_nearest{_rank}d", functools.partial(nearest, 0), any_type=True)
+    _enter_resizing(f"_upsample_nearest_exact{_rank}d", functools.partial(nearest, 0.5), any_type=True)
+    _enter_resizing(f"upsample_{_linear}{_rank}d", functools.partial(interpolated, "linear", False))
 operator("adaptive_avg_pool3d")(functools.partial(adaptive_avg_pool, 3))
-operator("upsample_bicubic2d.default")(functools.partial(interpolated, "cubic", False))
-operator("_upsample_bilinear2d_aa.default")(functools.partial(interpolated, "linear", True))
-operator("_upsample_bicubic2d_aa.default")(functools.partial(interpolated, "cubic", True))
+_enter_resizing("upsample_bicubic2d", functools.partial(interpolated, "cubic", False))
+_enter_resizing("_upsample_bilinear2d_aa", functools.partial(interpolated, "linear", True))
+_enter_resizing("_upsample_bicubic2d_aa", functools.partial(interpolated, "cubic", True))

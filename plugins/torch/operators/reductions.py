@@ -105,8 +105,10 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | N
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, in_order: bool = True) -> tuple[Tensor, Tensor]:
     x = with_an_axis(x)
     if x.dtype.floating:
-        # For PyTorch a NaN is the largest value, and for `top_k` the least.
-        order = ct.top_k(ct.where(ct.isnan(x), math.inf, x) if largest else -x, k, dim)[1]
+        # For PyTorch a NaN is above infinity, and for `top_k` the least. Positive values move down to make room for it.
+        wide = widened(x)
+        keys = ct.where(ct.isnan(wide), math.inf, ct.where(wide > 0, ct.nextafter(wide, 0.0), wide))
+        order = ct.top_k(keys if largest else -keys, k, dim)[1]
     else:
         order = ct.take(ct.argsort(x, dim, descending=largest), list(range(k)), dim)
     return ct.take_along_axis(x, order, dim), order

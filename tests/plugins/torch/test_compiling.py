@@ -87,6 +87,24 @@ def test_types_promote_as_in_pytorch():
         torch.testing.assert_close(compiled(mix)(a, b), mix(a, b))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_a_scale_that_rounds_to_one_or_two_resizes_as_in_eager_pytorch(mode):
+    def resized(x):
+        return [functional.interpolate(x, scale_factor=scale, mode=mode) for scale in (1.05, 2.1, (1.1, 0.6))]
+
+    x = torch.randn(1, 2, 7, 9)
+    assert_same(compiled(resized)(x), resized(x))
+
+
+def test_topk_ranks_a_nan_above_infinity():
+    def ranked(x):
+        return [x.to(dtype).topk(k, largest=top).indices for dtype in types for top, k in ((True, 3), (False, 4))]
+
+    types, limit = (torch.float32, torch.float64), torch.finfo().max
+    for x in (row := torch.tensor([limit, torch.inf, torch.nan, -limit, -torch.inf]), row.flip(0)):
+        assert_same(compiled(ranked)(x), ranked(x))
+
+
 def test_results_have_pytorchs_strides():
     def f(x, w):
         y = functional.conv2d(x, w)
