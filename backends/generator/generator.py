@@ -190,6 +190,7 @@ class Generator:
                     [None if view.storage is SCRATCH else places[view.storage] for _, view, _ in launch.arguments],
                 )
                 for launch in built
+                if launch.groups  # Drivers refuse a launch of none.
             ]
             self._built.put(key, launches)
         storages = list(places)

@@ -166,7 +166,7 @@ class VulkanDevice(Device):
 
     def _steps(self, node: Node) -> Sequence[Step]:
         if node.kernel != "driver":
-            return [self._dispatch(launch) for launch in self._generator.launches(node) if launch.groups]
+            return [self._dispatch(launch) for launch in self._generator.launches(node)]
         blocks = pitched(node)
         assert blocks is not None
         return [RegionCopy((Touch.of(node.inputs[0], False), Touch.of(node.outputs[0], True)), *blocks)]

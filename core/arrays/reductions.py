@@ -14,7 +14,7 @@ from crosstie.core.arrays.mapping import counting_type, float_type
 from crosstie.core.arrays.shapes import permute_dims
 from crosstie.core.errors import require
 from crosstie.core.graph import views
-from crosstie.core.graph.dtypes import DType, boolean
+from crosstie.core.graph.dtypes import DType, boolean, i64
 from crosstie.core.graph.primitives import Reduce
 from crosstie.core.graph.views import Axes
 from crosstie.core.tracing.constants import as_tensor
@@ -28,13 +28,18 @@ def summing_type(dtype: DType) -> DType:
     return counting_type(dtype).compute
 
 
+def as_terms(x: Tensor, count: int) -> Tensor:
+    """In the type in which `count` of its entries are added up. Booleans that could overflow i32 are counted in i64."""
+    return x.astype(i64 if x.dtype is boolean and count >= 2**31 else summing_type(x.dtype))
+
+
 def _over_rows(reduce: Callable[[Tensor], Tensor], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     """`reduce` takes away the last axis of an array that has the summing type."""
     require(keepdims in (True, False, None), f"keepdims is True or False, not {keepdims!r}; give a dtype by name")
     axes = sorted(views.axes_of(axis, x.ndim))
     kept = [each for each in range(x.ndim) if each not in axes]
     shape, length = [x.shape[each] for each in kept], math.prod(x.shape[each] for each in axes)
-    result = reduce(permute_dims(x, kept + axes).astype(summing_type(x.dtype)).reshape(*shape, length))
+    result = reduce(as_terms(permute_dims(x, kept + axes), length).reshape(*shape, length))
     return result.reshape([1 if each in axes else n for each, n in enumerate(x.shape)]) if keepdims else result
 
 
@@ -156,7 +161,7 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @eager
 def count_nonzero(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """How many entries are other than zero.
+    """How many entries are other than zero, as i32, or as i64 among 2**31 entries or more.
 
     >>> print(ct.count_nonzero([0, 3, 4]))
     2

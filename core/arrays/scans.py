@@ -5,7 +5,7 @@ from collections.abc import Callable
 from crosstie.core.arrays.conversion import astype
 from crosstie.core.arrays.creation import full
 from crosstie.core.arrays.joins import concat
-from crosstie.core.arrays.reductions import summing_type
+from crosstie.core.arrays.reductions import as_terms
 from crosstie.core.arrays.shapes import moveaxis
 from crosstie.core.errors import require
 from crosstie.core.graph.primitives import CumSum
@@ -20,7 +20,8 @@ def _running(
 ) -> Tensor:
     x = as_tensor(x) if dtype is None else astype(x, dtype, copy=False)
     require(axis is not None or x.ndim == 1, f"a running sum or product needs an axis for shape {x.shape}")
-    rows = scan(moveaxis(x, axis or 0, -1).astype(summing_type(x.dtype)))
+    rows = moveaxis(x, axis or 0, -1)
+    rows = scan(as_terms(rows, rows.shape[-1]))
     if initial is not None:
         rows = concat([full((*rows.shape[:-1], 1), initial, rows.dtype), rows], -1)
     return moveaxis(rows if dtype is None else rows.astype(dtype), -1, axis or 0)

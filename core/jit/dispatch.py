@@ -22,7 +22,8 @@ class Dispatcher(Guarded):
     def __init__(self, how: Tracing, limit: int) -> None:
         super().__init__()
         numbers = VaryingNumbers()
-        self._how, self._limit = how._replace(plan=lambda graph: how.plan(numbers.as_operands(graph))), limit
+        self._how = how._replace(plan=lambda graph: how.plan(numbers.as_operands(graph)))
+        self._limit = limit
         self._variants: dict[Any, Variant] = {}
         self._captured: set[int] = set()
 

@@ -46,7 +46,8 @@ class Jitted:
         self._function, self._devices, self._again = function, settings.devices, again
         how = Tracing(function, lambda graph: make_plan(graph, settings), invariant)
         self._dispatcher = Dispatcher(how, MAX_VARIANTS)
-        self._verifier, self._departures = settings.watch if isinstance(settings.watch, Verifier) else None, 0
+        self._verifier = settings.watch if isinstance(settings.watch, Verifier) else None
+        self._departures = 0
 
     def _drop_outdated_plans(self) -> None:
         if self._verifier and self._verifier.departures != self._departures:
@@ -62,9 +63,9 @@ class Jitted:
         variant, program, arguments = self._dispatcher.bind(leaves, structure)
         return variant.arrays(leaves, program.call(arguments))
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Self | Callable[..., Any]":
+    def __get__(self, instance: object, owner: type | None = None) -> "Self | _Method":
         """As a method, it is traced once for each instance."""
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def submit(self, *args: Any, **kwargs: Any) -> Pending:
         """Queue a run whose results go to the host. Numpy arguments may be changed as soon as it returns."""
@@ -79,6 +80,7 @@ class Jitted:
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Do all that a first call with these arguments would, short of running."""
+        self._drop_outdated_plans()
         self._dispatcher.bind(*flatten(args, kwargs))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
@@ -98,6 +100,15 @@ class Jitted:
                     "send the plain function, and call ct.jit there"
                 )
         return self._again, (self._function, [device.name for device in self._devices])
+
+
+class _Method(functools.partial[Any]):
+    """A compiled function with its instance."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in ("submit", "compile", "plan"):
+            raise AttributeError(f"a compiled method has no attribute {name!r}")
+        return functools.partial(getattr(self.func, name), *self.args)
 
 
 def _named(name: str, find: Callable[[str], object]) -> object:

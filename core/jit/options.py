@@ -50,30 +50,18 @@ def jit(  # type: ignore[misc]
     >>> print(distance(np.array([3.0, 4.0]), 0.0))
     5.0
     """
-    disable, rules_off = tuple(disable), tuple(rules_off)
-    settings = settings_for(
-        find_devices(device),
-        strict=strict,
-        sync=sync,
-        check=check,
-        disable=disable,
-        rules_off=rules_off,
-        streaming_pays=costs.streaming_pays if stream_weights else None,
-        certified=certified,
-        verify=verify,
-    )
-    again = functools.partial(
-        jit,
-        strict=strict,
-        sync=sync,
-        batch_invariant=batch_invariant,
-        check=check,
-        disable=disable,
-        rules_off=rules_off,
-        stream_weights=stream_weights,
-        certified=certified,
-        verify=verify,
-    )
+    options: dict[str, Any] = {
+        "strict": strict,
+        "sync": sync,
+        "check": check,
+        "disable": tuple(disable),
+        "rules_off": (rules_off,) if isinstance(rules_off, str) else tuple(rules_off),
+        "certified": certified,
+        "verify": verify,
+    }
+    streaming_pays = costs.streaming_pays if stream_weights else None
+    settings = settings_for(find_devices(device), streaming_pays=streaming_pays, **options)
+    again = functools.partial(jit, batch_invariant=batch_invariant, stream_weights=stream_weights, **options)
     decorator = functools.partial(Jitted, settings=settings, invariant=batch_invariant, again=again)
     return decorator if function is None else decorator(function)
 

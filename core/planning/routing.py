@@ -42,15 +42,14 @@ def _dense(view: View) -> bool:
 def _on_dense_operands(node: Node, trace: Trace) -> bool:
     if isinstance(node.op, Copy | Fused) or all(map(_dense, node.views)):
         return False
-    inputs = [view if _dense(view) else Tensor(view).copy().view for view in node.inputs]
-    outputs = [
-        view
-        if _dense(view)
-        else Tensor(view).copy().view
-        if node.op.keeps_output
-        else View.temporary(view.shape, view.dtype)
-        for view in node.outputs
-    ]
+
+    def made_dense(view: View, keeps_contents: bool) -> View:
+        if _dense(view):
+            return view
+        return Tensor(view).copy().view if keeps_contents else View.temporary(view.shape, view.dtype)
+
+    inputs = [made_dense(view, True) for view in node.inputs]
+    outputs = [made_dense(view, node.op.keeps_output) for view in node.outputs]
     trace.add(node.op, inputs, outputs)
     for target, value in zip(node.outputs, outputs, strict=True):
         write(Tensor(target), Tensor(value))
@@ -115,13 +114,20 @@ def _decomposed(node: Node, trace: Trace) -> bool:
 
 
 _ROUTES = (
-    ("on contiguous copies of its operands", _on_dense_operands, True),
-    ("on f32 copies of its operands", _on_f32_operands, False),
-    ("with expanded functions", _with_expanded_functions, False),
-    ("in emulated types", _in_emulated_types, False),
-    ("as a gather and an indexed write", _by_indices, False),
-    ("as its decomposition", _decomposed, False),
+    ("on contiguous copies of its operands", _on_dense_operands),
+    ("on f32 copies of its operands", _on_f32_operands),
+    ("with expanded functions", _with_expanded_functions),
+    ("in emulated types", _in_emulated_types),
+    ("as a gather and an indexed write", _by_indices),
+    ("as its decomposition", _decomposed),
 )
+
+
+def _copies_help(node: Node, with_copies: Sequence[Node], device: Device, support: Support) -> bool:
+    """Whether the device takes the op on contiguous operands. A product of floats may go on to have them widened."""
+    if isinstance(node.op, Matmul) and node.outputs[0].dtype is f32:
+        return True
+    return not any(isinstance(support.on(device, part), Refusal) for part in with_copies if part.op == node.op)
 
 
 def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], list[Fallback]] | Refusal:
@@ -131,16 +137,11 @@ def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], li
         reason = support.passed_over.get((device, node.op.name, placed.kernel))
         return [placed], [Fallback(node.op.name, device.name, f"as kernel {placed.kernel}", reason)] if reason else []
     deeper = ""
-    for route, expand, keeps_op in _ROUTES:
+    for route, expand in _ROUTES:
         with Trace(node.invariant, device).recording() as trace:
             if not expand(node, trace):
                 continue
-        same_op = (part for part in trace.nodes if part.op == node.op)
-        if (
-            keeps_op
-            and not (isinstance(node.op, Matmul) and node.outputs[0].dtype is f32)
-            and any(isinstance(support.on(device, part), Refusal) for part in same_op)
-        ):
+        if expand is _on_dense_operands and not _copies_help(node, trace.nodes, device, support):
             continue
         nodes: list[Node] = []
         fallbacks = [Fallback(node.op.name, device.name, route, placed.reason)]

@@ -151,9 +151,8 @@ class Program:
         if len(self.executables) != 1 or len(self.plan.devices) != 1:
             return None
         ((split, executable),) = self.executables.items()
-        if any(each.tags == {REBIND} for each in self.plan.disabled(split.device)) or not executable.rebind(
-            self._bound
-        ):
+        disabled = any(each.tags == {REBIND} for each in self.plan.disabled(split.device))
+        if disabled or not executable.rebind(self._bound):
             return None
         self._bound, self._copied_in, self._copied_out = {}, [], []
         return executable

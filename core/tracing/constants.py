@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crosstie.core.errors import TraceError, require
 from crosstie.core.graph import Constant, Role, Shape, Storage, View, dense_nbytes
-from crosstie.core.graph.dtypes import BASIC_TYPES, DType, dtype_of, f32, f64, narrowed, to_stored
+from crosstie.core.graph.dtypes import BASIC_TYPES, DType, bf16, dtype_of, f32, f64, narrowed, to_stored
 from crosstie.core.tracing.scalars import Scalar
 from crosstie.core.tracing.tensor import Operand, Tensor
 
@@ -24,8 +25,14 @@ def host_array(data: object, dtype: DType | None = None) -> tuple[NDArray[Any], 
         values = np.asarray(data)
     except ValueError as error:
         raise TraceError(f"cannot make an array of this {type(data).__name__}: {error}") from None
+    if values is not data and isinstance(data, np.ndarray):
+        require(not np.ma.is_masked(data), "an array has no mask; fill the masked entries first, with x.filled(value)")
+    if values.dtype.kind not in "biuf":
+        if values.dtype.name != "bfloat16":
+            found = values.dtype if isinstance(data, np.ndarray) else reprlib.repr(data)
+            raise TraceError(f"an array holds real numbers of up to 64 bits, not {found}")
+        values, dtype = values.astype(np.float32), dtype or bf16
     dtype = dtype or narrowed(values.dtype)
-    require(values.dtype.kind in "biuf", f"an array holds real numbers, not {values.dtype}")
     require(not dtype.quantised, f"numbers cannot be stored as {dtype}; give its raw blocks to ct.constant")
     stored = to_stored(values, dtype)
     if dtype.integer and values.dtype.kind in "iu" and stored is not values and (stored != values).any():
@@ -42,8 +49,21 @@ def lazy_constant(load: Callable[[], NDArray[Any]], shape: Sequence[int], dtype:
     dtype, shape = dtype_of(dtype), tuple(int(length) for length in shape)
     if dtype.quantised and (not shape or shape[-1] % dtype.block):
         raise TraceError(f"rows of {dtype} hold whole blocks of {dtype.block}, which shape {shape} does not")
-    storage = Storage(dense_nbytes(shape, dtype), Role.CONSTANT, name, Constant(shape, dtype, load))
-    return Tensor(View.dense(storage, shape, dtype))
+    checked = Constant(shape, dtype, lambda: _checked_raw(load(), shape, dtype, name))
+    return Tensor(View.dense(Storage(dense_nbytes(shape, dtype), Role.CONSTANT, name, checked), shape, dtype))
+
+
+def _checked_raw(loaded: NDArray[Any], shape: Shape, dtype: DType, name: str) -> NDArray[Any]:
+    """Devices take the bytes as they are, so numbers of another type would become rubbish."""
+    raw, nbytes = np.asarray(loaded), dense_nbytes(shape, dtype)
+    only_bits = dtype.quantised or raw.dtype == np.uint8 or raw.dtype.kind == "V"
+    only_bits |= dtype is bf16 and raw.dtype == np.int16
+    if raw.nbytes != nbytes or not (only_bits or raw.dtype == dtype.stored_as):
+        raise TraceError(
+            f"{name or 'a constant'} of shape {shape} takes {nbytes:,} bytes of {dtype.stored_as}, "
+            f"but its load gave {raw.dtype} {raw.shape}"
+        )
+    return raw
 
 
 _small_constants: WeakValueDictionary[tuple[DType, Shape, bytes], Storage] = WeakValueDictionary()

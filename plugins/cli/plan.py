@@ -74,4 +74,4 @@ def plan(
 
 def _describe_layers(engine: Engine) -> str:
     runs = [(device, len(list(layers))) for device, layers in itertools.groupby(engine.placement)]
-    return ", then ".join(f"{count} layer{'s' * (count > 1)} on {device}" for device, count in runs)
+    return ", then ".join(f"{count} {'layers' if count > 1 else 'layer'} on {device}" for device, count in runs)

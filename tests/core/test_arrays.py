@@ -135,11 +135,34 @@ def test_temporaries_reuse_memory():
         (lambda x: x << 1, "needs integers"),
         (lambda x: x.astype("complex64"), "no type"),
         (lambda x: ct.constant(X).__setitem__(0, x[0]), "constant cannot be written"),
+        (lambda x: (x, "done"), "real numbers .* not 'done'"),
+        (lambda x: x + [1, None], r"real numbers .* not \[1, None\]"),
+        (lambda x: x + np.ma.masked_less(X, 0), "has no mask"),
+        (lambda x: x + ct.lazy_constant(lambda: np.ones(5), [5], ct.f32), "20 bytes of float32, but .* float64"),
+        (lambda x: x + ct.lazy_constant(lambda: np.ones(5, np.int32), [5], ct.f32, "w"), "w of shape .* int32"),
+        (lambda x: x + ct.lazy_constant(lambda: X[0, 0, :2], [5], ct.f32), r"gave float32 \(2,\)"),
     ],
 )
 def test_a_mistake_names_its_cause(mistake, message):
     with pytest.raises(ct.TraceError, match=message):
         run(mistake, X)
+
+
+def test_numpys_bfloat16_keeps_its_type():
+    halves = np.array([1.5, 2**100], pytest.importorskip("ml_dtypes").bfloat16)
+    for array in (ct.asarray(halves, device="reference"), ct.jit(ct.positive, "reference")(halves)):
+        assert (array.dtype, array.tolist()) == (ct.bf16, [1.5, 2**100])
+
+
+@pytest.mark.parametrize(("columns", "dtype"), [(2**15 - 1, ct.i32), (2**15, ct.i64)])
+def test_a_count_of_booleans_has_a_type_that_holds_it(columns, dtype):
+    def counts(row):
+        every = ct.broadcast_to(row, (2**16, columns))
+        found.extend([ct.sum(every), ct.count_nonzero(every), ct.cumulative_sum(every.reshape(-1))])
+
+    found = []
+    ct.jit(counts, "reference").plan(np.ones(1, bool))
+    assert [each.dtype for each in found] == [dtype] * 3
 
 
 @on_devices("reference", "cpu", slow=["openvino"])

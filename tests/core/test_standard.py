@@ -141,6 +141,8 @@ def test_jit_decorates_functions_and_methods():
     results = [Layer(gain).apply(ct.arange(3, device="reference")) for gain in (2, 3)]
     assert [each.tolist() for each in results] == [[0, 2, 4], [0, 3, 6]]
     assert (str(results[0]), results[0].device.backend, Layer.apply.__doc__) == ("[0 2 4]", "reference", "Scale it.")
+    assert Layer(2).apply.submit(np.arange(3)).result().tolist() == [0, 2, 4]
+    assert Layer(2).apply.plan(np.arange(3)).summary()["launches"] == 1
 
 
 @pytest.mark.parametrize(
