@@ -45,6 +45,7 @@ def test_one_page_lists_the_environment_variables():
     of_product, of_tests = (set(re.findall(r"`([A-Z][A-Z_]+)`", part)) for part in (product, tests))
     source, ours = ("core", "backends", "plugins", "conformance"), r"\bCROSSTIE_[A-Z_]+"
     lines = found_in(r"(?m)(?:\benviron\b|getenv|envvar|environment\[|environment =|_VARIABLES =).*$", *source)
+    lines |= found_in(r"_WORKER_DEFAULTS = \{[^}]*", *source)
     others = {name for line in lines for name in re.findall(r'"([A-Z][A-Z_]+)"', line)}
     assert of_product - {"CUDA_VISIBLE_DEVICES"} == found_in(ours, *source) | others
     assert of_tests == found_in(ours, "tests") - of_product
@@ -72,7 +73,15 @@ def test_the_readmes_array_program_runs(capsys):
 
 
 @pytest.mark.slow
-def test_the_readmes_pytorch_module_runs(capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
+def test_the_pytorch_module_runs(page, capsys):
     pytest.importorskip("torch")
-    exec(blocks("README.md", "python")[1], {})
+    exec(blocks(page, "python")[-1], {})
     assert capsys.readouterr().out.startswith("tensor([[")
+
+
+@pytest.mark.slow
+def test_the_onnx_model_runs(capsys):
+    pytest.importorskip("onnx")
+    exec(*blocks("docs/onnx.md", "python"), {})
+    assert capsys.readouterr().out == "['last_hidden_state'] (1, 3, 384)\n"
