@@ -33,7 +33,7 @@ class Launches(Executable):
     def __init__(self, queue: cl.CommandQueue, compiler: Compiler, partition: Partition) -> None:
         self.queue, self.compiler, self.partition = queue, compiler, partition
         self.buffers: list[Buffer] = []
-        work = [compiler.generator.launches(compiler.generator.settled(node)) for node in partition.nodes]
+        work = [compiler.generator.launches(node) for node in partition.nodes]
         compiler.compile(launch.kernel for launches in work for launch in launches)
         self.calls = [[self._bind(launch) for launch in launches] for launches in work]
 
