@@ -5,10 +5,8 @@ import sys
 import numpy as np
 
 import crosstie as ct
-from crosstie.core.graph import Node
-from crosstie.core.ops import Map, Softmax
+from crosstie.backends import Node, Replace, ops, rule
 from crosstie.core.registry import registry
-from crosstie.core.rules import Replace, rule
 
 
 def shifted(scores):
@@ -16,10 +14,10 @@ def shifted(scores):
 
 
 # The conformance suite runs the example with the rule and without it, on every device.
-@rule(Softmax, example=lambda rng: (shifted, [rng.normal(size=(4, 100)).astype(np.float32)]))
+@rule(ops.Softmax, example=lambda rng: (shifted, [rng.normal(size=(4, 100)).astype(np.float32)]))
 def skip_shift_before_softmax(node, graph):
     shift = graph.producer(node.inputs[0])
-    if shift is None or not isinstance(shift.op, Map) or node.inputs != shift.outputs:
+    if shift is None or not isinstance(shift.op, ops.Map) or node.inputs != shift.outputs:
         return None
     formula = shift.op.expr
     if [step.op for step in formula.steps] != ["arg", "const", "add"] or shift.inputs[0].dtype is not ct.f32:

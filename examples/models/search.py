@@ -1,5 +1,7 @@
 """Search the lines of a text file by meaning, with MiniLM's sentence embeddings.
 
+It needs crosstie's `onnx` extra.
+
 usage: search.py FILE QUERY [DEVICE]
 """
 

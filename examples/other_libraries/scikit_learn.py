@@ -1,4 +1,8 @@
-"""scikit-learn and SciPy on crosstie's arrays. usage: scikit_learn.py [DEVICE]"""
+"""scikit-learn and SciPy on crosstie's arrays.
+
+pip install scikit-learn
+python scikit_learn.py [DEVICE]
+"""
 
 import os
 import sys
