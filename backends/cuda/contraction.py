@@ -117,7 +117,9 @@ class _Shape(NamedTuple):
         overlapped = waves > 1 and self.resident(chip) > 1
         finishing = area * (0.3 + 0.01 * len(problem.formula.steps)) * (0.8 if overlapped else 1)
         joining = 3200 + self.splits * area / 17 if self.splits > 1 else 0
-        return waves * (self.share(problem) * (2.4 * lines + area / 300) + finishing) + joining
+        # In a model the weights are not in L2, and a block with many steps keeps waiting for them.
+        fetching = 100 * self.share(problem)
+        return waves * (self.share(problem) * (2.4 * lines + area / 300) + finishing) + joining + fetching
 
 
 def _shapes(problem: _Problem, siblings: int, chip: Chip) -> Iterator[_Shape]:

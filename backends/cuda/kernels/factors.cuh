@@ -40,9 +40,9 @@ struct Factor {
                 depth = first_depth + (ACROSS ? passed % STEP + line : 8 * chunk);
             char* target = tile + chunk_at(line, chunk) + passed * LINE_BYTES;
             if constexpr (CHUNKS) {
-                // Repeating the last one instead would have all blocks queue for the same lines of the cache.
+                // Past the end it wraps. With the last one repeated, all blocks would queue for one line of the cache.
                 bool wanted = (OWNS % OWN == 0 || own < OWNS) && inside(depth);
-                own = OWNS % OWN ? min(own, OWNS - (ACROSS ? 8 : 1)) : own;
+                own = OWNS % OWN ? (u32)own % OWNS : own;
                 start_copy_or_zeros(target, data + Own::at(own) + Depth::at(depth), wanted);
             } else {
                 auto pair = [&](int i) {
