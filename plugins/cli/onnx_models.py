@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from crosstie.plugins.onnx import InferenceSession
 
 _SHOWN_VALUES = 6
+_ADDED_TO_NUMPY = 2
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ def run(model: Loaded, output: Path | None, trace: Path | None, as_json: bool) -
         with zipfile.ZipFile(output, "w") as archive:
             for name, array in results.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    np.save(entry, array)
+                    # The format lacks bf16 and the narrower types, all of whose values f32 holds.
+                    np.save(entry, array.astype(np.float32) if array.dtype.isbuiltin == _ADDED_TO_NUMPY else array)
     if as_json:
         print(json.dumps({name: array.tolist() for name, array in results.items()}))
         return

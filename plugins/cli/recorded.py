@@ -99,7 +99,8 @@ class RecordedDevice(ReferenceDevice):
         weights = [f"{op} {node.inputs[index].dtype}" for index in node.op.weight_inputs]
         names = [name for name in weights if name in rows] or [f"{op} {view.dtype}" for view in node.inputs[:1]]
         names = [name if name in rows else op for name in names or [op]]
-        if type(node.op).__module__ == primitives.__name__:
+        only_made_by_rules = bool(node.rules) and not any(name in rows for name in names)
+        if only_made_by_rules or type(node.op).__module__ == primitives.__name__:
             names = []
         for name in (*names, *node.rules):
             if name not in rows or rows[name].status == "untested":

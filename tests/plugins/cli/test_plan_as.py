@@ -2,8 +2,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import crosstie as ct
 from crosstie.backends import Refusal
 from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.conformance.certify import Options, certify
@@ -12,6 +14,7 @@ from crosstie.core.contract.certificates import Finding
 from crosstie.core.contract.limits import Limits
 from crosstie.plugins.architectures.tiny import write_tiny
 from crosstie.plugins.cli.main import main
+from crosstie.plugins.cli.recorded import RecordedDevice
 from tests.support.devices import require_device
 
 PUBLISHED = Path(__file__).parents[3] / "docs/certificates"
@@ -83,6 +86,11 @@ def test_a_compact_certificate_answers_from_its_rows(capsys, tmp_path, backend, 
         main(["plan", str(hybrid), "--as", str(next(each for each in RELEASED if backend in each.name)), "--json"])
     fallbacks = str(json.loads(capsys.readouterr().out)["fallbacks"])
     assert ("gated_delta" in fallbacks) == decomposed and "linear" not in fallbacks
+
+
+def test_a_compact_certificate_knows_a_fused_reduction_by_its_rule(card):
+    plan = ct.jit(lambda x: ct.sum(x * x, -1), RecordedDevice(card), check=False).plan(np.ones((4, 96)))
+    assert [node.op.name for node in plan.graph.nodes] == ["map_reduce"]
 
 
 def test_a_record_declines_what_its_device_declined(plan_as, monkeypatch, tmp_path):

@@ -33,6 +33,13 @@ def test_run_reads_and_writes_arrays(command):
     assert json.loads(command("run m.onnx --input x=x.npy --input z=x.npy --json")[1]) == {"file": [[1, 1]] * 3}
 
 
+def test_an_output_of_a_type_that_npz_lacks_is_written_as_f32(command, tmp_path):
+    model = parsed("(float[n, 2] x) => (bfloat16[n, 2] y) { t = Exp(x) y = Cast<to = 16>(t) }")
+    (tmp_path / "half.onnx").write_bytes(model.SerializeToString())
+    assert command("run half.onnx --input x.npy --output out.npz")[0] == 0
+    np.testing.assert_array_equal(np.load("out.npz")["y"], np.ones((3, 2), np.float32), strict=True)
+
+
 def test_bench_and_plan_make_up_the_inputs_that_they_lack(command):
     _, out, err = command("bench m.onnx --input x.npy -r 2 --json")
     assert json.loads(out)["inputs"] == {"x": [3, 2], "z": [3, 2]} and "made up: z [3, 2]" in err
