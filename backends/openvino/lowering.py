@@ -31,7 +31,7 @@ def _map(node: Node, spec: ops.Map, memory: Memory) -> None:
                     operands[bias.value] = products.weights(node.inputs[bias.value], memory)
     memory.store(
         node.outputs[0],
-        scalars.translate(spec.expr, operands, memory.number, on_processor=memory.on_processor),
+        scalars.translate(spec.expr, operands, memory.number),
         spec.expr.dtype,
     )
 

@@ -273,7 +273,6 @@ def translate(
     hidden: Callable[[float], Value],
     *,
     epilogue: bool = False,
-    on_processor: bool = False,
 ) -> Value:
     """`hidden` gives a number that OpenVINO cannot see. It would regroup the others: (x - a) * b as x * b - a * b."""
     done: dict[Expr, Value] = {}
@@ -288,9 +287,10 @@ def translate(
         elif epilogue and step.op == "div" and step.args[1] is apply("exp", -step.args[0]) + 1:
             # OpenVINO's own SiLU is one kernel instead of six, but gives 0 for results below 1e-36.
             done[step] = op.swish(operands[0])
-        elif on_processor and step.op in ("max", "min") and (bound := _bound(step)) is not None:
-            # The processor's instructions give their second operand where that is a NaN.
-            done[step] = (op.maximum if step.op == "max" else op.minimum)(operands[bound], operands[1 - bound])
+        elif step.op in ("max", "min") and (bound := _bound(step)) is not None:
+            # OpenVINO's own maximum and minimum lose a NaN once they are fused, and so does its "greater".
+            limit, x = operands[bound], operands[1 - bound]
+            done[step] = op.select(op.less(x, limit) if step.op == "max" else op.less(limit, x), limit, x)
         elif step.op in _BY_CONSTANT and step.args[1].op == "const":
             done[step] = _BY_CONSTANT[step.op](operands[0], int(step.args[1].number) & 31)
         else:

@@ -118,6 +118,14 @@ def activation(bench: Bench, name: str = "silu", dtype: DType = f32, values: str
     return one_of(functions, name)(bench.random((4, 256), dtype, values=values))
 
 
+@case("map", "Primitives", grid(bounds=["low", "both"]), grid(bounds=["low", "high", "both"], dtype=[f32, f16]))
+def bounds_keep_a_computed_nan(bench: Bench, bounds: str = "low", dtype: DType = f32) -> Tensor:
+    """A compiler may swap the operands of a maximum that it fuses, or join it with a minimum."""
+    low, high = one_of({"low": (0, None), "high": (None, 6), "both": (-1, 1)}, bounds)
+    bench.special = True
+    return ct.clip(bench.random((3, 200), dtype, values="edges") * 2, low, high)
+
+
 @case("map", "Primitives", grid(number=["inf", "nan"]), grid(number=["-inf", "-0.0", "1e-30", "3.4e38", "0.1"]))
 def map_constant(bench: Bench, number: str = "1.5") -> Tensor:
     bench.special = True

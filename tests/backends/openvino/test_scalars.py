@@ -49,6 +49,15 @@ def test_functions_at_the_edges(on_both, function):
         np.testing.assert_allclose(found, expected, rtol=2e-6, atol=1e-36)
 
 
+def test_a_computed_nan_passes_through_bounds(on_both):
+    def function(x):
+        image, taps = x.reshape(1, 1, 1, -1), ct.constant(np.ones((2, 1, 1, 1), "f4"))
+        return ct.clip(x, -1, 1), ct.relu(x * 2), ct.minimum(x + x, 2), ct.relu(ct.conv(image, taps) + 1)
+
+    for found, expected in on_both(function, FLOATS):
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_infinities_and_nans_pass_through_rows(on_both):
     rows = np.stack(np.broadcast_arrays(FLOATS[:, None], FLOATS), -1)
 
