@@ -13,7 +13,7 @@ from crosstie.plugins.torch import crossing
 from crosstie.plugins.torch.bridges import GpuBridge, bridge_to
 from crosstie.plugins.torch.errors import leave_to_pytorch
 from crosstie.plugins.torch.programs import Program
-from crosstie.plugins.torch.sizes import Formula, Sizes, evaluated, leaves, nested
+from crosstie.plugins.torch.sizes import Formula, Sizes, evaluated, leaves, nested, size
 from crosstie.plugins.torch.steps import Buffer, Recording, Ref, Step
 from crosstie.plugins.torch.weights import Instance, Instances, span
 
@@ -73,7 +73,7 @@ class Runner:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         leave_to_pytorch(self._lacking, self._strict)
-        sizes: Sizes = tuple([(symbol, inputs[place]) for place, symbol in self._symbols])
+        sizes: Sizes = tuple([(symbol, size(inputs[place])) for place, symbol in self._symbols])
         weights = [*itertools.compress(inputs, self._is_weight)]
         with torch.no_grad(), torch._C._DisableAutocast():
             return self._instances.run(weights, functools.partial(self._steps, inputs, sizes), self._starts_early)
@@ -136,7 +136,7 @@ def _in_pytorch(step: Step, tensors: dict[Any, Any], sizes: Sizes) -> Sizes:
         numbers = zip(recorded.layout.shape, result.shape, strict=False) if is_tensor else [(recorded, result)]
         for formula, number in numbers:
             if isinstance(formula, Formula) and formula.symbol:
-                known.setdefault(formula.symbol, number)
+                known.setdefault(formula.symbol, size(number))
     sizes = tuple(known.items())
     for recorded, result in results:
         if isinstance(recorded, Buffer):

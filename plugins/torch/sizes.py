@@ -1,16 +1,19 @@
 """Numbers that differ between calls: dynamic lengths, and what `item()` reads. Each is a formula over symbols."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 Sizes: TypeAlias = tuple[tuple[Any, Any], ...]
-"""Each symbol with its value, in one call."""
+"""Each symbol with its value in one call, as `size` gives that."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class Formula:
         whole = self.expression
         bare = whole.lhs if isinstance(whole, sympy.Eq) and whole.rhs == 1 else whole
         return bare if bare.is_Symbol else None
+
+
+class _InPython(PythonReferenceAnalysis):  # type: ignore[misc]
+    """PyTorch's meanings for the functions in a formula, and the `math` module's for those that it lacks."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(math, name)
 
 
 def nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -49,11 +59,20 @@ def captured(number: Any) -> Any:
     return Formula(expression, kind) if expression.free_symbols else kind(expression)
 
 
+def size(number: Any) -> Any:
+    """A number as part of a key. A float is its text, by which -0.0 differs from 0.0 and a NaN equals itself."""
+    return repr(float(number)) if isinstance(number, float) else number
+
+
 def evaluated(value: Any, sizes: Sizes) -> Any:
     return _evaluated(value, sizes) if type(value) is Formula else value
 
 
 @functools.lru_cache(2**14)
 def _evaluated(formula: Formula, sizes: Sizes) -> Any:
-    values = {symbol: sympy.sympify(int(value) if isinstance(value, bool) else value) for symbol, value in sizes}
+    numbers = {symbol: float(value) if isinstance(value, str) else value for symbol, value in sizes}
+    if any(numbers[each] == 0 and isinstance(numbers[each], float) for each in formula.expression.free_symbols):
+        # sympy has no negative zero.
+        return formula.kind(sympy_interp(_InPython(), numbers, formula.expression))
+    values = {symbol: sympy.sympify(int(each) if isinstance(each, bool) else each) for symbol, each in numbers.items()}
     return formula.kind(formula.expression.xreplace(values))

@@ -1,5 +1,6 @@
 """What `torch.compile` promises, whatever the ops."""
 
+import math
 import warnings
 
 import pytest
@@ -35,6 +36,13 @@ def test_with_no_options_it_runs_where_the_tensors_are(monkeypatch):
 def test_a_setting_that_means_nothing_is_refused(settings, message):
     with pytest.raises(RuntimeError, match=message):
         torch.compile(lambda x: x + 1, backend="crosstie", **settings)(torch.ones(2))
+
+
+@pytest.mark.parametrize("function", [lambda x, s: x / s, lambda x, s: x / (-2 * s), lambda x, s: x / math.sin(s)])
+def test_a_float_that_varies_keeps_the_sign_of_zero(function):
+    run, x = torch.compile(function, backend="crosstie", dynamic=True), torch.ones(3)
+    for number in 2.5, 0.0, -0.0:
+        torch.testing.assert_close(run(x, number), function(x, number))
 
 
 def test_host_tensors_cross_without_a_copy():
