@@ -43,4 +43,4 @@ def main(devices):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:]) if len(sys.argv) > 2 else sys.exit(__doc__)
