@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.model import Layer, Linear
+from crosstie.plugins.architectures.packed import Packed, for_each
 from crosstie.plugins.architectures.paged import Paged
 from crosstie.plugins.architectures.rope import Rope
 from crosstie.plugins.architectures.weights import Weights
@@ -33,14 +35,21 @@ class Attention:
     scale: float | None = None
     sinks: Tensor | None = None
     """For each head, the score of one more key, whose value is zero."""
+    takes_packed = True
 
     @property
     def memory(self) -> Sequence[Memory]:
         return Memory.for_attention(self.key_heads, self.size, self.window)
 
-    def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
+    def __call__(self, h: Tensor, batch: Batch | Packed, state: State) -> Tensor:
         q, k, v = self._project(h)
-        gate = self.head_gate(h)[..., None] if self.head_gate else None
+        gates = [self.head_gate(h)[..., None]] if self.head_gate else []
+        y = for_each(batch, partial(self._attend, state), q, k, v, *gates)
+        return self.output(y.reshape(*h.shape[:2], -1))
+
+    def _attend(
+        self, state: State, batch: Batch, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None
+    ) -> Tensor:
         if self.gate_in_query:
             q, gate = q[..., : self.size], q[..., self.size :]
         if self.head_norms:
@@ -49,9 +58,7 @@ class Attention:
         y = batch.attend(q, self.rope(k, batch), v, state, self.window, self.scale)
         if self.sinks is not None:
             y = y * self._share_beside_sinks(q, batch, state[0], self.sinks)
-        if gate is not None:
-            y = y * ct.sigmoid(gate)
-        return self.output(y.reshape(*h.shape[:2], -1))
+        return y if gate is None else y * ct.sigmoid(gate)
 
     def _share_beside_sinks(self, q: Tensor, batch: Batch, cache: Paged, sinks: Tensor) -> Tensor:
         """How much of each query's attention the real keys keep. No attention op gives the sum that this needs."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import crosstie as ct
 from crosstie import Tensor
@@ -11,6 +12,7 @@ from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.feed_forward import Experts, read_experts
 from crosstie.plugins.architectures.gemma3 import FULL_EVERY, geglu, read_gelu_dense, with_gemma_ends
 from crosstie.plugins.architectures.model import Block, Chain, Layer, Model, Norm
+from crosstie.plugins.architectures.packed import Packed, for_each
 from crosstie.plugins.architectures.rope import Rope, read_rope, rotated_size
 from crosstie.plugins.architectures.weights import Weights, decoder, trunk_length
 from crosstie.plugins.files import ModelFile
@@ -35,21 +37,27 @@ class UnscaledAttention:
     size: int
     rope: Rope
     window: int
+    takes_packed = True
 
     @property
     def memory(self) -> Sequence[Memory]:
         return Memory.for_attention(self.own.heads, self.size, self.window) if self.own else []
 
-    def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
+    def __call__(self, h: Tensor, batch: Batch | Packed, state: State) -> Tensor:
         by_head, own = (*h.shape[:2], -1, self.size), self.own
-        q = self.rope(self.query_norm(self.queries(h).reshape(by_head)), batch)
+        heads = [self.queries(h).reshape(by_head)]
         if own:
             k = own.keys(h).reshape(by_head)
-            v = ct.rms_norm(own.values(h).reshape(by_head) if own.values else k, eps=own.key_norm.eps)
-            y = batch.attend(q, self.rope(own.key_norm(k), batch), v, state, self.window, scale=1.0)
-        else:
-            y = batch.recall(q, state, self.window, scale=1.0)
+            heads += k, ct.rms_norm(own.values(h).reshape(by_head) if own.values else k, eps=own.key_norm.eps)
+        y = for_each(batch, partial(self._attend, state), *heads)
         return self.output(y.reshape(*h.shape[:2], -1))
+
+    def _attend(self, state: State, batch: Batch, q: Tensor, *keys_and_values: Tensor) -> Tensor:
+        q = self.rope(self.query_norm(q), batch)
+        if not self.own:
+            return batch.recall(q, state, self.window, scale=1.0)
+        k, v = keys_and_values
+        return batch.attend(q, self.rope(self.own.key_norm(k), batch), v, state, self.window, scale=1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +95,18 @@ class Gemma4Block(Block):
     index: int
     input_gate_and_projection: tuple[Layer, Layer] | None
     scale: Tensor | None
+    takes_packed = True
 
-    def mix(self, x: Tensor, batch: Batch, state: State) -> Tensor:
+    def mix(self, x: Tensor, batch: Batch | Packed, state: State) -> Tensor:
         x = super().feed(super().mix(x, batch, state))
         if self.input_gate_and_projection:
             gate, projection = self.input_gate_and_projection
-            assert batch.layer_inputs is not None
-            x = x + projection(geglu(gate(x), batch.layer_inputs[:, :, self.index]))
+            x = x + projection(geglu(gate(x), for_each(batch, self._own_inputs)))
         return x if self.scale is None else x * self.scale
+
+    def _own_inputs(self, batch: Batch) -> Tensor:
+        assert batch.layer_inputs is not None
+        return batch.layer_inputs[:, :, self.index]
 
     def feed(self, x: Tensor) -> Tensor:
         return x

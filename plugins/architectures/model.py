@@ -8,13 +8,14 @@ from typing import Protocol
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch, Memory, State
+from crosstie.plugins.architectures.packed import Packed, for_each, takes_packed
 
 Layer = Callable[[Tensor], Tensor]
 """Works on each row of [sequences, tokens, width] alone."""
 
 
 class Mixer(Protocol):
-    """Carries information from token to token."""
+    """Carries information from token to token. If its class sets `takes_packed`, its batch may be a `Packed`."""
 
     @property
     def memory(self) -> Sequence[Memory]: ...
@@ -50,6 +51,13 @@ class Chain:
         return x
 
 
+def mixed(owner: object, mix: Callable[..., Tensor], x: Tensor, batch: Batch | Packed, state: State) -> Tensor:
+    """`mix(x, batch, state)`. Unless its owner takes a `Packed`, it runs for each batch in turn."""
+    if takes_packed(owner):
+        return mix(x, batch, state)
+    return for_each(batch, lambda part, rows: mix(rows, part, state), x)
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """Two residual steps. They are apart so that rows which nobody reads can be dropped between them."""
@@ -58,9 +66,10 @@ class Block:
     mixer: Mixer
     feed_norm: Layer
     feed_forward: Layer
+    takes_packed = True
 
-    def mix(self, x: Tensor, batch: Batch, state: State) -> Tensor:
-        return x + self.mixer(self.mixer_norm(x), batch, state)
+    def mix(self, x: Tensor, batch: Batch | Packed, state: State) -> Tensor:
+        return x + mixed(self.mixer, self.mixer, self.mixer_norm(x), batch, state)
 
     def feed(self, x: Tensor) -> Tensor:
         return x + self.feed_forward(self.feed_norm(x))

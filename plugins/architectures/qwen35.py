@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import crosstie as ct
 from crosstie import Tensor
@@ -10,6 +11,7 @@ from crosstie.plugins.architectures.attention import head_size, read_attention
 from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.feed_forward import read_feed_forward
 from crosstie.plugins.architectures.model import Block, Layer, Model, Norm
+from crosstie.plugins.architectures.packed import Packed, for_each
 from crosstie.plugins.architectures.rope import read_rope, rotated_size
 from crosstie.plugins.architectures.weights import Weights, decoder, trunk_length
 from crosstie.plugins.files import ModelFile
@@ -31,27 +33,28 @@ class DeltaNet:
     heads: int
     size: int
     grouped: bool
+    takes_packed = True
 
     @property
     def memory(self) -> Sequence[Memory]:
         channels, width = self.taps.shape
         return Memory((width - 1, channels), True), Memory((self.heads, self.size, self.key_size), True)
 
-    def __call__(self, h: Tensor, batch: Batch, state: State) -> Tensor:
-        rows, (windows, matrices), both = h.shape[:2], state, 2 * self.key_heads * self.key_size
+    def __call__(self, h: Tensor, batch: Batch | Packed, state: State) -> Tensor:
         mixed, z = self._inputs(h)
         z = ct.silu(z)
         beta, alpha = self._rates(h)
         beta, gate = ct.sigmoid(beta), self.decay * ct.softplus(alpha + self.step_bias)
+        y = for_each(batch, partial(self._recur, state), mixed, gate, beta)
+        return self.output(self.norm(y).reshape(z.shape) * z)
+
+    def _recur(self, state: State, batch: Batch, mixed: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
+        rows, (windows, matrices), both = mixed.shape[:2], state, 2 * self.key_heads * self.key_size
         mixed = ct.silu(batch.convolve(mixed, self.taps, windows))
         qk = ct.l2_norm(mixed[..., :both].reshape(*rows, -1, self.key_size), eps=self.norm.eps)
-        q, k, v = (
-            qk[:, :, : self.key_heads],
-            qk[:, :, self.key_heads :],
-            mixed[..., both:].reshape(*rows, -1, self.size),
-        )
-        y = batch.delta(q, k, v, gate[..., None], beta, matrices, self.grouped)
-        return self.output(self.norm(y).reshape(z.shape) * z)
+        q, k = qk[:, :, : self.key_heads], qk[:, :, self.key_heads :]
+        v = mixed[..., both:].reshape(*rows, -1, self.size)
+        return batch.delta(q, k, v, gate[..., None], beta, matrices, self.grouped)
 
     def _inputs(self, h: Tensor) -> list[Tensor]:
         if len(self.inputs) == 2:

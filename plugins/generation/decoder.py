@@ -13,33 +13,13 @@ from crosstie.plugins.architectures.batch import Batch
 from crosstie.plugins.generation.drafting import Drafter, cells_of, continued
 from crosstie.plugins.generation.requests import Request
 from crosstie.plugins.generation.sampling import Dials, Sampler, Sampling, dials_of
-from crosstie.plugins.generation.session import Session, power_of_two
-from crosstie.plugins.generation.slots import FRESH, Slot
+from crosstie.plugins.generation.seats import Cursor, Lane, Seats
+from crosstie.plugins.generation.session import Session
 from crosstie.plugins.generation.steering import Chances, Steering, steering_for
 
 Choice = tuple[Tensor, Chances | None]
 NO_TOKEN = -1
 """What is chosen from logits that are not numbers."""
-
-
-class Lane(NamedTuple):
-    """A sequence, and the token that it has yet to run."""
-
-    slot: Slot
-    token: int
-    sampling: Sampling
-    key: int
-    under_way: bool = False
-    """It is in steps that are still queued, so only the device knows where it stands."""
-
-
-class Cursor(NamedTuple):
-    """Where each lane stands, in the shapes of a `Batch` of one token."""
-
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    rewind: Tensor
 
 
 class Step(NamedTuple):
@@ -54,14 +34,11 @@ class Step(NamedTuple):
 class Decoder:
     def __init__(self, session: Session, drafter: Drafter | None) -> None:
         self._session, self._drafter, self._executables = session, drafter, session.executables
-        self._seats: dict[int, tuple[Cursor, Dials]] = {}
+        self._seats = Seats(session)
         self._steps: dict[Step, ct.Jitted] = {}
-        self._lanes = 0
-        self._parked = ct.zeros((session.limits.slots, 3), ct.i32, session.first)
-        """The token, position and rewind of each slot, on their way from one seating to the next."""
 
     def lanes_for(self, sequences: int) -> int:
-        return min(power_of_two(sequences), self._session.limits.slots)
+        return self._session.shapes.lanes(sequences)
 
     def first_token(self, position: int, request: Request) -> ct.Pending:
         """Queue the choice of the token after the prompt that the session read last, which ends at `position`."""
@@ -69,32 +46,47 @@ class Decoder:
         call = self._first_token_call(position, request.sampling, request.key, steering, request.reports)
         return self._executables.submit(*call)
 
-    def seat(self, lanes: Sequence[Lane]) -> None:
-        """Make these the sequences that steps advance, after those that are queued."""
-        if any(lane.under_way for lane in lanes):
-            self._executables.submit(*self._parking_call(self._lanes))
-        self._lanes = self.lanes_for(len(lanes))
-        self._executables.submit(*self._seating_call(lanes, self._lanes))
+    def seat(self, lanes: Sequence[Lane], count: int = 0) -> None:
+        """Make these the sequences that steps of `count` lanes advance, after those that are queued."""
+        self._seats.take(lanes, count or self.lanes_for(len(lanes)))
 
     def warm_up(self, count: int, sampling: Sampling) -> None:
         """Compile what comes before the steps of `count` lanes."""
         self._executables.get(*self._first_token_call(0, sampling, 0))
-        self._executables.get(*self._seating_call([], count))
-        if self._session.limits.slots > 1:
-            self._executables.get(*self._parking_call(count))
+        self._seats.warm_up(count)
 
     def compiled(self, step: Step) -> ct.Jitted:
         """It gives, for each lane, the target's token after each of the depth + 1 that it ran, then how many stand.
 
-        Beside that it gives None, where a steered step may give their chances.
+        Without drafts, only the first column counts. Beside the tokens it gives None, where a steered step may
+        give their chances.
         """
         if step not in self._steps:
             self._steps[step] = self._executables.get((self, step), self._function(step))
         return self._steps[step]
 
+    def packed(self, step: Step, chunk: Batch) -> ct.Pending:
+        """Queue a step of no drafts that also reads a chunk of a prompt, as `Session.read` would."""
+        return self._executables.submit(*self._packed_call(step, chunk), prompt=True)
+
+    def warm_up_packed(self, step: Step, width: int) -> None:
+        self._executables.get(*self._packed_call(step, self._session.blank(width)), prompt=True)
+
+    def _packed_call(self, step: Step, chunk: Batch) -> tuple[Any, ...]:
+        # With one span for both, fewer steps are compiled.
+        span = max(step.span, chunk.span)
+        step, chunk = step._replace(span=span), chunk._replace(span=span)
+        rows = np.append(np.arange(step.lanes), step.lanes + int(chunk.counts[0]) - 1).astype(np.int32)
+        return (
+            (self, step, chunk.tokens.shape),
+            partial(self._packed_step, step, *self._seats.of(step.lanes)),
+            chunk,
+            rows,
+        )
+
     def steered(self, step: Step, requests: Sequence[Request]) -> ct.Pending:
         """Queue the same step in two halves, so that the host sees the drafts and can steer the choice after each."""
-        seat, drafts = self._seat(step.lanes), np.zeros((step.lanes, 0), np.int32)
+        seat, drafts = self._seats.of(step.lanes), np.zeros((step.lanes, 0), np.int32)
         if step.depth:
             drafts = self._executables.submit((self, step, "drafts"), partial(self._drafts, step, *seat)).result()
         steering, reports = self._steering(requests, drafts), any(request.reports for request in requests)
@@ -118,44 +110,8 @@ class Decoder:
         arguments = np.array([[position]], np.int32), dials_of([sampling], [key]), steering
         return kind, partial(self._first_token, sampler, reports), *arguments
 
-    def _seating_call(self, lanes: Sequence[Lane], count: int) -> tuple[Any, ...]:
-        under_way = np.zeros((count, 1), bool)
-        under_way[: len(lanes), 0] = [lane.under_way for lane in lanes]
-        return (self, count), partial(self._take_seats, *self._seat(count)), *self._on_host(lanes, count), under_way
-
-    def _parking_call(self, count: int) -> tuple[Any, ...]:
-        return (self, count, "park"), partial(self._park, self._seat(count)[0])
-
-    def _park(self, cursor: Cursor) -> None:
-        with ct.on(self._session.first):
-            ct.scatter(self._parked, cursor.slots, _standing(cursor))
-
-    def _take_seats(self, cursor: Cursor, dials: Dials, given: Cursor, settings: Dials, under_way: Tensor) -> None:
-        with ct.on(self._session.first):
-            now = ct.where(under_way, ct.gather(self._parked, given.slots), _standing(given))
-        values = Cursor(now[:, :1], now[:, 1:2], given.slots, now[:, 2])
-        for array, value in zip((*cursor, *dials), (*values, *settings), strict=True):
-            array[...] = value
-
     def _function(self, step: Step) -> Callable[[], Choice]:
-        return partial(self._step, step, *self._seat(step.lanes))
-
-    def _seat(self, count: int) -> tuple[Cursor, Dials]:
-        if count not in self._seats:
-            cursor, dials = self._on_host([], count)
-            self._seats[count] = (
-                Cursor(*(ct.asarray(each, device=self._session.first) for each in cursor)),
-                Dials(*(ct.asarray(each, device=self._session.last) for each in dials)),
-            )
-        return self._seats[count]
-
-    def _on_host(self, lanes: Sequence[Lane], count: int) -> tuple[Cursor, Dials]:
-        empty = Lane(Slot(-1, self._session.limits, length=-1, rewind=FRESH), 0, Sampling(), 0)
-        lanes = [*lanes, *[empty] * (count - len(lanes))]
-        records = [(lane.token, lane.slot.length, lane.slot.index, lane.slot.rewind) for lane in lanes]
-        columns: Any = np.array(records, np.int32).T.copy()
-        cursor = Cursor(columns[0, :, None], columns[1, :, None], columns[2], columns[3])
-        return cursor, dials_of([lane.sampling for lane in lanes], [lane.key for lane in lanes])
+        return partial(self._step, step, *self._seats.of(step.lanes))
 
     def _first_token(
         self, sampler: Sampler, reports: bool, positions: Tensor, dials: Dials, steering: Steering | None
@@ -168,6 +124,12 @@ class Decoder:
     def _step(self, step: Step, cursor: Cursor, dials: Dials) -> Choice:
         start = self._start(step, cursor)
         return self._verified(step, cursor, dials, start, self._proposed(step, dials, start) if step.depth else [])
+
+    def _packed_step(self, step: Step, cursor: Cursor, dials: Dials, chunk: Batch, rows: Tensor) -> Choice:
+        start = self._start(step, cursor)
+        logits = self._session.logits(self._session.forward_beside(start, chunk, rows))
+        with ct.on(self._session.last):
+            return self._move_by_one(cursor, step.sampler.choose(logits, start.positions, dials), logits), None
 
     def _drafts(self, step: Step, cursor: Cursor, dials: Dials) -> Tensor:
         with ct.on(self._session.last):
@@ -199,32 +161,25 @@ class Decoder:
         steering: Steering | None = None,
         reports: bool = False,
     ) -> Choice:
-        session, cells = self._session, batch.cells
+        session = self._session
         with ct.on(session.last):
             if step.depth:
                 batch = continued(batch, ct.concat([cursor.tokens, *drafts], axis=1), snapshots=step.depth + 1)
             logits = session.logits(session.forward(batch))
             chosen, chances = _choice(step.sampler, logits, batch.positions, dials, steering, reports)
-            # The first token's check saw every row of the output matrix. A NaN from before it reaches all logits.
-            chosen = _if_finite(chosen, logits[..., 0])
             if not step.depth:
-                self._move(cursor, cells, chosen, 1, 0)
-                return chosen, chances
+                return self._move_by_one(cursor, chosen, logits), chances
+            chosen = _if_finite(chosen, logits[..., 0])
             wrong = chosen[:, :-1] != batch.tokens[:, 1:]
             accepted = ct.min(ct.where(wrong, ct.arange(step.depth), step.depth), axis=1, keepdims=True)
             assert self._drafter
             self._drafter.settle(batch, accepted)
-            self._move(cursor, cells, column_of(chosen, accepted), accepted + 1, step.depth - accepted[:, 0])
+            cursor.move(column_of(chosen, accepted), accepted + 1, step.depth - accepted, batch.context)
             return ct.concat([chosen, accepted + 1], axis=1), chances
 
-    def _move(self, cursor: Cursor, cells: Tensor, tokens: Tensor, count: Tensor | int, rewind: Tensor | int) -> None:
-        # New positions that come from the cells, not from the old positions, can be written without a copy.
-        context = self._session.limits.context
-        after = cells % context + count
-        cursor.positions[...] = ct.where((cells >= 0) & (after < context), after, -1)
-        cursor.tokens[...] = tokens
-        if self._session.slots[0].recurrent:
-            cursor.rewind[...] = rewind
+    def _move_by_one(self, cursor: Cursor, chosen: Tensor, logits: Tensor) -> Tensor:
+        chosen, logit, _ = ct.broadcast_arrays(chosen, logits[..., 0], cursor.standing)
+        return cursor.move(_if_finite(chosen, logit), 1, 0, self._session.limits.context)
 
 
 def _choice(
@@ -235,13 +190,10 @@ def _choice(
 
 
 def _if_finite(chosen: Tensor, logit: Tensor) -> Tensor:
+    """After a reply's first token, whose check saw every row of the output matrix, a NaN reaches all logits."""
     return ct.where(ct.isfinite(logit), chosen, NO_TOKEN)
 
 
 def column_of(rows: Tensor, columns: Tensor) -> Tensor:
     """Traced: one entry of each of rows[sequences, n], as [sequences, 1]."""
     return ct.sum(ct.where(ct.arange(rows.shape[1]) == columns, rows, 0), axis=1, keepdims=True)
-
-
-def _standing(cursor: Cursor) -> Tensor:
-    return ct.concat([cursor.tokens, cursor.positions, cursor.rewind[:, None]], axis=1)

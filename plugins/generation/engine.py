@@ -282,7 +282,7 @@ class Engine:
         for lanes in sorted({self.decoder.lanes_for(count + 1) for count in range(self.parallel)}):
             self.decoder.warm_up(lanes, sampling)
             for depth in range(scheduler.depth + 1) if scheduler.pacer else [scheduler.depth]:
-                self.decoder.compiled(self._step(lanes, depth, sampling))
+                scheduler.warm_up(self._step(lanes, depth, sampling))
 
     def _step(self, sequences: int, draft: int, sampling: Sampling) -> Step:
         lanes = self.decoder.lanes_for(whole_number("sequences", sequences, 1, self.parallel))

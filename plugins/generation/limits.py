@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
     @property
     def page(self) -> int:
-        """The tokens in a page. Sequences share whole chunks, so a chunk is whole pages."""
+        """The tokens in a page. A prompt skips whole chunks, so a chunk is whole pages."""
         return math.gcd(self.chunk, LONGEST_PAGE) if self.chunk < self.context else LONGEST_PAGE
 
     def pages_for(self, tokens: int) -> int:

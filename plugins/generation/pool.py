@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
 class Prefix:
-    """The tokens that follow those of its parent, and the pages that hold them. Nothing writes to those pages."""
+    """One page more than its parent. Nothing writes to that page."""
 
-    tokens: tuple[int, ...]
-    pages: Sequence[int]
+    key: Hashable
+    """All that decides the page's bits, besides the pages before it."""
+    page: int
     parent: Prefix | None = None
-    children: dict[tuple[int, ...], Prefix] = field(default_factory=dict, repr=False)
+    children: dict[Hashable, Prefix] = field(default_factory=dict, repr=False)
     holders: int = 0
 
 
 class Pool:
-    """A prefix that nobody holds is kept until its pages are needed. The one that was let go first goes first."""
+    """A prefix that nobody holds is kept until its page is needed. The one that was let go first goes first."""
 
     def __init__(self, pages: int, checkpoints: int) -> None:
         self.free = list(range(pages))
         """A heap, so that a sequence tends to get adjacent pages."""
-        self.kept = 0
-        """The pages of the prefixes that nobody holds."""
-        self.root = Prefix((), ())
+        self.root = Prefix(None, -1)
         self.checkpoints: dict[Prefix, int] = {}
         """The number of the checkpoint that has a slot's own state at the end of a prefix. The latest used is last."""
         self._unused_checkpoints = list(range(checkpoints))
         self._idle: dict[Prefix, None] = {}
+
+    @property
+    def kept(self) -> int:
+        """The pages of the prefixes that nobody holds."""
+        return len(self._idle)
 
     @property
     def available(self) -> int:
@@ -46,36 +50,37 @@ class Pool:
         for page in pages:
             heapq.heappush(self.free, page)
 
-    def match(self, ids: Sequence[int], unit: int) -> list[Prefix]:
-        """The longest chain of prefixes, of `unit` tokens each, that these start with."""
+    def match(self, keys: Iterable[Hashable], run: int) -> list[Prefix]:
+        """The longest chain of prefixes, in whole runs of so many pages, that has the first of these keys."""
         chain = [self.root]
-        while longer := chain[-1].children.get(tuple(ids[(len(chain) - 1) * unit : len(chain) * unit])):
-            chain.append(longer)
-        return chain[1:]
+        for key in keys:
+            if key not in chain[-1].children:
+                break
+            chain.append(chain[-1].children[key])
+        return chain[1 : 1 + (len(chain) - 1) // run * run]
 
     def hold(self, chain: Sequence[Prefix]) -> None:
         for prefix in chain:
-            if not prefix.holders:
-                del self._idle[prefix]
-                self.kept -= len(prefix.pages)
+            self._idle.pop(prefix, None)
             prefix.holders += 1
 
-    def let_go(self, chain: Sequence[Prefix]) -> None:
+    def let_go(self, chain: Sequence[Prefix], run: int) -> None:
+        """What ends inside a run is not kept, since nothing can `match` it."""
         # From the end, so that a prefix is never forgotten before those that continue it.
-        for prefix in reversed(chain):
+        for pages, prefix in reversed(list(enumerate(chain, 1))):
             prefix.holders -= 1
             if not prefix.holders:
                 self._idle[prefix] = None
-                self.kept += len(prefix.pages)
+                if pages % run and not prefix.children:
+                    self._forget(prefix)
 
-    def extend(self, parent: Prefix, tokens: Sequence[int], pages: Sequence[int]) -> Prefix:
-        """Make a held prefix of the pages. If these tokens have one already, that serves, and the pages are freed."""
-        key = tuple(tokens)
+    def extend(self, parent: Prefix, key: Hashable, page: int) -> Prefix:
+        """Make a held prefix of the page. If its key has one already, that serves, and the page is freed."""
         if known := parent.children.get(key):
             self.hold([known])
-            self.give_back(pages)
+            self.give_back([page])
         else:
-            parent.children[key] = Prefix(key, pages, parent, holders=1)
+            parent.children[key] = Prefix(key, page, parent, holders=1)
         return parent.children[key]
 
     def checkpoint(self, prefix: Prefix) -> int:
@@ -99,8 +104,7 @@ class Pool:
 
     def _forget(self, prefix: Prefix) -> None:
         assert prefix.parent and not prefix.children
-        del self._idle[prefix], prefix.parent.children[prefix.tokens]
-        self.kept -= len(prefix.pages)
-        self.give_back(prefix.pages)
+        del self._idle[prefix], prefix.parent.children[prefix.key]
+        self.give_back([prefix.page])
         if prefix in self.checkpoints:
             self._unused_checkpoints.append(self.checkpoints.pop(prefix))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,22 +11,16 @@ from numpy.typing import NDArray
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch, Memory, State
-from crosstie.plugins.architectures.model import Model
+from crosstie.plugins.architectures.model import Model, mixed
+from crosstie.plugins.architectures.packed import Packed, apart, end_to_end
 from crosstie.plugins.generation.errors import ContextExceeded, GenerationError
 from crosstie.plugins.generation.executables import Executables
 from crosstie.plugins.generation.limits import Limits
+from crosstie.plugins.generation.shapes import Shapes
 from crosstie.plugins.generation.slots import Slot
 from crosstie.plugins.generation.store import Store
 
-# Each width is compiled apart. A processor pays for a padded row as for a real one, so it gets more of them.
-PROCESSOR_WIDTHS = (4, 8, 16, 24, 32, 48, 64, 96)
-ACCELERATOR_WIDTHS = (16,)
-SHORTEST_SPAN = 256
 REPLAY_WIDTH = 16
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class Session:
@@ -48,7 +41,8 @@ class Session:
         limits = limits if pooled else limits._replace(pool=0)
         self.model, self.placement, self.limits, self.executables = model, tuple(placement), limits, executables
         self.first, self.last = placement[0], placement[-1]
-        self.store = Store(limits, executables)
+        self.shapes = Shapes(model, placement, limits, executables)
+        self.store = Store(limits, executables, self.shapes)
         self.slots = self.store.slots
         self.follower: Callable[[Batch, Tensor], None] | None = None
         """Traced after every batch, with its hidden states before the final norm."""
@@ -57,50 +51,46 @@ class Session:
         self._state = model.shared(states)
         self.prompt_end = ct.zeros((1, 1, model.width), ct.f32, self.last)
         """The hidden state of the last token that `read` was given."""
-        self._padding_is_dear = any(device.synchronous and not device.compiles_graphs for device in placement)
 
     def allocate(self, memories: Sequence[Memory], device: ct.Device) -> State:
         """State that rolls back and is reused together with the model's own."""
         self.state_bytes += self.limits.nbytes(memories)
         return self.store.allocate(memories, device)
 
-    @cached_property
-    def _whole_cache(self) -> bool:
-        """Whether attention costs only what the positions ask for. Without a kernel for pages, all are copied."""
-        blocks = zip(self.model.blocks, self.placement, strict=True)
-        paged = {(device, memory.shape) for block, device in blocks for memory in block.mixer.memory if memory.paged}
-        live = all(self.executables.capabilities(device).live_context for device in set(self.placement))
-        return live and all(self._attends_to_pages(device, shape) for device, shape in paged)
-
-    def _attends_to_pages(self, device: ct.Device, heads: tuple[int, ...]) -> bool:
-        def attend(q: Tensor, indices: Tensor, cells: Tensor, scales: Tensor | None = None) -> Tensor:
-            cache = ct.astype(cells, ct.f16 if scales is None else ct.i8)
-            return ct.paged_attention(q, cache, cache, indices[:, :2], indices, key_scales=scales, value_scales=scales)
-
-        arrays = self.limits._replace(pool=1).arrays(Memory(heads, paged=True))
-        floats = [np.zeros(shape, np.float16) for shape, _ in arrays]
-        arguments = np.zeros((1, 32, *heads), np.float32), np.zeros((1, 32), np.int32), *floats
-        return self.executables.has_kernel(device, "paged_attention", attend, *arguments)
-
     def span(self, length: int) -> int:
-        """The part of the cache to show to attention. A device that pays for all that it is shown gets buckets."""
-        context = self.limits.context
-        return context if self._whole_cache else min(max(power_of_two(length), SHORTEST_SPAN), context)
+        return self.shapes.span(length)
+
+    def chunk_width(self, count: int) -> int:
+        return self.shapes.chunk_width(count)
 
     def forward(self, batch: Batch, row: Tensor | None = None) -> Tensor:
         """Traced: the hidden states before the final norm, or only one `row` of a single sequence."""
         with ct.on(self.first):
             x, batch = self.model.embed(batch)
+        return self._through_blocks(x, batch, row)
+
+    def forward_beside(self, batch: Batch, chunk: Batch, rows: Tensor) -> Tensor:
+        """Traced: `forward`, which also reads a chunk. `rows` are all of the batch's, and then the chunk's last."""
+        with ct.on(self.first):
+            embedded, batches = zip(*map(self.model.embed, (batch, chunk)), strict=True)
+            x = end_to_end(embedded)
+        hidden = self._through_blocks(x, Packed(batches), rows)
+        with ct.on(self.last):
+            self.prompt_end[...] = hidden[:, -1:]
+        return hidden[0, :-1].reshape(*batch.tokens.shape, -1)
+
+    def _through_blocks(self, x: Tensor, batch: Batch | Packed, rows: Tensor | None) -> Tensor:
         *earlier, (block, state, _) = zip(self.model.blocks, self._state, self.placement, strict=True)
         for each, its_state, device in earlier:
             with ct.on(device):
-                x = each.feed(each.mix(x, batch, its_state))
+                x = each.feed(mixed(each, each.mix, x, batch, its_state))
         with ct.on(self.last):
-            x = block.mix(x, batch, state)
+            x = mixed(block, block.mix, x, batch, state)
             hidden = block.feed(x)
             if self.follower:
-                self.follower(batch, hidden)
-            return hidden if row is None else block.feed(ct.gather(x[0], row)[None])
+                for part, (own,) in apart(batch, hidden):
+                    self.follower(part, own)
+            return hidden if rows is None else block.feed(ct.gather(x[0], rows)[None])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Traced."""
@@ -117,11 +107,6 @@ class Session:
         cells = np.where(positions < 0, -1, slots[:, None] * self.limits.context + positions)
         arrays: list[Any] = [tokens, positions, cells, slots, rewind, counts]
         return Batch._make([*arrays, self.limits.context, self.span(int(positions.max()) + 1), snapshots, 0, None])
-
-    def chunk_width(self, count: int) -> int:
-        """The rows that `count` tokens of a prompt run as."""
-        widths = PROCESSOR_WIDTHS if self._padding_is_dear else ACCELERATOR_WIDTHS
-        return min(next((width for width in widths if width >= count), power_of_two(count)), self.limits.chunk)
 
     def read(self, slot: Slot, ids: Sequence[int]) -> ct.Pending:
         """Queue the next chunk of a sequence whose first `slot.length` tokens are in the slot."""
@@ -151,13 +136,13 @@ class Session:
     def warm_up(self) -> None:
         """Compile all that `read` needs at the start of a sequence."""
         for width in {self.chunk_width(count + 1) for count in range(self.limits.chunk)}:
-            self._reader(self._blank(width))
+            self._reader(self.blank(width))
         if self.limits.may_run_dry:
-            self._reader(self._blank(REPLAY_WIDTH), prompt=False)
+            self._reader(self.blank(REPLAY_WIDTH), prompt=False)
         self.store.warm_up()
 
     def read_plan(self, width: int) -> ct.Plan:
-        return self.executables.jit(self._read, prompt=True).plan(self._blank(width), np.zeros(1, np.int32))
+        return self.executables.jit(self._read, prompt=True).plan(self.blank(width), np.zeros(1, np.int32))
 
     def feed(self, rows: Mapping[Slot, Sequence[int]], *, prompt: bool = False) -> list[NDArray[np.float32]]:
         """Run tokens of several sequences in one step, and give the logits of each.
@@ -198,7 +183,7 @@ class Session:
                     f"{token!r} is no token of this model, which has 0 to {self.model.vocabulary - 1}"
                 )
 
-    def _blank(self, width: int) -> Batch:
+    def blank(self, width: int) -> Batch:
         return self.batch({Slot(0, self.limits): [0] * width}, width)
 
     def _reader(self, batch: Batch, prompt: bool = True) -> ct.Jitted:

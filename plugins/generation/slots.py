@@ -34,7 +34,7 @@ class Slot:
 
     @property
     def shared_length(self) -> int:
-        return len(self.shared) * len(self.shared[0].tokens) if self.shared else 0
+        return len(self.shared) * self.limits.page
 
     def advance(self, count: int, snapshots: int) -> None:
         self.length, self.rewind, self.snapshots = self.length + count, 0, min(snapshots, count + 1)

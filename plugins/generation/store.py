@@ -1,6 +1,6 @@
 """The state of all sequences on the devices: it gives them pages, and lets them share what they start with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from crosstie.plugins.architectures.paged import Paged
 from crosstie.plugins.generation.executables import Executables
 from crosstie.plugins.generation.limits import Limits
 from crosstie.plugins.generation.pool import Pool
+from crosstie.plugins.generation.shapes import Shapes
 from crosstie.plugins.generation.slots import Slot
 
 
@@ -39,8 +40,8 @@ class _Private(NamedTuple):
 class Store:
     """Devices run steps in order, so a page can change hands while steps that use it are still queued."""
 
-    def __init__(self, limits: Limits, executables: Executables) -> None:
-        self.limits, self._executables = limits, executables
+    def __init__(self, limits: Limits, executables: Executables, shapes: Shapes) -> None:
+        self.limits, self._executables, self._shapes = limits, executables, shapes
         self.slots = [Slot(index, limits) for index in range(limits.slots)]
         self._table = np.full((limits.slots, limits.pages_for(limits.context)), -1, np.int32)
         self._tables: dict[tuple[ct.Device, int], Tensor] = {}
@@ -92,12 +93,12 @@ class Store:
         """Start a slot on what the pool has of a prompt, with pages for `length` tokens, as `reserve` gives them."""
         self._empty(slot)
         # The last token must run again, to give logits.
-        chain = self._pool.match(ids[:-1], self._unit) if reuse else []
-        slot.fork = len(chain) * self._unit
+        chain = self._pool.match(self._keys(ids, 0, len(ids) - 1), self._run) if reuse else []
+        slot.fork = len(chain) * self.limits.page
         while self._private and chain and chain[-1] not in self._pool.checkpoints:
             chain.pop()
         self._pool.hold(chain)
-        slot.shared, slot.pages = chain, [page for prefix in chain for page in prefix.pages]
+        slot.shared, slot.pages = chain, [prefix.page for prefix in chain]
         if not self.reserve({slot: length if self.limits.pool else self.limits.context}, spare):
             self.end(slot)
             return False
@@ -109,17 +110,17 @@ class Store:
 
     def share(self, slot: Slot, ids: Sequence[int]) -> None:
         """Offer to later prompts what a slot has run of these tokens. It must have been started by `begin`."""
-        unit, each = self._unit, self.limits.pages_for(self._unit)
-        while (start := slot.shared_length) + unit <= min(slot.length, len(ids)):
-            own = slice(len(slot.shared) * each, (len(slot.shared) + 1) * each)
-            parent = slot.shared[-1] if slot.shared else self._pool.root
-            slot.shared.append(self._pool.extend(parent, ids[start : start + unit], slot.pages[own]))
-            slot.pages[own] = slot.shared[-1].pages
+        for key in self._keys(ids, slot.shared_length, min(slot.length, len(ids))):
+            parent, place = slot.shared[-1] if slot.shared else self._pool.root, len(slot.shared)
+            slot.shared.append(self._pool.extend(parent, key, slot.pages[place]))
+            slot.pages[place] = slot.shared[-1].page
         self._enter(slot)
-        # The next turn of a conversation starts from the last chunk, and other prompts from where this one forked.
-        wanted = slot.length == slot.fork or slot.length < len(ids) <= slot.length + unit
-        if self._private and slot.shared and slot.length == slot.shared_length and wanted:
+        if slot.length in self._checkpoint_places(slot, ids) and slot.shared:
             self._copy_checkpoint(slot, save=True)
+
+    def next_stop(self, slot: Slot, ids: Sequence[int]) -> int:
+        """How far a slot may read into its prompt before `share` must see it."""
+        return min((place for place in self._checkpoint_places(slot, ids) if place > slot.length), default=len(ids))
 
     def share_reply(self, slot: Slot, ids: Sequence[int]) -> None:
         """The same for tokens that were decoded. They left no checkpoint, so a model that needs one cannot use them."""
@@ -143,13 +144,28 @@ class Store:
         return any(not ring for _, ring in self._tables)
 
     @property
-    def _unit(self) -> int:
-        """The tokens of a prefix. Another prompt would turn only a whole chunk into the same bits."""
-        return self.limits.page if self._executables.throughput and not self._private else self.limits.chunk
+    def _run(self) -> int:
+        """The pages that a prompt skips together. If it started inside a chunk, the rest would get other bits."""
+        return 1 if self._executables.throughput and not self._private else self.limits.pages_for(self.limits.chunk)
+
+    def _keys(self, ids: Sequence[int], start: int, end: int) -> Iterator[Hashable]:
+        """Those of a prompt's whole pages between two places.
+
+        A row's bits depend on the tokens up to it and on the program that ran it, but not on the rows after it.
+        """
+        page, chunk, exact = self.limits.page, self.limits.chunk, not self._executables.throughput
+        for first in range(start, end - page + 1, page):
+            opening = first // chunk * chunk
+            shape = self._shapes.of_chunk(opening, min(opening + chunk, len(ids))) if exact else None
+            yield shape, *ids[first : first + page]
+
+    def _checkpoint_places(self, slot: Slot, ids: Sequence[int]) -> Sequence[int]:
+        """Other prompts start from where this one forked, and a conversation's next turn from its last chunk."""
+        return (slot.fork, (len(ids) - 1) // self.limits.chunk * self.limits.chunk) if self._private else ()
 
     def _empty(self, slot: Slot) -> None:
-        self._pool.give_back(slot.pages[sum(len(prefix.pages) for prefix in slot.shared) :])
-        self._pool.let_go(slot.shared)
+        self._pool.give_back(slot.pages[len(slot.shared) :])
+        self._pool.let_go(slot.shared, self._run)
         slot.pages, slot.shared = [], []
         slot.restart(0)
         self._enter(slot)

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from crosstie.plugins.architectures.tiny import write_gguf, write_tiny
+from crosstie.plugins.generation import Sampling
 
 DATA = Path(__file__).parents[2] / "data"
 TRAINED = {"qwen35": DATA / "tiny-qwen35.gguf", "step35": DATA / "tiny-step35.gguf"}
@@ -42,3 +43,22 @@ def finish(engine, prompts, *args, **options):
 
 def random_ids(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def crowd(engine, count, seed=0, longest=30):
+    """Requests that share some starts, come in bursts and are sometimes cancelled."""
+    rng, requests = np.random.default_rng(seed), []
+    while len(requests) < count:
+        for _ in range(rng.integers(0, 4)):
+            prompt = random_ids(rng.integers(0, longest), rng.integers(3)) + random_ids(
+                rng.integers(1, 9), len(requests)
+            )
+            sampling = Sampling(float(rng.integers(0, 2)), seed=len(requests))
+            requests.append(engine.submit(prompt, int(rng.integers(1, longest)), sampling, ignore_eos=True))
+        for _ in range(rng.integers(1, 20)):
+            engine.step()
+        unfinished = [request for request in requests if not request.finish]
+        if unfinished and rng.random() < 0.3:
+            engine.cancel(unfinished[rng.integers(len(unfinished))])
+    finish(engine, [])
+    return requests

@@ -8,29 +8,10 @@ from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.plugins.architectures.attention import Attention
 from crosstie.plugins.architectures.batch import Memory
 from crosstie.plugins.architectures.tiny import write_gguf
-from crosstie.plugins.generation import GenerationError, RollbackRefused, Sampling, bench, load
-from tests.plugins.generation.models import contents, finish, random_ids, small, trained
+from crosstie.plugins.generation import GenerationError, RollbackRefused, bench, load
+from tests.plugins.generation.models import contents, crowd, finish, random_ids, small, trained
 from tests.support.checkpoints import write_folder
 from tests.support.devices import on_devices
-
-
-def crowd(engine, count, seed=0, longest=30):
-    """Requests that share some starts, come in bursts and are sometimes cancelled."""
-    rng, requests = np.random.default_rng(seed), []
-    while len(requests) < count:
-        for _ in range(rng.integers(0, 4)):
-            prompt = random_ids(rng.integers(0, longest), rng.integers(3)) + random_ids(
-                rng.integers(1, 9), len(requests)
-            )
-            sampling = Sampling(float(rng.integers(0, 2)), seed=len(requests))
-            requests.append(engine.submit(prompt, int(rng.integers(1, longest)), sampling, ignore_eos=True))
-        for _ in range(rng.integers(1, 20)):
-            engine.step()
-        unfinished = [request for request in requests if not request.finish]
-        if unfinished and rng.random() < 0.3:
-            engine.cancel(unfinished[rng.integers(len(unfinished))])
-    finish(engine, [])
-    return requests
 
 
 def assert_solo_replies_and_no_leak(engine, alone, requests):
@@ -74,6 +55,24 @@ def test_clients_that_come_together_hold_their_system_prompt_once(tmp_path, arch
     assert engine.occupancy.in_use == 48 + 8 * 16
     # A recurrence is saved at the fork only once a second prompt has shown where that is.
     assert [request.stats.reused_tokens for request in requests] == [0, 48 * (architecture == "llama"), *[48] * 6]
+
+
+@on_devices("cpu", slow=("cuda", "vulkan", "opencl"))
+@pytest.mark.parametrize("architecture", ["llama", "qwen3moe", "qwen35"])
+def test_the_pages_of_a_last_chunk_are_shared_by_prompts_that_run_it_alike(tmp_path, device, architecture):
+    path, system = small(tmp_path, architecture, layers=2, context=512), random_ids(320)
+    engine, alone = (load(path, device, parallel=parallel, chunk=256) for parallel in (6, 1))
+    # The second chunk runs as 128 rows for the first four, and as 256 for the others.
+    prompts = [system + random_ids(own, own) for own in (40, 45, 50, 60, 100, 120)]
+    requests = [engine.submit(prompt, 3, ignore_eos=True, logprobs=0) for prompt in prompts]
+    while not all(request.ids for request in requests):
+        engine.step(prompts_first=True)
+    assert engine.occupancy.in_use == 320 + 64 + 4 * 64 + 2 * 128
+    finish(engine, [])
+    assert engine.occupancy[1:] == (0, 256)
+    for prompt, request in zip(prompts, requests, strict=True):
+        alone.session.store.forget()
+        assert request.logprobs == alone.generate(prompt, 3, ignore_eos=True, logprobs=0).logprobs
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
