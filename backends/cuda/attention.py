@@ -114,7 +114,8 @@ def _few(node: Node, setting: Setting) -> Sequence[Launch]:
     rows, queries, pitch = sequences * tokens, tokens * heads // key_heads, 2 * (size + 8)
     # The warps and the splits set the order of sums, so they depend on neither the batch nor the context.
     warps = 8 if size <= 128 else 4
-    splits = min(max(setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
+    # Decoding a quantised cache takes two blocks on each multiprocessor to keep up with memory.
+    splits = min(max((2 if _scales(node) else 1) * setting.chip.multiprocessors // key_heads, 1), _MAX_SPLITS)
     teams = sequences * key_heads * ceil_div(queries, 8)
     most_blocks = max(_BLOCKS_EACH * setting.chip.multiprocessors // teams, 1)
     splits = splits if node.invariant else min(splits, most_blocks)

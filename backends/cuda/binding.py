@@ -58,8 +58,8 @@ class Binder:
 
     def calls(self) -> list[list[Call]]:
         """For each node."""
-        setting = Setting(self._variants.chip, self._variants.generator.prelude, self._narrowed())
-        nodes = [self._settled(node) for node in self._partition.nodes]
+        nodes, chip = [self._settled(node) for node in self._partition.nodes], self._variants.chip
+        setting = Setting(chip, self._variants.generator.prelude, self._narrowed(), matmul.grouped(nodes, chip))
         tuned = [each.build(node, setting) if (each := self._variants.tuned(node)) else () for node in nodes]
         self._allocate_scratch(launch for own in tuned for launch in own)
         calls: list[list[Call]] = []
@@ -90,14 +90,15 @@ class Binder:
         return kernels.settled(node)
 
     def _narrowed(self) -> dict[Storage, int]:
-        """The temporaries that one tuned kernel writes and only tuned products read, which need no pass to narrow."""
+        """The temporaries that only tuned kernels write and only tuned products read, which need no pass to narrow."""
         writes: dict[Storage, list[bool]] = defaultdict(list)
         reads: dict[Storage, set[int | None]] = defaultdict(set)
         for node in self._partition.nodes:
             tuned = self._variants.tuned(node) is not None
             for index, view in enumerate(node.outputs):
                 finished = index == 0 or isinstance(node.op, Linear)
-                writes[view.storage].append(tuned and finished and view.whole and not isinstance(node.op, TopK))
+                in_units = view.contiguous and view.offset % (tiles.UNIT * view.dtype.itemsize) == 0
+                writes[view.storage].append(tuned and finished and in_units and not isinstance(node.op, TopK))
             normed = isinstance(node.op, Linear) and node.op.eps is not None
             for index, view in enumerate(node.inputs):
                 fits = index == 0 and not normed and node.kernel in _RUNS and distinct_rows(view).whole
@@ -106,7 +107,7 @@ class Binder:
         return {
             storage: run
             for storage, (run, *others) in reads.items()
-            if run and not others and writes[storage] == [True]
+            if run and not others and writes[storage] and all(writes[storage])
             if storage.role is Role.TEMPORARY and storage not in outside
         }
 

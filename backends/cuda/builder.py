@@ -1,6 +1,6 @@
 """Puts a tuned kernel's source together: constants, a struct of typed views, generated functions, then its file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Setting:
     prelude: str
     narrowed: Mapping[Storage, int] = field(default_factory=dict)
     """f32 temporaries that only products read, and that are kept in their form: the `RUN` of each one's shuffle."""
+    grouped: Collection[Node] = ()
+    """Products of experts that find their rows sorted by an earlier one."""
 
 
 class Scratch(NamedTuple):
@@ -104,7 +106,8 @@ class Builder:
 
     def views(self, *, early: bool = False, **views: View) -> None:
         for name, view in views.items():
-            run = self.setting.narrowed.get(view.storage)
+            if run := self.setting.narrowed.get(view.storage):
+                view = view._replace(offset=view.offset // 2)
             strides = (stride * (length > 1) for length, stride in zip(view.shape, view.element_strides, strict=True))
             kind = f"Shuffled<{run}" if run else f"View<{_ELEMENTS[view.dtype]}"
             self._member(f"{kind}, {', '.join(map(str, strides))}> {name}", view, early)

@@ -17,6 +17,9 @@ _MAX_EXPERTS = 4096
 _MAX_STAGES = 8
 _MAX_PARTIAL_BYTES = 72 << 20
 _BARRIER_BYTES = 16
+_DECODING_CYCLES = 112
+"""For a unit of one quantised tile, however few rows it meets."""
+_LAUNCH_CYCLES = 3000
 
 
 class _Shape(NamedTuple):
@@ -26,6 +29,12 @@ class _Shape(NamedTuple):
     tokens: int
     splits: int
     resident: int
+    first: int = 0
+    end: int | None = None
+    """With `first`, the blocks of columns that its launch takes."""
+
+    def blocks(self, product: Product) -> int:
+        return (self.end or sum(product.blocks(self.slots))) - self.first
 
     def stage_bytes(self, product: Product) -> int:
         return self.tokens * tiles.UNIT * 2 + self.slots * product.unit_bytes
@@ -61,8 +70,10 @@ class _Shape(NamedTuple):
         batches = ceil_div(product.rows, self.tokens)
         if product.ids:
             batches = product.experts * ceil_div(3 * product.rows // 2, self.tokens * product.experts)
-        waves = ceil_div(sum(product.blocks(self.slots)) * batches * self.splits, chip.multiprocessors)
+        waves = ceil_div(self.blocks(product) * batches * self.splits, chip.multiprocessors)
         turn = self.slots * (self.tokens + 32) + self.stage_bytes(product) / 256
+        if product.weights[0].dtype.quantised and not product.ids:
+            turn = max(turn, self.slots * _DECODING_CYCLES)
         ends = 3000 + self.slots * self.tokens * 2 if self.resident == 1 else 0
         block = ceil_div(product.units, self.splits) * turn + ends
         return waves * block + (5000 + self.partial_bytes(product) / 2000 if self.splits > 1 else 0)
@@ -93,6 +104,24 @@ def _shape(node: Node, chip: Chip) -> _Shape | None:
     return min(fitting, key=lambda shape: shape.cost(product, chip), default=None)
 
 
+def _in_whole_waves(node: Node, product: Product, shape: _Shape, chip: Chip) -> Sequence[_Shape]:
+    """Large blocks are the fastest, unless their last wave is half empty. Smaller ones may then take its columns."""
+    if product.ids or len(product.results) > 1 or shape.splits > 1:
+        return [shape]
+    unsplit = [each for each in _candidates(node, product, chip) if each.splits == 1 and each.fits(product, chip)]
+    large = max(unsplit, key=lambda each: (each.tokens == shape.tokens, each.slots))
+    batches = large.batches(product)
+    end = large.blocks(product) * batches // chip.multiprocessors * chip.multiprocessors // batches
+    if not 0 < end < large.blocks(product) or large.slots % product.most_products:
+        return [shape]
+    large = large._replace(end=end)
+    others = (each for each in unsplit if large.slots % each.slots == each.slots % product.most_products == 0)
+    rests = (each._replace(first=end * large.slots // each.slots) for each in others)
+    rest = min(rests, key=lambda each: each.cost(product, chip))
+    together = large.cost(product, chip) + _LAUNCH_CYCLES + rest.cost(product, chip)
+    return [large, rest] if together < shape.cost(product, chip) else [shape]
+
+
 def _refuse(node: Node, chip: Chip) -> Refusal | None:
     product = Product.of(node)
     if product.rows < max(_FEWEST_ROWS, _FEWEST_FOR_AN_EXPERT * product.experts) or product.experts > _MAX_EXPERTS:
@@ -108,6 +137,19 @@ def _group_rows(ids: View, experts: int, records: Scratch, size: int, count: int
     return builder.launch("group_rows", (1,), threads, 8 * experts + 4)
 
 
+def grouped(nodes: Sequence[Node], chip: Chip) -> set[Node]:
+    """The products of experts that would sort their rows just as the last one did."""
+    found, last = set(), None
+    for node in nodes:
+        if node.kernel == VARIANTS[0].name and (product := Product.of(node)).ids and (shape := _shape(node, chip)):
+            if last == (product.ids, product.experts, shape.tokens):
+                found.add(node)
+            last = product.ids, product.experts, shape.tokens
+        if last and any(view.storage is last[0].storage for view in node.outputs):
+            last = None
+    return found
+
+
 def _builder(product: Product, shape: _Shape, setting: Setting) -> Builder:
     """What `slots.cuh` needs."""
     builder = Builder(setting)
@@ -118,21 +160,20 @@ def _builder(product: Product, shape: _Shape, setting: Setting) -> Builder:
     return builder
 
 
-def _build(node: Node, setting: Setting) -> Sequence[Launch]:
-    product, chip, shape = Product.of(node), setting.chip, _shape(node, setting.chip)
-    assert shape
-    builder, blocks, batches = (
-        _builder(product, shape, setting),
-        sum(product.blocks(shape.slots)),
-        shape.batches(product),
-    )
-    launches = product.read_halves(builder, RUN)
+def _launches(node: Node, product: Product, shape: _Shape, setting: Setting) -> list[Launch]:
+    """Those that narrow x come first, and only before the first of the columns."""
+    builder, chip = _builder(product, shape, setting), setting.chip
+    blocks, batches = shape.blocks(product), shape.batches(product)
+    narrowing = product.read_halves(builder, RUN)
+    launches = [] if shape.first else narrowing
     if product.ids:
         records = Scratch("batches", batches * (2 + shape.tokens) * 4)
         builder.pointer("batches", "const int", records)
-        launches.append(_group_rows(product.ids, product.experts, records, shape.tokens, batches, setting))
+        builder.define(GROUPED_EARLIER=node in setting.grouped)
+        if node not in setting.grouped:
+            launches.append(_group_rows(product.ids, product.experts, records, shape.tokens, batches, setting))
     warpgroups = chip.capability == 90
-    builder.define(WARPGROUPS=warpgroups, DEPTH=shape.slots // (8 if warpgroups else 4))
+    builder.define(WARPGROUPS=warpgroups, DEPTH=shape.slots // (8 if warpgroups else 4), FIRST_BLOCK=shape.first)
     builder.define(TOKENS=shape.tokens, STAGES=shape.stages(product, chip), RESIDENT=shape.resident)
     grid = (blocks, batches) if product.ids else (batches, blocks, shape.splits)
     launches.append(builder.launch("matmul", grid, 384, shape.shared_bytes(product, chip)))
@@ -140,6 +181,13 @@ def _build(node: Node, setting: Setting) -> Sequence[Launch]:
         joining = _builder(product, shape, setting)
         launches.append(joining.launch("join_splits", (ceil_div(product.rows, 8), blocks), 32 * shape.slots))
     return launches
+
+
+def _build(node: Node, setting: Setting) -> Sequence[Launch]:
+    product, shape = Product.of(node), _shape(node, setting.chip)
+    assert shape
+    shapes = _in_whole_waves(node, product, shape, setting.chip)
+    return [launch for each in shapes for launch in _launches(node, product, each, setting)]
 
 
 VARIANTS = (Variant("tiled_matmul", PRODUCTS, _refuse, _build),)

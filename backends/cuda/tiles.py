@@ -117,13 +117,12 @@ def _refuse_embed(node: Node, chip: Chip) -> Refusal | None:
 
 
 def _embed(node: Node, setting: Setting) -> Sequence[Launch]:
-    (table, ids), threads = node.inputs, 32
-    builder = Builder(setting)
-    builder.define(THREADS=threads, K=table.shape[1], TABLE_ROWS=table.shape[0])
+    (table, ids), builder = node.inputs, Builder(setting)
+    builder.define(K=table.shape[1], TABLE_ROWS=table.shape[0])
     builder.pointer("table", "const char", table)
     builder.views(ids=ids, out=node.outputs[0])
     builder.code(f"using Format = {struct_of(table.dtype)};")
-    return [builder.launch("embed", (ids.size, ceil_div(table.shape[1], 32 * threads)), threads)]
+    return [builder.launch("embed", (ids.size, ceil_div(table.shape[1], 32 * 32)), 32, 32 * 33 * 4)]
 
 
 VARIANTS = (Variant("tiled_embed", Embed, _refuse_embed, _embed),)

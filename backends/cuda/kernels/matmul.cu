@@ -204,13 +204,13 @@ KERNEL(WORKERS + FETCHERS, RESIDENT) matmul(ARGUMENTS) {
     }
 #if EXPERTS
     // Batches that have no rows are the last, and so are their blocks.
-    wait_for_previous_kernel();
+    if (!GROUPED_EARLIER) wait_for_previous_kernel();
     const int* record = a.batches + blockIdx.y * (2 + TOKENS);
     Block block = {a, result_of(blockIdx.x), record[0], record[1]};
     if (threadIdx.x < TOKENS) shared().rows[threadIdx.x] = record[2 + threadIdx.x];
     if (block.rows == 0) return;
 #else
-    Block block = {a, result_of(blockIdx.y), 0, ROWS % TOKENS ? min(TOKENS, ROWS - (int)blockIdx.x * TOKENS) : TOKENS};
+    Block block = {a, result_of(FIRST_BLOCK + blockIdx.y), 0, ROWS % TOKENS ? min(TOKENS, ROWS - (int)blockIdx.x * TOKENS) : TOKENS};
 #endif
     __syncthreads();
     if (__shfl_sync(WHOLE_WARP, warp_index(), 0) >= WORKERS / 32) {

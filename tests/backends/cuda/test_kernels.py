@@ -99,6 +99,20 @@ def test_products_of_a_layer(device, rng, rows):
     check(device, layer, *arguments, kernels=["tiled_matmul" if rows > 16 else "tiled_matvec"] * 3)
 
 
+def test_a_last_wave_of_smaller_blocks_changes_no_bit(device, rng, monkeypatch):
+    columns = 128 * ct.find_device(device).context.chip.multiprocessors + 200
+    gate, up, x = weight(rng, "Q4_0", columns, 128), weight(rng, "Q4_0", columns, 128), normal(rng, 100, 128)
+
+    def gated(x):
+        return ct.linear(x, gate) * ct.linear(x, up)
+
+    found = []
+    for launch_cycles in (-1e9, 1e9):
+        monkeypatch.setattr("crosstie.backends.cuda.matmul._LAUNCH_CYCLES", launch_cycles)
+        found.append(check(device, gated, x, kernels=["tiled_matmul"])[0])
+    np.testing.assert_array_equal(*found)
+
+
 def test_a_weight_keeps_its_tiles_beside_one_that_has_none(device, rng):
     weights, x = [weight(rng, name, 32, 256) for name in ("f32", "Q4_0")], normal(rng, 1, 256)
     plan = ct.jit(lambda x: [ct.linear(x, w) for w in weights], device).plan(x)

@@ -65,6 +65,14 @@ def test_a_wide_product_fits_and_can_sum_in_the_order_of_the_mat_vec(chip, rows,
     assert defined(kept, "SPLITS") == defined(launches(*matvec.VARIANTS, node, chip)[-1], "SLICES")
 
 
+def test_a_wide_product_leaves_no_wave_half_empty():
+    node = linear(512, 4096, [(tiles.TYPES[2], 14336)] * 2, combined=True)
+    _, large, rest = launches(*matmul.VARIANTS, node, Chip(90, 132, 228 << 10))
+    assert large.grid[0] * large.grid[1] == 3 * 132 and rest.grid[0] * rest.grid[1] <= 132
+    (large_slots, _), (slots, first) = (defined(each, "SLOTS", "FIRST_BLOCK") for each in (large, rest))
+    assert first * slots == large.grid[1] * large_slots and (first + rest.grid[1]) * slots * tiles.TILE == 2 * 14336
+
+
 @pytest.mark.parametrize("variant", attention.VARIANTS, ids=lambda variant: variant.name)
 @given(CHIPS, st.integers(17, 40), st.sampled_from([16, 64, 80, 128, 144, 256]), st.integers(1, 9))
 def test_attention_fits(variant, chip, tokens, size, group):
