@@ -1,6 +1,6 @@
 """Attention over a cache, at a cost that follows the positions and with bits that follow nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ MAX_HEAD_SIZE = 512
 PROMPT_ROWS = 16
 """From this many rows on, there is enough work without splitting a row's cells."""
 _THREADS, _TILE, _MAX_TOGETHER = 128, 32, 4
+Arguments = Callable[[Builder, Node], None]
 
 
 def is_prompt(node: Node) -> bool:
@@ -31,7 +32,7 @@ def _refuse_codes(node: Node) -> Refusal | None:
     return None
 
 
-def _refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
+def refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
     if not target.dialect.grouped or max(target.threads, target.thread_limit) < _THREADS:
         return Refusal(f"the kernel needs groups of {_THREADS} threads")
     if node.inputs[1].dtype.integer and (refusal := _refuse_codes(node)):
@@ -48,7 +49,10 @@ def read_attention_inputs(builder: Builder, node: Node) -> None:
         builder.read(name, OverCache.pages(node) if name == "pages" else view)
 
 
-def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
+def launches(
+    node: Node, target: Target, *, prompt: bool, arguments: Arguments = read_attention_inputs, new_token: object = None
+) -> Sequence[Launch]:
+    """`arguments` gives the kernel its inputs. `new_token` is for `attention_step.py`."""
     assert isinstance(node.op, OverCache)
     (q, keys, values, _, positions, *_), (y,) = node.inputs, node.outputs
     (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
@@ -65,13 +69,14 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
     scratch, builder = Scratch(), Builder(target, _THREADS)
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
     partials = scratch.take((sequences * tokens * heads, splits, size), f32)
-    read_attention_inputs(builder, node)
+    arguments(builder, node)
     for name, view in ({"y": y} if prompt else {"statistics": statistics, "partials": partials}).items():
         builder.write(name, view)
     first = builder.launch(
         "attention",
         sequences * tokens * key_heads * bundles * splits,
         **span,
+        new_token=new_token,
         scale=node.op.scale,
         size=size,
         key_heads=key_heads,
@@ -92,6 +97,6 @@ def _attention(node: Node, target: Target, *, prompt: bool) -> Sequence[Launch]:
 
 
 VARIANTS = tuple(
-    Variant(name, OverCache, partial(_refuse, prompt=flag), partial(_attention, prompt=flag), every_type=True)
+    Variant(name, OverCache, partial(refuse, prompt=flag), partial(launches, prompt=flag), every_type=True)
     for name, flag in (("whole_rows", True), ("split_cells", False))
 )

@@ -88,6 +88,8 @@ class Target:
     """The most threads that a group should have: a power of two, of at least 32."""
     thread_limit: int = 0
     """The most that a group can have, where that is more. It is for kernels that cannot do with fewer."""
+    large_group: int = 0
+    """The threads of a group that has a multiprocessor to itself, where such groups are known to run well."""
     subgroup: int = 0
     """How many adjacent threads can exchange values without a barrier. 0: none can."""
     shared_bytes: int = 16 << 10

@@ -25,6 +25,7 @@ from crosstie.backends.dtypes import f64
 from crosstie.backends.generator import (
     accumulation,
     attention,
+    attention_step,
     byte_products,
     contraction,
     copies,
@@ -75,11 +76,12 @@ TUNED = (
     *matvec.VARIANTS,
     *planes.VARIANTS,
     *attention.VARIANTS,
+    *attention_step.VARIANTS,
     *rope.VARIANTS,
     *recurrent.VARIANTS,
 )
 PACKED = (*packed_maps.VARIANTS, *packed_rows.VARIANTS)
-TUNED_RULES: tuple[Rule, ...] = rope.RULES
+TUNED_RULES: tuple[Rule, ...] = (*rope.RULES, *attention_step.RULES)
 MAX_BUILT = 512
 _MOST_SCRATCH_PER_ELEMENT = 512
 """In bytes, for each element of a node's first input or of an output. Split attention takes the most."""

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from crosstie.backends import Node, Refusal, View
 from crosstie.backends.dtypes import Q8_0, DType, f32, i32, u8
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends.generator.builder import (
+    Builder,
+    Launch,
+    Scratch,
+    Variant,
+    aligned,
+    ceil_div,
+    power_of_two,
+)
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
@@ -29,7 +37,9 @@ class Tuning:
     """Launch shapes. None of them changes a bit of any result."""
 
     inline_depth: int = 8192
-    """Up to this depth, each group stages a single row for itself, which saves a launch."""
+    """Up to this depth, or more in a large group, each group stages a single row for itself, which saves a launch."""
+    large_depth: int = 1024
+    """From this depth, a single row may get large groups."""
     groups_per_unit: int = 4
     loads: int = 4
     """The 16-byte loads of weights that a thread has in flight, for one row of x."""
@@ -66,6 +76,8 @@ class Section(NamedTuple):
     last_block: int
     lanes: int
     most_ahead: int
+    leads: bool
+    """Whether it asks for each pass's weights a pass early."""
 
     def ahead(self, count: int) -> int:
         """How many steps' weights to load before using the first, such that the passes come out even."""
@@ -137,13 +149,25 @@ def element_at(k: Builder, view: View) -> str:
     return f"row * {k.number(row_step)} + place * {k.number(step)}"
 
 
+def _builder(node: Node, target: Target) -> Builder:
+    """Every group stages its row, so with columns enough, one large group for each multiprocessor is best."""
+    (x, _, weights, _), _ = parts_of(node)
+    k, columns = Builder(target), sum(y.size for y in node.outputs)
+    if isinstance(node.op, Linear) and x.shape[0] == 1:
+        enough = x.shape[1] >= TUNING.large_depth and 8 * columns >= 7 * target.units * target.large_group // 32
+        if target.large_group and enough and all(view.dtype.quantised for view in weights):
+            k.threads = target.large_group
+    return k
+
+
 def _tile(k: Builder, node: Node, rows: int, depth: int, grouped: bool) -> Tile:
     target, alone = k.target, isinstance(node.op, ExpertLinear) and not grouped
     spread = _spread(target)
     if target.software:
         return Tile(1 if rows == 1 or alone else 4, 1, spread, False, False)
     together = 1 if alone else _GROUPED_ROWS if grouped else ceil_div(rows, ceil_div(rows, TUNING.rows))
-    fits = depth <= TUNING.inline_depth and depth * 5 // 4 + 4 * k.threads <= target.shared_bytes
+    deepest = TUNING.inline_depth * k.threads // target.threads
+    fits = depth <= deepest and depth * 5 // 4 + 4 * k.threads <= target.shared_bytes
     inline = together == 1 and rows <= 32 and fits
     return Tile(together, min(power_of_two(depth // UNIT), 32), spread, inline, rows == together)
 
@@ -162,7 +186,8 @@ def _shape(k: Builder, tile: Tile, row_tiles: int, dtypes: Sequence[DType], all_
     columns = ceil_div(lines, len(dtypes))
     loads = columns * sum(2 if dtype is Q8_0 else 1 for dtype in dtypes)
     # Staging a row is worth sharing between several rounds.
-    resident = max(k.target.units * TUNING.groups_per_unit // row_tiles, 1)
+    groups_per_unit = 1 if k.threads > k.target.threads else TUNING.groups_per_unit
+    resident = max(k.target.units * groups_per_unit // row_tiles, 1)
     rounds = ceil_div(all_lines, len(dtypes) * columns * runs * resident) if tile.inline else 1
     return columns, max(most_loads // loads, 1), rounds
 
@@ -170,6 +195,11 @@ def _shape(k: Builder, tile: Tile, row_tiles: int, dtypes: Sequence[DType], all_
 def _spread(target: Target) -> int:
     """The threads that round one unit together."""
     return 8 if target.subgroup >= 8 and not target.software else 1
+
+
+def _large_spread(threads: int, depth: int) -> int:
+    """The same in a large group: as many as leave it one pass over the row."""
+    return next((spread for spread in (8, 4, 2) if spread * depth <= threads * UNIT), 1)
 
 
 def staged(target: Target, parts: LinearParts, eps: float | None, scratch: Scratch) -> tuple[Launch, dict[str, View]]:
@@ -190,7 +220,7 @@ def staged(target: Target, parts: LinearParts, eps: float | None, scratch: Scrat
 
 
 def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
-    (parts, op), k, scratch = parts_of(node), Builder(target), Scratch()
+    (parts, op), k, scratch = parts_of(node), _builder(node, target), Scratch()
     rows, depth = math.prod(parts.x.shape[:-1]), parts.x.shape[-1]
     tile, quantised = _tile(k, node, rows, depth, grouped), any(view.dtype.quantised for view in parts.weights)
     weights, launches = readable(target, parts.weights, scratch)
@@ -234,12 +264,13 @@ def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
         k.write(f"y{place}", y)
         y_at = element_at(k, y) if len(y.shape) == 2 else f"y_at + place * {k.number(y.element_strides[-1])}"
         formula = epilogue(k, result, parts)
-        sections.append(
-            Section(families, formula, f"y{place}", y_at, y.shape[-1], columns, rounds, first, last, tile.lanes, ahead)
-        )
+        leads = tile.rows == len(families) == 1 and not target.software
+        shape = columns, rounds, first, last, tile.lanes, ahead, leads
+        sections.append(Section(families, formula, f"y{place}", y_at, y.shape[-1], *shape))
     context: dict[str, Any] = {
         "rows": rows,
         "eps": op.eps,
+        "large_spread": _large_spread(k.threads, depth),
         "quantised": quantised,
         "experts": parts.weights[0].shape[0],
     }

@@ -126,15 +126,19 @@ class Planes:
         pitch, start = (k.fixed(size // plane.size) for size in (self.pitch, plane.start))
         return f"({row}) * {pitch} + {start} + ({unit}){f' / {plane.units}' * (plane.units > 1)}"
 
-    def load(self, k: Builder, name: str, argument: str, row: str, unit: str, once: bool = False) -> str:
-        """Statements that read a unit into variables whose names start with `name`. The methods below use them."""
+    def load(
+        self, k: Builder, name: str, argument: str, row: str, unit: str, once: bool = False, again: bool = False
+    ) -> str:
+        """Statements that read a unit into variables whose names start with `name`. The methods below use them.
+
+        They declare the variables, unless they read into them `again`.
+        """
         lines = []
         for plane in self.planes:
             kind, access = _LOADS[plane.size]
             macro = "LOAD_ONCE" if once and plane.size == 16 else "LOAD"
-            lines.append(
-                f"{kind} {name}_{plane.name} = {macro}_{access}({argument}, {self.index(k, plane, row, unit)});"
-            )
+            variable = f"{name}_{plane.name}" if again else f"{kind} {name}_{plane.name}"
+            lines.append(f"{variable} = {macro}_{access}({argument}, {self.index(k, plane, row, unit)});")
         return "\n".join(lines)
 
     def quad(self, name: str, q: int) -> str:

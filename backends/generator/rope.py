@@ -30,7 +30,7 @@ class RopeIntoCache(Op):
         return True
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     name: str
     source: View
     target: View
@@ -41,17 +41,27 @@ class _Part(NamedTuple):
     groups: int = 0
 
 
-def _launch(target: Target, interleaved: bool, indices: Sequence[View], parts: Sequence[_Part]) -> Sequence[Launch]:
-    builder = Builder(target, 32 if target.software else 128)
-    lanes = min(target.subgroup, builder.threads) if target.software else 32
-    lanes = max(lanes, 1) if target.dialect.grouped else 1
+def lanes_for(target: Target) -> int:
+    """The threads that share a head. They set the order in which its norm is summed."""
+    if not target.dialect.grouped:
+        return 1
+    return max(min(target.subgroup, 32), 1) if target.software else 32
+
+
+def read_part(builder: Builder, part: Part) -> None:
+    """Under the names that `heads.kernel` uses."""
+    builder.read(part.name, part.source)
+    if part.norm:
+        builder.read(f"{part.name}_norm", part.norm)
+
+
+def _launch(target: Target, interleaved: bool, indices: Sequence[View], parts: Sequence[Part]) -> Sequence[Launch]:
+    builder, lanes = Builder(target, 32 if target.software else 128), lanes_for(target)
     for name, view in zip(("table", "positions", "cells"), indices, strict=False):
         builder.read(name, view)
     for part in parts:
-        builder.read(f"{part.name}_from", part.source)
+        read_part(builder, part)
         builder.write(f"{part.name}_to", part.target)
-        if part.norm:
-            builder.read(f"{part.name}_norm", part.norm)
     parts = [part._replace(groups=ceil_div(part.source.shape[1] * lanes, builder.threads)) for part in parts]
     groups = parts[0].source.shape[0] * sum(part.groups for part in parts)
     return [builder.launch("rope", groups, parts=parts, lanes=lanes, interleaved=interleaved)]
@@ -59,19 +69,24 @@ def _launch(target: Target, interleaved: bool, indices: Sequence[View], parts: S
 
 def _alone(node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, Rope)
-    return _launch(target, node.op.interleaved, node.inputs[1:], [_Part("x", node.inputs[0], node.outputs[0])])
+    return _launch(target, node.op.interleaved, node.inputs[1:], [Part("x", node.inputs[0], node.outputs[0])])
+
+
+def parts_of(node: Node) -> list[Part]:
+    """The queries, keys and values of a `RopeIntoCache`."""
+    assert isinstance(node.op, RopeIntoCache)
+    (q, k, v), (rotated, keys, values), weights = node.inputs[3:6], node.outputs, iter(node.inputs[6:])
+    q_norm, k_norm = ((eps, None if eps is None else next(weights)) for eps in node.op.eps)
+    return [
+        Part("q", q, rotated, True, False, *q_norm),
+        Part("new_keys", k, keys, True, True, *k_norm),
+        Part("new_values", v, values, False, True),
+    ]
 
 
 def _into_cache(node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, RopeIntoCache)
-    (q, k, v), (rotated, keys, values), weights = node.inputs[3:6], node.outputs, iter(node.inputs[6:])
-    q_norm, k_norm = ((eps, None if eps is None else next(weights)) for eps in node.op.eps)
-    parts = [
-        _Part("q", q, rotated, True, False, *q_norm),
-        _Part("k", k, keys, True, True, *k_norm),
-        _Part("v", v, values, False, True),
-    ]
-    return _launch(target, node.op.interleaved, node.inputs[:3], parts)
+    return _launch(target, node.op.interleaved, node.inputs[:3], parts_of(node))
 
 
 class _Chain(NamedTuple):
@@ -111,15 +126,16 @@ def _joined(q: _Chain, key_write: Node, value_write: Node, graph: Surroundings) 
 
 
 def _layer(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, table: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    positions, cells = constant([[17, 18, -1]]), constant([41, 42, -1])
+    tokens = q.shape[1]
+    positions, cells = constant([[17, 18, -1][:tokens]]), constant([41, 42, -1][:tokens])
     q, k = (rope(rms_norm(x, weight), table, positions) for x in (q, k))
     for cache, rows in ((keys, k), (values, v)):
-        scatter(cache.reshape(48, 2, 64), cells, rows.reshape(3, 2, 64))
+        scatter(cache.reshape(48, 2, 64), cells, rows.reshape(tokens, 2, 64))
     return cached_attention(q, keys, values, constant([1]), positions)
 
 
-def attention_layer_example(rng: np.random.Generator) -> tuple[Any, Sequence[Any]]:
-    shapes = [(1, 3, 4, 64), (1, 3, 2, 64), (1, 3, 2, 64), (64,), (24, 16, 2), (2, 24, 2, 64), (2, 24, 2, 64)]
+def attention_layer_example(rng: np.random.Generator, tokens: int = 3) -> tuple[Any, Sequence[Any]]:
+    shapes = [*((1, tokens, heads, 64) for heads in (4, 2, 2)), (64,), (24, 16, 2), (2, 24, 2, 64), (2, 24, 2, 64)]
     types = [f32] * 5 + [f16] * 2
     return _layer, [rng.normal(0, 0.5, shape).astype(t.stored_as) for shape, t in zip(shapes, types, strict=True)]
 

@@ -60,6 +60,7 @@ def _target(device: cl.Device) -> Target:
         OpenCL(ptx=ptx, float64="cl_khr_fp64" in extensions, hide_constants="Mesa" in device.platform.vendor),
         threads=threads,
         thread_limit=device.max_work_group_size,
+        large_group=1024 if ptx else 0,
         # The size of a subgroup is settled when a kernel is compiled, and the collectives ask for it there.
         subgroup=32 if ptx else 1 if shuffles else 0,
         shared_bytes=min(device.local_mem_size - 64, 48 << 10),

@@ -54,6 +54,7 @@ class Adapter:
     handle: Handle
     name: str
     driver: str
+    vendor: int
     identity: str
     """Changes whenever a stored pipeline stops being valid."""
     kind: int
@@ -256,6 +257,7 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         handle,
         name,
         driver=f"{text(is12.driverName)} {text(is12.driverInfo)}",
+        vendor=basics.vendorID,
         identity=f"{basics.vendorID}:{basics.deviceID}:{basics.driverVersion}:{bytes(basics.pipelineCacheUUID).hex()}",
         kind=basics.deviceType,
         version=version,

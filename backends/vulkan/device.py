@@ -52,6 +52,7 @@ from crosstie.backends.vulkan.watchdog import within_watchdog
 _BLOCK_BYTES = 64 << 20
 _MAX_SPAN = 2**31 - 1
 """Drivers may compute the offset of an element in 32 bits."""
+_NVIDIA = 0x10DE
 _ASSUMED_UNITS = 128
 """Vulkan does not tell how many multiprocessors a GPU has."""
 
@@ -117,6 +118,7 @@ class VulkanDevice(Device):
         target = Target(
             self._dialect,
             threads=256 if adapter.max_group_size >= 256 else 128,
+            large_group=1024 if adapter.vendor == _NVIDIA else 0,
             subgroup=adapter.subgroup_size,
             shared_bytes=adapter.shared_bytes,
             units=2 if adapter.software else _ASSUMED_UNITS,

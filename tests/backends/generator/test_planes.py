@@ -1,5 +1,7 @@
 """The tuned products, on repacked weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,26 @@ def test_a_row_keeps_its_bits_among_any_others(grouped_device, depth):
     assert_close(grouped_device, layer, x, kernel="matvec", within=0.03)
     for alone, together in zip(run(grouped_device, layer, x[2:]), run(grouped_device, layer, x), strict=True):
         np.testing.assert_array_equal(alone[0], together[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [1024, 2304])
+def test_large_groups_change_no_bit(depth):
+    gate, up, third = (random_weights(dtype, n, depth) for dtype, n in ((Q4_K, 70), (Q6_K, 70), (Q8_0, 21)))
+    norm, x, found = ct.constant(normal(depth, seed=1)), normal(1, depth), []
+
+    def layer(x):
+        h = ct.rms_norm(x, norm)
+        return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third), ct.linear(x, up)]
+
+    for large_group in (0, 256):
+        generator = gpu_shaped_device()._generator
+        generator.target = replace(generator.target, threads=64, units=4, large_group=large_group)
+        nodes = ct.jit(layer, generator.device, certified=False).plan(x).graph.nodes
+        assert {launch.kernel.threads for node in nodes for launch in generator.launches(node)} == {large_group or 64}
+        found.append(run(generator.device, layer, x))
+    for small, large in zip(*found, strict=True):
+        np.testing.assert_array_equal(small, large)
 
 
 def test_experts_and_weights_that_are_not_whole_constants(grouped_device):

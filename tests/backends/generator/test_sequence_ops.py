@@ -95,6 +95,26 @@ def test_rope_and_the_cache_writes_are_one_launch(device, interleaved, pairs, no
     agree(device, layer, *arrays, tolerance=2e-3, rules_off=["rope_into_cache"])
 
 
+@pytest.mark.parametrize(("page", "window", "position"), [(32, 0, 70), (8, 20, 41), (32, 0, -1)])
+def test_a_token_that_attention_writes_itself_keeps_its_bits(grouped_device, page, window, position):
+    pages, cell = np.int32([np.arange(96 // page)[::-1]]), (96 - page - 41 // page * page) + 41 % page
+    table, weight = ct.constant(normal(96, 12, 2)), ct.constant(normal(40))
+
+    def layer(q, k, v, keys, values, positions):
+        keys, values = keys.astype(ct.f16), values.astype(ct.f16)
+        q, k = (ct.rope(ct.rms_norm(x, weight), table, positions) for x in (q, k))
+        for cache, new in ((keys, k), (values, v)):
+            ct.scatter(cache.reshape(96, 2, 40), ct.constant([cell]), new[0])
+        return [ct.paged_attention(q, keys, values, ct.constant(pages), positions, window=window), keys, values]
+
+    arrays = [normal(1, 1, heads, 40) for heads in (10, 2, 2)] + [normal(96 // page, page, 2, 40) for _ in range(2)]
+    arrays.append(np.int32([[position]]))
+    plan = ct.jit(layer, grouped_device, certified=False).plan(*arrays)
+    assert "token_attention" in {node.op.name for node in plan.graph.nodes}
+    fused, unfused = (run(grouped_device, layer, arrays, rules_off=off) for off in ([], ["token_into_attention"]))
+    assert all(np.array_equal(a, b) for a, b in zip(fused, unfused, strict=True))
+
+
 @pytest.mark.parametrize(("tokens", "key_size", "per_channel", "kept"), [(4, 32, False, 4), (35, 10, True, 2)])
 def test_recurrent_steps_leave_their_snapshots(device, tokens, key_size, per_channel, kept):
     def layer(x, taps, gate, beta, windows, states, slots, rewind, counts):
