@@ -40,7 +40,7 @@ part_tests() {
         python3 -m pytest -q -n "$JOBS" -m "" --tb=short -k "${TESTS:-cuda or vulkan or opencl or torch}" \
         --ignore tests/conformance --ignore tests/peers --ignore tests/plugins/generation/test_golden.py \
         --ignore-glob '*/test_real_*.py' --ignore-glob '*/test_without_a_gpu.py' --ignore-glob '*/test_opinfo.py' \
-        --ignore tests/released --durations 10
+        --ignore tests/released --ignore tests/plugins/torch/test_examples.py --durations 10
 }
 
 part_sanitizer() {

@@ -65,7 +65,7 @@ def test_a_bad_index_raises_on_any_call_and_the_next_call_works():
     table = nn.Embedding(5, 8).cuda()
     run, good, bad = compiled(table, None), torch.tensor([4, 0]).cuda(), torch.tensor([5, 0]).cuda()
     for _ in range(3):
-        assert_near(run(good), table(good), 0)
+        assert torch.equal(run(good), table(good))
         with pytest.raises(IndexError):
             run(bad)
 
