@@ -42,7 +42,7 @@ def ask(folder, arguments):
 def serve(folder, command):
     while os.path.isdir(folder):
         for path in (os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".request")):
-            done = subprocess.run([*command, *take(path)], capture_output=True, text=True)
+            done = subprocess.run([*command, *take(path)], capture_output=True, text=True, cwd=folder)
             publish(path.removesuffix(".request") + ".answer", [done.returncode, done.stdout, done.stderr])
         time.sleep(POLL_SECONDS)
 
