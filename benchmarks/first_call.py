@@ -30,7 +30,10 @@ def first_call(name, device, backend, state):
         return call
 
     def compile_graph(graph, examples):
-        return timed(timed(lambda: torch._dynamo.lookup_backend(backend)(graph, examples))())
+        began = time.perf_counter()
+        compiled = torch._dynamo.lookup_backend(backend)(graph, examples)
+        spent.append(time.perf_counter() - began)
+        return timed(compiled)
 
     torch.set_grad_enabled(False)
     model, x = made(name, 1, device)

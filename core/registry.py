@@ -136,17 +136,20 @@ def devices() -> list[Listing]:
     return listings + [Listing(name, name, False, reason) for name, reason in registry().failures.items()]
 
 
+def _devices_of(backend: Backend) -> Sequence[Device]:
+    opened = registry().open(backend)
+    return () if isinstance(opened, str) else opened
+
+
 def present() -> Iterator[Device]:
     """Every device, the best first. A backend is opened only when its turn comes."""
     for backend in registry().backends():
-        opened = registry().open(backend)
-        yield from () if isinstance(opened, str) else opened
+        yield from _devices_of(backend)
 
 
 def _hardware(backends: Sequence[Backend]) -> Iterator[Device]:
     for backend in backends:
-        opened = registry().open(backend)
-        yield from [] if isinstance(opened, str) else [device for device in opened if not device.info.software][:1]
+        yield from [device for device in _devices_of(backend) if not device.info.software][:1]
 
 
 def stand_ins() -> Iterator[Device]:

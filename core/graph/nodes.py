@@ -110,7 +110,7 @@ class View(NamedTuple):
 
     @staticmethod
     def temporary(shape: Shape, dtype: DType) -> View:
-        return View(Storage(dense_nbytes(shape, dtype)), dtype, shape, dense_strides(shape, dtype))
+        return View.dense(Storage(dense_nbytes(shape, dtype)), shape, dtype)
 
     def __repr__(self) -> str:
         where = "" if self.whole else f" at {self.offset} by {list(self.strides)}"
@@ -142,8 +142,7 @@ class View(NamedTuple):
     @property
     def whole(self) -> bool:
         """Whether it is all of its storage, in order."""
-        storage, dtype, shape, strides, offset = self
-        return not offset and dense_nbytes(shape, dtype) == storage.nbytes and _is_contiguous(shape, strides, dtype)
+        return self.offset == 0 and self.nbytes == self.storage.nbytes and self.contiguous
 
     @property
     def whole_constant(self) -> bool:

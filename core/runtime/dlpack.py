@@ -105,14 +105,12 @@ def export(
         _described_by(capsule).code = _CODES[view.dtype]
         return capsule
     # PyTorch aborts the process on a negative stride.
-    if min(view.strides, default=0) < 0:
-        if any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True)):
-            if copy is False:
-                raise BufferError("a reversed view goes to another library only as a copy")
-            copy = True
-        view = view._replace(strides=tuple(map(abs, view.strides)))
-    if copy:
+    backward = any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True))
+    if backward and copy is False:
+        raise BufferError("a reversed view goes to another library only as a copy")
+    if copy or backward:
         return export(tensor.copy(), stream=stream, max_version=max_version)
+    view = view._replace(strides=tuple(map(abs, view.strides)))
     if stream != _NO_SYNCHRONISATION:
         assert tensor.device is not None
         call_device(tensor.device, tensor.device.synchronize)

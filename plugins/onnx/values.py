@@ -4,6 +4,7 @@ A value is an array, a list of values (a sequence) or None (an empty optional). 
 as a shape, is numpy's. Any other is crosstie's.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, TypeAlias
 
@@ -124,3 +125,8 @@ def ints(values: Known | Sequence[int]) -> list[int]:
 def widened(x: Tensor) -> Tensor:
     """For the steps within an operator, which may pass the range of a narrow type though its result does not."""
     return x.astype(x.dtype.compute)
+
+
+def widened_sum(*terms: Tensor | None) -> Tensor:
+    """None stands for an optional operand that was left out."""
+    return functools.reduce(ct.add, (widened(each) for each in terms if each is not None))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import operator
-from crosstie.plugins.onnx.values import Array, Value, widened
+from crosstie.plugins.onnx.values import Array, Value, widened_sum
 
 _ON_ARRAYS = {
     "Abs": "abs", "Neg": "negative", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Not": "logical_not",
@@ -81,18 +81,14 @@ def minimum(*operands: Array, xp: Any) -> Value:
     return functools.reduce(xp.minimum, operands)
 
 
-def _added(operands: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(ct.add, map(widened, operands))
-
-
 @operator("Sum")
 def total(*operands: Tensor) -> Tensor:
-    return _added(operands).astype(operands[0].dtype)
+    return widened_sum(*operands).astype(operands[0].dtype)
 
 
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return (_added(operands) / len(operands)).astype(operands[0].dtype)
+    return (widened_sum(*operands) / len(operands)).astype(operands[0].dtype)
 
 
 @operator("Where")

@@ -1,6 +1,5 @@
 """Normalisations. Their statistics are in f32 or better, which every `stash_type` of a float allows."""
 
-import functools
 import math
 from typing import Literal
 
@@ -9,7 +8,7 @@ from crosstie import Tensor
 from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.table import MICROSOFT, operator
-from crosstie.plugins.onnx.values import Value, widened
+from crosstie.plugins.onnx.values import Value, widened, widened_sum
 
 Stash = Literal[1, 10, 16]
 
@@ -44,10 +43,6 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
     return (ct.rms_norm(_as_rows(x, axis), eps=epsilon).reshape(x.shape) * scale).astype(scale.dtype)
 
 
-def _summed(*terms: Tensor | None) -> Tensor:
-    return functools.reduce(ct.add, (widened(each) for each in terms if each is not None))
-
-
 @operator("SkipLayerNormalization", domains=[MICROSOFT])
 def skip_layer_norm(
     x: Tensor,
@@ -58,7 +53,7 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
-    total = _summed(x, skip, bias)
+    total = widened_sum(x, skip, bias)
     statistics = ct.mean(total, -1, keepdims=True), 1 / ct.sqrt(ct.var(total, -1, keepdims=True) + epsilon)
     return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(x.dtype), *statistics, total.astype(x.dtype)
 
@@ -67,7 +62,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
-    total = _summed(x, skip, bias)
+    total = widened_sum(x, skip, bias)
     inverse = 1 / ct.sqrt(ct.mean(total**2, -1, keepdims=True) + epsilon)
     normed = ct.rms_norm(total, gamma, eps=epsilon)
     return normed.astype(x.dtype), ct.zeros_like(inverse), inverse, total.astype(x.dtype)
@@ -94,7 +89,7 @@ def embed_layer_norm(
         (positions, ct.arange(ids.shape[1]) if position_ids is None else position_ids),
         (segments, segment_ids),
     )
-    total = _summed(
+    total = widened_sum(
         *(table[checked(rows, len(table), run)] for table, rows in chosen if table is not None and rows is not None)
     )
     lengths = ct.zeros(len(ids), ct.i32) if mask is None else ct.count_nonzero(mask, 1)

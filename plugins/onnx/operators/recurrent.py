@@ -12,6 +12,7 @@ from crosstie.plugins.onnx.operators.activations import elu, hard_sigmoid, leaky
 from crosstie.plugins.onnx.operators.indexing import reversed_within
 from crosstie.plugins.onnx.operators.quantised import dynamic_matmul
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import widened
 
 State = tuple[Tensor, ...]
 Activation = Callable[[Tensor], Tensor]
@@ -88,7 +89,7 @@ def _each_way(
     require(
         directions == (2 if named == "bidirectional" else 1), f"weights for {directions} directions are not {named}"
     )
-    x = (x.swapaxes(0, 1) if batch_first else x).astype(dtype.compute)
+    x = widened(x.swapaxes(0, 1) if batch_first else x)
     if lengths is not None:
         run.check((lengths >= 0) & (lengths <= len(x)), f"a sequence's length is out of range for {len(x)} steps")
     lengths = ct.full(x.shape[1], len(x)) if lengths is None else lengths
