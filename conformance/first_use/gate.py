@@ -14,14 +14,19 @@ from crosstie.conformance.harness.peers import peer_of
 from crosstie.core.contract import certificates
 from crosstie.core.contract.device import Device
 from crosstie.core.forks import Guarded
-from crosstie.core.graph import Node
+from crosstie.core.graph import Node, Storage
 
 _checking = Guarded()
 
 
 def _kind(node: Node) -> tuple[object, ...]:
-    """Equal for the same node in each layer of a model, and cheaper than its likeness."""
-    return node.op, node.kernel, node.rules, node.invariant, *((view.storage.role, view[1:]) for view in node.views)
+    """Equal for the same node in each layer of a model, and cheaper than its likeness.
+
+    One node of each kind is checked, so it must tell apart all that the likeness does.
+    """
+    places: dict[Storage, int] = {}
+    views = [(places.setdefault(view.storage, len(places)), view.whole_constant, view[1:]) for view in node.views]
+    return node.op, node.kernel, node.rules, node.invariant, *views, *[part.op for part in node.body]
 
 
 def _largest_of_each_likeness(nodes: Sequence[Node]) -> dict[str, Node]:

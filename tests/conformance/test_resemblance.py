@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
+from crosstie.backends import ops
 from crosstie.conformance.certify import Options, run_suite
 from crosstie.conformance.first_use import checking
 from crosstie.conformance.first_use.ledger import Ledger
@@ -14,6 +15,7 @@ from crosstie.core.contract import certificates
 from crosstie.core.contract.certificates import Identity
 from crosstie.core.graph import Op
 from crosstie.core.tracing.emit import emit
+from tests.backends.test_public_surface import map_into_sum
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Fault, Good
 from tests.conformance.test_planted_faults import is_right
@@ -108,6 +110,25 @@ def test_an_op_of_the_users_own_is_judged_by_its_oracle_and_its_tolerance(error,
     )
     plan = ct.jit(lambda x: emit(Cube(), [x], x.shape, x.dtype), device).plan(np.ones(40, np.float32))
     assert (plan.graph.nodes[0].op.name == "cube") == kept
+
+
+def test_fused_nodes_that_differ_only_in_their_bodies_are_each_checked():
+    def function(x):
+        return ct.sum(ct.sin(x), -1), ct.sum(ct.cos(x), -1)
+
+    def has_a_sine(node):
+        return isinstance(node.op, ops.Fused) and "sin" in node.body[0].op.expr.functions
+
+    x, device = np.ones((3, 8), np.float32), Good()
+    device.rules, device.fault = [map_into_sum], Fault("", None, "", has_a_sine, lambda kernel: kernel.write(0))
+    np.testing.assert_allclose(ct.jit(function, device)(x)[0], np.sin(x).sum(-1), rtol=1e-6)
+    assert certificates.disabled_on(device)
+
+
+def test_a_node_whose_operands_share_memory_is_checked_beside_one_whose_do_not(checks):
+    x = np.ones((3, 8), np.float32)
+    plan = ct.jit(lambda x, y: (x @ x.T, x @ y.T), Good()).plan(x, x + 1)
+    assert checks == [set(map(likeness, plan.graph.nodes))] and len(checks[0]) == 2
 
 
 def test_the_ledger_is_shared_between_processes_and_holds_only_for_its_identity(tmp_path):
