@@ -12,7 +12,7 @@ import numpy as np
 
 from crosstie.core import arrays as fn
 from crosstie.core.arrays.conversion import in_f32
-from crosstie.core.arrays.gathers import as_indices
+from crosstie.core.arrays.gathers import check_reach, indices_of_rows
 from crosstie.core.errors import require
 from crosstie.core.graph import Node, Op, View
 from crosstie.core.graph.dtypes import WEIGHT_TYPES, bf16, f16, f32, f64, i32
@@ -88,6 +88,7 @@ class ExpertLinear(Op):
         experts, height, width = weights.shape
         if ids.size > experts:
             # Decoding an expert for each use would take more memory than multiplying by them all.
+            check_reach(ids.size * experts)
             every = x.reshape(ids.size, width) @ _floats(weights).reshape(experts * height, width).T
             places = fn.clip(ids.reshape(-1), 0, experts - 1) + np.arange(ids.size) * experts
             return fn.gather(every.reshape(ids.size * experts, height), places).reshape(*ids.shape, height)
@@ -172,7 +173,8 @@ def expert_linear(x: Operand, weights: Operand, ids: Operand) -> Tensor:
     >>> print(ct.expert_linear([[[2]]], [[[10.0]], [[30.0]]], ids=[[1]]))
     [[[60.]]]
     """
-    x, weights, ids = in_f32(x, "expert_linear"), _weights(weights, 3, "expert_linear"), as_indices(ids)
+    x, weights = in_f32(x, "expert_linear"), _weights(weights, 3, "expert_linear")
+    ids = indices_of_rows(ids, weights)
     require(ids.ndim == 2 and x.ndim == 3, f"expert_linear: x needs 3 axes and ids 2, not {x.shape} and {ids.shape}")
     require(x.shape[2] == weights.shape[2], f"expert_linear: rows of {x.shape} do not fit weights of {weights.shape}")
     require(weights.shape[0] > 0, "expert_linear: there are no experts")
@@ -187,7 +189,8 @@ def embed(table: Operand, ids: Operand) -> Tensor:
     >>> print(ct.embed([[1.0, 2.0], [3.0, 4.0]], [1]))
     [[3. 4.]]
     """
-    table, ids = _weights(table, 2, "embed"), as_indices(ids)
+    table = _weights(table, 2, "embed")
+    ids = indices_of_rows(ids, table)
     require(table.shape[0] > 0, "embed: the table is empty")
     return emit(Embed(), [table, ids.reshape(-1)], (ids.size, table.shape[1]), f32).reshape(*ids.shape, table.shape[1])
 

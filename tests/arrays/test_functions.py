@@ -216,6 +216,21 @@ def test_a_place_past_what_i32_counts_is_refused(name):
         BEYOND_REACH[name](ct.zeros((50_000, 50_000), ct.u8, "cpu"))
 
 
+BY_ROWS = {
+    "embed": lambda x, ids: ct.embed(ct.broadcast_to(x, (2**31 + 9, 2)), ids),
+    "expert_linear": lambda x, ids: ct.expert_linear([[[1]]], ct.broadcast_to(x[:, None], (2**31 + 9, 2, 1)), ids),
+    "rope": lambda x, ids: ct.rope([[[[1, 0]]]], ct.broadcast_to(x, (2**31 + 9, 1, 2)), ids),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_a_table_with_more_rows_than_i32_counts_takes_only_ids_that_i32_holds(name):
+    run, x = ct.jit(BY_ROWS[name], "cpu", check=False), np.float32([3, 4])
+    assert name in {node.op.name for node in run.plan(x, np.array([[5]])).graph.nodes}
+    with pytest.raises(IndexError, match=r"reach under 2\*\*31 places"):
+        run(x, ct.asarray([[2**31 + 5]], ct.i64, "cpu"))
+
+
 def test_rows_and_slices_of_a_huge_array_are_within_reach():
     x = ct.zeros((50_000, 50_000), ct.u8, "cpu")
     x[0, 5], x[49_999, 49_999] = 3, 7

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from crosstie.core import arrays as fn
 from crosstie.core.arrays.conversion import in_f32
-from crosstie.core.arrays.gathers import as_indices
+from crosstie.core.arrays.gathers import indices_of_rows
 from crosstie.core.errors import require
 from crosstie.core.graph import Op
 from crosstie.core.graph.dtypes import f32
+from crosstie.core.tracing.constants import as_tensor
 from crosstie.core.tracing.eager import eager
 from crosstie.core.tracing.emit import emit
 from crosstie.core.tracing.tensor import Operand, Tensor
@@ -46,12 +47,13 @@ def rope(x: Operand, table: Operand, positions: Operand, *, interleaved: bool = 
     >>> print(ct.rope([[3, 4]], [no_turn, quarter_turn], 1))
     [[-4.  3.]]
     """
-    x, table, positions = in_f32(x, "rope"), in_f32(table, "rope"), as_indices(positions)
+    x, table, positions = in_f32(x, "rope"), in_f32(table, "rope"), as_tensor(positions)
     require(x.ndim >= 2 and x.shape[:-2] == positions.shape, f"rope: positions {positions.shape} do not fit {x.shape}")
     require(
         table.ndim == 3 and table.shape[0] > 0 and table.shape[2] == 2 and 2 * table.shape[1] <= x.shape[-1],
         f"rope: the table must be (positions, at most {x.shape[-1] // 2} pairs, 2), not {table.shape}",
     )
+    positions = indices_of_rows(positions, table)
     if not table.size:
         return x.copy()
     rows = x.reshape(positions.size, *x.shape[-2:])
