@@ -13,6 +13,8 @@ from crosstie.plugins.torch.errors import supported
 from crosstie.plugins.torch.table import Out, operator
 
 Numbers = Sequence[int]
+_SMALL_PICTURE = 128
+"""Height plus width."""
 
 
 def _each(numbers: Numbers) -> Any:
@@ -90,10 +92,13 @@ def _axes(x: Tensor, out: Out, scales: Sequence[float | None]) -> list[tuple[int
 
 
 def nearest(centre: float, x: Tensor, _: Numbers, *scales: float | None, out: Out) -> Tensor:
+    # One of PyTorch's kernels ignores the scale of an axis that keeps or doubles its length, and the others do not.
+    # Small pictures get that one. So do many channels that lie last, but a result here never depends on the layout.
+    by_lengths = not centre and x.ndim == 4 and sum(out.shape[2:]) <= _SMALL_PICTURE
     for axis, length, step in _axes(x, out, scales):
         # PyTorch finds the cells in f32, and the rounding decides some of them.
         cells = np.floor((np.arange(length, dtype=np.float32) + centre) * np.float32(step)).astype(int)
-        if not centre and x.ndim == 4 and length in (x.shape[axis], 2 * x.shape[axis]):
+        if by_lengths and length in (x.shape[axis], 2 * x.shape[axis]):
             cells = np.arange(length) * x.shape[axis] // length
         x = ct.take(x, np.minimum(cells, x.shape[axis] - 1), axis)
     return x

@@ -104,6 +104,16 @@ def test_a_scale_that_rounds_to_one_or_two_resizes_as_in_eager_pytorch(mode):
     assert_same(compiled(resized)(x), resized(x))
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 9), (1, 4, 113, 9), (1, 4, 114, 9), (1, 4, 115, 9), (1, 4, 3, 7, 9)])
+def test_nearest_cells_are_those_of_a_contiguous_tensor_in_any_layout(shape):
+    def resized(x):
+        return [functional.interpolate(x, scale_factor=scale) for scale in (1.05, 2.1)]
+
+    x = torch.randn(shape)
+    assert_same(compiled(resized)(x), resized(x))
+    torch.testing.assert_close(compiled(resized)(x.movedim(1, -1).contiguous().movedim(-1, 1)), resized(x))
+
+
 def test_topk_ranks_a_nan_above_infinity():
     def ranked(x):
         return [x.to(dtype).topk(k, largest=top).indices for dtype in types for top, k in ((True, 3), (False, 4))]
