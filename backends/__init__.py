@@ -19,6 +19,7 @@ from crosstie.core.contract.device import (
 )
 from crosstie.core.contract.host_memory import HostMemory, host_memory_bytes
 from crosstie.core.contract.rules import Example, Proposal, Replace, Rule, Surroundings, fuse, rule
+from crosstie.core.counts import ceil_div, power_of_two, round_up
 from crosstie.core.graph import (
     PLAIN,
     Bytes,
@@ -72,6 +73,7 @@ __all__ = [
     "View",
     "cache",
     "cached",
+    "ceil_div",
     "dense_nbytes",
     "dense_strides",
     "dtypes",
@@ -83,7 +85,9 @@ __all__ = [
     "host_memory_bytes",
     "merge_axes",
     "ops",
+    "power_of_two",
     "progress",
+    "round_up",
     "rule",
     "system",
     "to_stored",

@@ -78,10 +78,8 @@ def _few(node: Node, binding: Binding) -> list[Step]:
 def _many(node: Node, binding: Binding) -> list[Step]:
     operands = _Operands.of(node)
     arguments: list[Field] = [*map(binding.array, operands), 0]
-    kernel, scratch = (
-        tuned("attend_many.c", "attend_many"),
-        4 * (CHUNK + MANY) * sum(operands.padded_sizes(binding.lanes)),
-    )
+    kernel = tuned("attend_many.c", "attend_many")
+    scratch = 4 * (CHUNK + MANY) * sum(operands.padded_sizes(binding.lanes))
     return [Step(kernel, arguments, _parameters(node), operands.blocks(MANY), operands.cost, scratch)]
 
 

@@ -87,10 +87,8 @@ def _linear(node: Node, binding: Binding) -> list[Step]:
         arguments += binding.array(output), epilogue, len(products), len(others)
         for pointers in (products, others):
             arguments += *pointers, bytes(8 * (MAX_ARGUMENTS - len(pointers)))
-    items, scratch = (
-        sum(ceil_div(out.shape[1], ITEM) for out in node.outputs),
-        room.scratch_bytes(columns, binding.lanes),
-    )
+    items = sum(ceil_div(out.shape[1], ITEM) for out in node.outputs)
+    scratch = room.scratch_bytes(columns, binding.lanes)
     parameters = [*room, items, group_bytes, norm is not None, float(op.eps or 0)]
     fours, cost = groups * ceil_div(room.group, 4) if prepared else 0, rows * sum(view.size for view in weights) // 4
     return [

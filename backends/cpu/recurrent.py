@@ -22,10 +22,8 @@ def _gated_delta(node: Node, binding: Binding) -> list[Step]:
     assert isinstance(node.op, GatedDelta)
     v, key_size = node.inputs[2], node.inputs[0].shape[3]
     kernel, arguments = tuned("recurrent.c", "gated_delta"), [*map(binding.array, node.views)]
-    items, scratch = (
-        v.shape[2] * ceil_div(v.shape[3], ROWS),
-        4 * ((ROWS + 3) * round_up(key_size, binding.lanes) + ROWS),
-    )
+    items = v.shape[2] * ceil_div(v.shape[3], ROWS)
+    scratch = 4 * ((ROWS + 3) * round_up(key_size, binding.lanes) + ROWS)
     return [Step(kernel, arguments, [node.op.store, node.op.grouped], items, 2 * v.size * key_size, scratch)]
 
 

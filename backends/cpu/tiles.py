@@ -82,10 +82,8 @@ def _matrices(constant: Constant, description: str) -> tuple[NDArray[np.uint8], 
     data = cells.reshape([math.prod(length for length, _ in axes) for axes in groups])
     if dtype.itemsize == 1:
         signed = data.view(np.uint8) ^ np.uint8(128 if dtype is u8 else 0)
-        data, dtype = (
-            np.ascontiguousarray(np.pad(signed, [(0, 0), (0, 0), (0, -data.shape[2] % 4)])).view(np.uint32),
-            f32,
-        )
+        data = np.ascontiguousarray(np.pad(signed, [(0, 0), (0, 0), (0, -data.shape[2] % 4)])).view(np.uint32)
+        dtype = f32
     return data, data.shape, data.strides, dtype
 
 

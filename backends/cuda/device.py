@@ -69,8 +69,6 @@ class CudaEvent(Event):
 
 class CudaDevice(Device):
     survives_fork = False
-    narrow_attention = True
-    channels_last = (dtypes.f16, dtypes.bf16)
     capabilities = Capabilities(
         strided_copy=True,
         async_host_copy=True,
@@ -80,6 +78,8 @@ class CudaDevice(Device):
         replay=True,
         batch_invariance=True,
         live_context=True,
+        narrow_attention=True,
+        channels_last=frozenset({dtypes.f16, dtypes.bf16}),
     ).with_types(generator.Cuda().dtypes)
 
     def __init__(self, index: int, context: Context) -> None:

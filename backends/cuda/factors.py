@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstie.backends import Bytes, Constant, Shape, View, merge_axes
-from crosstie.backends.generator import ceil_div
+from crosstie.backends import Bytes, Constant, Shape, View, merge_axes, round_up
 
 STEP, LINE_BYTES, CHUNK = 64, 128, 8
 PACKED = "cuda factor 1 "
@@ -76,7 +75,7 @@ class Factor(NamedTuple):
 
     @property
     def _pitch(self) -> int:
-        return ceil_div(self.depth.size, CHUNK) * CHUNK
+        return round_up(self.depth.size, CHUNK)
 
     @property
     def _stored_batch(self) -> Shape:

@@ -1,14 +1,14 @@
 """Products of many rows, and of experts that have several each (see `kernels/matmul.cu`)."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Op, Refusal, Storage, View, ceil_div, round_up
 from crosstie.backends.cuda import matvec, tiles
 from crosstie.backends.cuda.builder import MAX_GRID_Y, Builder, Chip, Launch, Scratch, Setting, Variant
 from crosstie.backends.cuda.products import PRODUCTS, Product
-from crosstie.backends.generator import ceil_div
 
 RUN = 2
 _FEWEST_ROWS = 17
@@ -20,6 +20,7 @@ _BARRIER_BYTES = 16
 _DECODING_CYCLES = 112
 """For a unit of one quantised tile, however few rows it meets."""
 _LAUNCH_CYCLES = 3000
+_NO_MEMORY = Storage(0)
 
 
 class _Shape(NamedTuple):
@@ -55,7 +56,7 @@ class _Shape(NamedTuple):
 
     def partial_bytes(self, product: Product) -> int:
         tile_count = sum(product.blocks(self.slots)) * self.slots
-        return tile_count * self.splits * ceil_div(product.rows, 8) * 8 * tiles.TILE * 4 if self.splits > 1 else 0
+        return tile_count * self.splits * round_up(product.rows, 8) * tiles.TILE * 4 if self.splits > 1 else 0
 
     def fits(self, product: Product, chip: Chip) -> bool:
         return (
@@ -99,6 +100,16 @@ def _candidates(node: Node, product: Product, chip: Chip) -> Iterator[_Shape]:
 
 
 def _shape(node: Node, chip: Chip) -> _Shape | None:
+    """Memory plays no part in the choice, so one search serves every layer, and the cache holds none."""
+    inputs, outputs = (tuple(v._replace(storage=_NO_MEMORY) for v in views) for views in (node.inputs, node.outputs))
+    return _cheapest_shape(node.op, inputs, outputs, node.invariant, chip)
+
+
+@functools.lru_cache(1024)
+def _cheapest_shape(
+    op: Op, inputs: tuple[View, ...], outputs: tuple[View, ...], invariant: bool, chip: Chip
+) -> _Shape | None:
+    node = Node(op, inputs, outputs, invariant)
     product = Product.of(node)
     fitting = (shape for shape in _candidates(node, product, chip) if shape.fits(product, chip))
     return min(fitting, key=lambda shape: shape.cost(product, chip), default=None)

@@ -1,5 +1,6 @@
 """One kernel generator for C, CUDA C, OpenCL C and GLSL, for any backend. docs/generator.md is its guide."""
 
+from crosstie.backends import ceil_div, round_up
 from crosstie.backends.generator.attention import is_prompt, read_attention_inputs
 from crosstie.backends.generator.builder import (
     SCRATCH,
@@ -10,10 +11,8 @@ from crosstie.backends.generator.builder import (
     Scratch,
     Variant,
     aligned,
-    ceil_div,
     element_name,
     refuse_optional_types,
-    round_up,
 )
 from crosstie.backends.generator.copies import Pitched, pitched
 from crosstie.backends.generator.dialects import (

@@ -1,8 +1,8 @@
 """`Accumulate` in C, where one thread can take the ids in order. A GPU uses its decomposition."""
 
-from crosstie.backends import Node, Refusal
+from crosstie.backends import Node, Refusal, ceil_div
 from crosstie.backends.expr import apply, arg
-from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div
+from crosstie.backends.generator.builder import Builder, Launch, Variant
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import render

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from crosstie.backends import Node, Refusal
+from crosstie.backends import Node, Refusal, ceil_div, power_of_two
 from crosstie.backends.dtypes import f32
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import OverCache
 
@@ -50,9 +50,15 @@ def read_attention_inputs(builder: Builder, node: Node) -> None:
 
 
 def launches(
-    node: Node, target: Target, *, prompt: bool, arguments: Arguments = read_attention_inputs, new_token: object = None
+    node: Node,
+    target: Target,
+    *,
+    prompt: bool,
+    arguments: Arguments = read_attention_inputs,
+    template: str = "attention",
+    **context: Any,
 ) -> Sequence[Launch]:
-    """`arguments` gives the kernel its inputs. `new_token` is for `attention_step.py`."""
+    """`arguments` gives the kernel its inputs. Another `template` extends `attention.kernel`, and sees `context`."""
     assert isinstance(node.op, OverCache)
     (q, keys, values, _, positions, *_), (y,) = node.inputs, node.outputs
     (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
@@ -73,10 +79,10 @@ def launches(
     for name, view in ({"y": y} if prompt else {"statistics": statistics, "partials": partials}).items():
         builder.write(name, view)
     first = builder.launch(
-        "attention",
+        template,
         sequences * tokens * key_heads * bundles * splits,
         **span,
-        new_token=new_token,
+        **context,
         scale=node.op.scale,
         size=size,
         key_heads=key_heads,

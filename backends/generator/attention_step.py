@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from crosstie.backends import Node, Op, Proposal, Refusal, Replace, Surroundings, rule
 from crosstie.backends.dtypes import f16
@@ -27,12 +26,6 @@ class TokenAttention(Op):
     @property
     def keeps_output(self) -> bool:
         return True
-
-
-class _NewToken(NamedTuple):
-    parts: Sequence[rope.Part]
-    lanes: int
-    interleaved: bool
 
 
 def _halves(node: Node) -> tuple[Node, Node]:
@@ -66,8 +59,16 @@ def _build(node: Node, target: Target) -> Sequence[Launch]:
         for part in parts:
             rope.read_part(builder, part)
 
-    new_token = _NewToken(parts, rope.lanes_for(target), node.op.writing.interleaved)
-    return attention.launches(attending, target, prompt=False, arguments=arguments, new_token=new_token)
+    return attention.launches(
+        attending,
+        target,
+        prompt=False,
+        arguments=arguments,
+        template="token_attention",
+        parts=parts,
+        lanes=rope.lanes_for(target),
+        interleaved=node.op.writing.interleaved,
+    )
 
 
 @rule(OverCache, example=partial(rope.attention_layer_example, tokens=1))

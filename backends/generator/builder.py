@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from crosstie.backends import Node, Op, Refusal, Shape, Storage, View, cache, dense_nbytes, merge_axes
+from crosstie.backends import Node, Op, Refusal, Shape, Storage, View, cache, dense_nbytes, merge_axes, round_up
 from crosstie.backends.dtypes import BASIC_TYPES, DType, u8, u16
 from crosstie.backends.generator.dialects import FOLDER, Pointer, Signature, Target
 from crosstie.backends.generator.expressions import literal, render
@@ -104,18 +104,6 @@ def element_name(dtype: DType) -> str:
     return _AS_INT.get(dtype, dtype.name)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
 def aligned(view: View, nbytes: int = 16) -> bool:
     """Whether each row is contiguous and starts on a multiple of `nbytes`."""
     steps = [stride for length, stride in zip(view.shape[:-1], view.strides, strict=False) if length > 1]
@@ -136,7 +124,7 @@ class Scratch:
 
     def take(self, shape: Shape, dtype: DType) -> View:
         view = View.dense(SCRATCH, shape, dtype)._replace(offset=self._used)
-        self._used += ceil_div(dense_nbytes(shape, dtype), 256) * 256
+        self._used += round_up(dense_nbytes(shape, dtype), 256)
         return view
 
 

@@ -6,11 +6,11 @@ words, and the epilogue accounts for the zero points with those sums.
 
 from collections.abc import Sequence
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Refusal, View, ceil_div
 from crosstie.backends.dtypes import i32, u8
 from crosstie.backends.expr import arg, const, total
 from crosstie.backends.generator import tilings
-from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Scratch, Variant, ceil_div
+from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Scratch, Variant
 from crosstie.backends.generator.contraction import Product, in_tiles, product_of, refuse_tiles
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.sheets import Axis, count, merged, nearest, walk

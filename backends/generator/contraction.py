@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Refusal, View, ceil_div, power_of_two
 from crosstie.backends.dtypes import bf16, f16, f32
 from crosstie.backends.expr import Expr
 from crosstie.backends.generator import tilings
-from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Scratch, Variant, ceil_div, power_of_two
+from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Scratch, Variant
 from crosstie.backends.generator.dialects import FOLDER, Target
 from crosstie.backends.generator.expressions import TYPES, Rendered, converted, render
 from crosstie.backends.generator.glsl import Glsl

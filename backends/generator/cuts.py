@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from crosstie.backends import Shape
-from crosstie.backends.generator.builder import Builder, ceil_div
+from crosstie.backends import Shape, ceil_div
+from crosstie.backends.generator.builder import Builder
 from crosstie.backends.generator.dialects import Target
 
 WHOLE_ROW = 8192

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from crosstie.backends import FORMATS, Node, Shape, View, merge_axes
+from crosstie.backends import FORMATS, Node, Shape, View, ceil_div, merge_axes
 from crosstie.backends.dtypes import DType
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
+from crosstie.backends.generator.builder import Builder, Launch, generic
 from crosstie.backends.generator.cuts import cycles_along, items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crosstie.backends import Node, Refusal
-from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Variant, ceil_div, round_up
+from crosstie.backends import Node, Refusal, ceil_div, round_up
+from crosstie.backends.generator.builder import NARROW_LIMIT, Builder, Launch, Variant
 from crosstie.backends.generator.dialects import FOLDER, Target
 from crosstie.backends.generator.expressions import literal
 from crosstie.backends.generator.matrices import TENSOR_CORES, MatrixUnit

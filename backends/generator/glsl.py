@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from crosstie.backends import ceil_div
 from crosstie.backends.dtypes import ELEMENT_TYPES, DType, f64, i64, u64
 from crosstie.backends.generator.dialects import Dialect, Signature, Target, prelude_file
 from crosstie.backends.generator.expressions import expanded_functions
@@ -87,8 +88,8 @@ class Glsl(Dialect):
         return "\n".join([*lines, "void main() {", group, "if (GROUP >= group_count) return;", body, "}\n"])
 
     def grid(self, groups: int) -> tuple[int, int, int]:
-        rows = max(-(-groups // MAX_GROUPS), 1)
-        return -(-groups // rows), rows, 1
+        rows = max(ceil_div(groups, MAX_GROUPS), 1)
+        return ceil_div(groups, rows), rows, 1
 
     def pack(self, addresses: Sequence[int], groups: int, parameters: Sequence[int]) -> tuple[bytes, tuple[int, ...]]:
         """The push constants and the specialisation constants of a launch."""

@@ -9,18 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Refusal, View, ceil_div, power_of_two
 from crosstie.backends.dtypes import Q8_0, DType, f32, i32, u8
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator.builder import (
-    Builder,
-    Launch,
-    Scratch,
-    Variant,
-    aligned,
-    ceil_div,
-    power_of_two,
-)
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from crosstie.backends import Node, Refusal, View, merge_axes
+from crosstie.backends import Node, Refusal, View, ceil_div, merge_axes, power_of_two
 from crosstie.backends.dtypes import boolean, u8, u16, u32
 from crosstie.backends.expr import Expr, arg
-from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Variant
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import converted, render
 from crosstie.backends.generator.packs import FEWEST_CELLS, Packed, pack_size, resident_threads, stride, walk

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Refusal, View, ceil_div, power_of_two
 from crosstie.backends.dtypes import u32
 from crosstie.backends.expr import Expr, arg, const
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import mapped
 from crosstie.backends.generator.expressions import TYPES, Rendered, converted, render

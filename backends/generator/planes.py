@@ -30,10 +30,12 @@ from crosstie.backends import (
     Region,
     Storage,
     View,
+    ceil_div,
+    round_up,
 )
 from crosstie.backends.dtypes import DType, u8
 from crosstie.backends.expr import Expr
-from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
+from crosstie.backends.generator.builder import Builder, Launch, Variant, generic
 from crosstie.backends.generator.cuts import items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import Embed
@@ -109,14 +111,14 @@ class Planes:
         planes, start = [], 0
         for name, size in sizes.items():
             planes.append(Plane(name, size, start, self.dtype.block // UNIT if name == "bases" else 1))
-            start += ceil_div(self.depth // UNIT // planes[-1].units * size, 16) * 16
+            start += round_up(self.depth // UNIT // planes[-1].units * size, 16)
         return tuple(planes)
 
     @cached_property
     def pitch(self) -> int:
         """Bytes per row, a multiple of 32."""
         last = self.planes[-1]
-        return ceil_div(last.start + self.depth // UNIT // last.units * last.size, 32) * 32
+        return round_up(last.start + self.depth // UNIT // last.units * last.size, 32)
 
     def view(self, weights: View) -> View:
         """A repacked constant, as the bytes that a kernel takes as its argument."""

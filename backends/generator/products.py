@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from crosstie.backends import Node, Shape, View, merge_axes
+from crosstie.backends import Node, Shape, View, ceil_div, merge_axes
 from crosstie.backends.dtypes import f32
 from crosstie.backends.expr import arg
-from crosstie.backends.generator.builder import Builder, Launch, ceil_div, generic
+from crosstie.backends.generator.builder import Builder, Launch, generic
 from crosstie.backends.generator.cuts import items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import decode

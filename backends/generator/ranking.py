@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from crosstie.backends import Node, Refusal, View
+from crosstie.backends import Node, Refusal, View, ceil_div, power_of_two
 from crosstie.backends.dtypes import i32
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, generic, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, generic
 from crosstie.backends.generator.cuts import items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import TopK

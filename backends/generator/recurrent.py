@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from crosstie.backends import Node, Refusal
-from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned, ceil_div, power_of_two
+from crosstie.backends import Node, Refusal, ceil_div, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import CausalConv, GatedDelta
 

@@ -5,9 +5,9 @@ import itertools
 import math
 from typing import Any
 
-from crosstie.backends import Node, View
+from crosstie.backends import Node, View, ceil_div, power_of_two
 from crosstie.backends.expr import COSTLY_FUNCTIONS, Expr, arg
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, generic
 from crosstie.backends.generator.cuts import SHORT_ROW, WHOLE_ROW, Cut, cut_rows, items_per_group
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.elementwise import each as each_element

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crosstie import Tensor, cached_attention, constant, rms_norm, rope, scatter
-from crosstie.backends import Node, Op, Proposal, Replace, Surroundings, View, rule
+from crosstie.backends import Node, Op, Proposal, Replace, Surroundings, View, ceil_div, rule
 from crosstie.backends.dtypes import f16, f32
-from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div, generic
+from crosstie.backends.generator.builder import Builder, Launch, Variant, generic
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import OverCache, RmsNorm, Rope, Scatter
 

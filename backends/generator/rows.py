@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from crosstie.backends import Node, View
+from crosstie.backends import Node, View, ceil_div
 from crosstie.backends.dtypes import f32
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, ceil_div, generic
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, generic
 from crosstie.backends.generator.cuts import Cut, cut_rows
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.folds import fold_of

@@ -2,10 +2,10 @@
 
 import math
 
-from crosstie.backends import Node, Refusal, merge_axes
+from crosstie.backends import Node, Refusal, ceil_div, merge_axes
 from crosstie.backends.dtypes import f32
 from crosstie.backends.generator import packs, sheets
-from crosstie.backends.generator.builder import Builder, Launch, Variant, ceil_div
+from crosstie.backends.generator.builder import Builder, Launch, Variant
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, converted, render
 from crosstie.backends.generator.packed_maps import in_memory_order, refuse_small

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from crosstie.backends import Node, Refusal
+from crosstie.backends import Node, Refusal, ceil_div, power_of_two
 from crosstie.backends.dtypes import bf16, f16, f32
-from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, ceil_div, power_of_two
+from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered
 from crosstie.backends.generator.matvec import element_at, epilogue, readable, refuse_operands, staged

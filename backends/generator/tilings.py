@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from crosstie.backends.generator.builder import ceil_div
+from crosstie.backends import ceil_div
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.matrices import MatrixUnit
 

@@ -100,7 +100,7 @@ class OpenCLDevice(Device):
         )
         super().__init__("opencl", index, info)
         self.handle, self.generator = handle, Generator(self, target, driver_copies=True)
-        self.rules, self.narrow_attention = self.generator.rules, target.dialect.tensor_cores
+        self.rules = self.generator.rules
         # AMD's integrated GPUs have memory set aside, which the host does not count as its own.
         self.shares_host_memory = info.software or (bool(handle.host_unified_memory) and handle.vendor_id != _AMD)
         self.capabilities = Capabilities(
@@ -111,6 +111,7 @@ class OpenCLDevice(Device):
             batch_invariance=True,
             live_context=True,
             max_allocation=handle.max_mem_alloc_size,
+            narrow_attention=target.dialect.tensor_cores,
         ).with_types(target.dialect.dtypes)
 
     @cached_property

@@ -104,6 +104,7 @@ class VulkanDevice(Device):
             "float64" in features,
             rounds_halves=adapter.driver.startswith("NVIDIA"),
         )
+        tile = adapter.matrix_tile if "cooperative_matrix" in features else None
         self.capabilities = Capabilities(
             strided_copy=True,
             async_host_copy=True,
@@ -114,6 +115,7 @@ class VulkanDevice(Device):
             live_context=True,
             alignment=ALIGNMENT,
             max_allocation=min(adapter.max_allocation, info.memory_bytes) // ALIGNMENT * ALIGNMENT,
+            narrow_attention=bool(tile),
         ).with_types(self._dialect.dtypes)
         target = Target(
             self._dialect,
@@ -126,10 +128,9 @@ class VulkanDevice(Device):
             software=adapter.software,
             max_span=min(_MAX_SPAN, adapter.max_allocation),
         )
-        tile = adapter.matrix_tile if "cooperative_matrix" in features else None
         own = _matrix_variants(tile, adapter.subgroup_size, "bfloat16" in features) if tile else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
-        self.rules, self.narrow_attention = self._generator.rules, bool(tile)
+        self.rules = self._generator.rules
         self._sources = cache.Recent[Kernel, str](MAX_KEPT)
 
     @cached_property

@@ -127,10 +127,8 @@ def conv_with_epilogue(
 ) -> Tensor:
     """A convolution's windows, against constant filters."""
     bench.rule = "epilogue_into_product"
-    x, filters = (
-        bench.random((2, groups, channels // groups, 6, n)),
-        bench.weights((1, groups, outputs // groups, channels // groups, 3, 3), f32),
-    )
+    x = bench.random((2, groups, channels // groups, 6, n))
+    filters = bench.weights((1, groups, outputs // groups, channels // groups, 3, 3), f32)
     seen = ct.moveaxis(ct.windows(x, (3, 3), stride=stride), 2, 4)
     product = contract(filters, seen, batch=2, depth=3)
     return ct.relu(product + bench.random((groups, outputs // groups, 1, 1)))

@@ -14,10 +14,8 @@ _KEPT = 4
 def _indices(bench: Bench, sequences: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """The first sequence is whole. Of the others some start afresh, some are cut short, and one is only padding."""
     slots = bench.rng.permutation(sequences + 1)[:sequences]
-    rewind, counts = (
-        np.resize([1, -1, 0, _KEPT - 1], sequences),
-        np.resize([tokens, (tokens + 1) // 2, 0, 1], sequences),
-    )
+    rewind = np.resize([1, -1, 0, _KEPT - 1], sequences)
+    counts = np.resize([tokens, (tokens + 1) // 2, 0, 1], sequences)
     slots[2:3] = -1
     return bench.indices(slots), bench.indices(rewind), bench.indices(counts)
 

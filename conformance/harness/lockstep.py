@@ -45,7 +45,6 @@ class Lockstep(KernelDevice):
         self._rig, self._inner = rig, rig.device
         super().__init__(self._inner.backend, self._inner.index, self._inner.info)
         self.rules, self.checked = self._inner.rules, 0
-        self.narrow_attention, self.channels_last = self._inner.narrow_attention, self._inner.channels_last
         self.shares_host_memory = self._inner.shares_host_memory
         self.capabilities = replace(
             rig.capabilities, async_host_copy=False, events=False, pinned_memory=False, peer_copy=False

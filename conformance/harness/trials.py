@@ -12,6 +12,7 @@ from crosstie.conformance.judging import hostile
 from crosstie.conformance.judging.data import Array, poisoned
 from crosstie.conformance.judging.oracle import Decoded, Oracle, difference
 from crosstie.core.contract.device import Device
+from crosstie.core.counts import round_up
 from crosstie.core.graph import Bytes, Graph, Node, Storage, View
 from crosstie.core.graph.primitives import Copy, Gather, Scatter
 
@@ -58,7 +59,7 @@ class Trial:
         end = 0
         views = (view for node in self.nodes for view in node.views)
         for storage in dict.fromkeys(view.storage for view in views if not view.storage.constant):
-            offsets[storage] = start = -(-(end + GUARD_BYTES) // alignment) * alignment
+            offsets[storage] = start = round_up(end + GUARD_BYTES, alignment)
             end = start + storage.nbytes
         return offsets | {None: end + GUARD_BYTES}
 

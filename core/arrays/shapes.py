@@ -176,10 +176,8 @@ def windows(
     x, size = as_tensor(x), views.shape_of(size)
     kept = x.ndim - len(size)
     require(kept >= 0 and not x.dtype.quantised, f"an array of {x.dtype} {x.shape} has no windows of size {size}")
-    strides, gaps = (
-        views.for_each_axis(stride, len(size), "stride"),
-        views.for_each_axis(dilation, len(size), "dilation"),
-    )
+    strides = views.for_each_axis(stride, len(size), "stride")
+    gaps = views.for_each_axis(dilation, len(size), "dilation")
     places, moves, steps = [], [], []
     for length, step, cells, move, gap in zip(x.shape[kept:], x.view.strides[kept:], size, strides, gaps, strict=True):
         reach = (cells - 1) * gap + 1

@@ -73,12 +73,17 @@ class Capabilities:
     """The names, among `expr.FUNCTIONS`, of the scalar functions that it has. It is never shown another."""
     matmul_dtypes: frozenset[DType] = frozenset({f32})
     """The types that its `Matmul` can give."""
+    narrow_attention: bool = False
+    """With 16-bit q, k and v, its `Attention` rounds only the softmax's weights, and can store that type too."""
+    channels_last: frozenset[DType] = frozenset()
+    """The types in which its convolutions run best when a place's channels are adjacent in memory."""
 
     def __post_init__(self) -> None:
         vocabularies: dict[str, Collection[object]] = {
             "dtypes": ELEMENT_TYPES,
             "functions": FUNCTIONS,
             "matmul_dtypes": [dtype for dtype in ELEMENT_TYPES if dtype.bits >= 32],
+            "channels_last": ELEMENT_TYPES,
         }
         for name, known in vocabularies.items():
             object.__setattr__(self, name, frozenset(getattr(self, name)))

@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,6 @@ from numpy.typing import NDArray
 from crosstie.core.contract.capabilities import Capabilities, Refusal
 from crosstie.core.errors import DeviceError
 from crosstie.core.graph import PLAIN, Bytes, Constant, Node, Storage, View
-from crosstie.core.graph.dtypes import DType
 
 if TYPE_CHECKING:
     from crosstie.core.contract.rules import Rule
@@ -137,10 +136,6 @@ class Device(ABC):
     """A forked child can go on using it. Most drivers have threads or handles that the child does not get."""
     shares_host_memory: bool = False
     """What it allocates is taken from this machine's main memory, as with an integrated GPU."""
-    narrow_attention: bool = False
-    """With 16-bit q, k and v, its `Attention` rounds only the softmax's weights, and can store that type too."""
-    channels_last: Collection[DType] = ()
-    """The types in which its convolutions run best when a place's channels are adjacent in memory."""
     dlpack_device: tuple[int, int] | None = None
     """The DLPack type and id of its memory, if it implements `address` and `adopt`. Host memory needs none of them."""
     stream: int | None = None

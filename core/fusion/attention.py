@@ -54,7 +54,8 @@ def _scores(node: Node, graph: Surroundings) -> tuple[list[Node], float, list[Vi
 def _narrow_type(node: Node, *operands: View) -> DType | None:
     """The one 16-bit type of q, k and v, if the node's device makes good use of that."""
     dtype, *others = {view.dtype for view in operands}
-    return dtype if not others and dtype in (f16, bf16) and node.device and node.device.narrow_attention else None
+    declared = node.device and node.device.capabilities.narrow_attention
+    return dtype if declared and not others and dtype in (f16, bf16) else None
 
 
 def _only_rounds(node: Node) -> bool:

@@ -41,8 +41,10 @@ def _parts(node: Node) -> Iterator[Node]:
 
 
 def _is_convolution(node: Node) -> bool:
-    wanted = isinstance(node.op, Contract) and node.device and node.inputs[1].dtype in node.device.channels_last
-    return bool(wanted) and any(part.origin and part.origin[0] == Conv.name for part in _parts(node))
+    if not (isinstance(node.op, Contract) and node.device):
+        return False
+    wanted = node.inputs[1].dtype in node.device.capabilities.channels_last
+    return wanted and any(part.origin and part.origin[0] == Conv.name for part in _parts(node))
 
 
 def _wishes(nodes: Sequence[Node]) -> dict[Storage, _Channels]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from crosstie.core.contract.capabilities import Capabilities
+from crosstie.core.counts import round_up
 from crosstie.core.graph import Storage
 
 
@@ -64,7 +65,7 @@ def lay_out(lifetimes: Mapping[Storage, tuple[int, int]], capabilities: Capabili
     for storage, (first, last) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].nbytes)):
         while live and live[0][0] < first:
             gaps.add(*heapq.heappop(live)[1:])
-        size = -(-max(storage.nbytes, 1) // capabilities.alignment) * capabilities.alignment
+        size = round_up(max(storage.nbytes, 1), capabilities.alignment)
         slot = gaps.take(size)
         if slot is None:
             slot = Slot(len(arenas), 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -113,21 +114,29 @@ def _decomposed(node: Node, trace: Trace) -> bool:
     return True
 
 
-_ROUTES = (
-    ("on contiguous copies of its operands", _on_dense_operands),
-    ("on f32 copies of its operands", _on_f32_operands),
-    ("with expanded functions", _with_expanded_functions),
-    ("in emulated types", _in_emulated_types),
-    ("as a gather and an indexed write", _by_indices),
-    ("as its decomposition", _decomposed),
-)
-
-
 def _copies_help(node: Node, with_copies: Sequence[Node], device: Device, support: Support) -> bool:
     """Whether the device takes the op on contiguous operands. A product of floats may go on to have them widened."""
     if isinstance(node.op, Matmul) and node.outputs[0].dtype is f32:
         return True
     return not any(isinstance(support.on(device, part), Refusal) for part in with_copies if part.op == node.op)
+
+
+class _Route(NamedTuple):
+    name: str
+    expand: Callable[[Node, Trace], bool]
+    """Records the node in other ops, if the route is for its kind."""
+    helps: Callable[[Node, Sequence[Node], Device, Support], bool] = lambda *_: True
+    """Whether what was recorded is worth lowering."""
+
+
+_ROUTES = (
+    _Route("on contiguous copies of its operands", _on_dense_operands, _copies_help),
+    _Route("on f32 copies of its operands", _on_f32_operands),
+    _Route("with expanded functions", _with_expanded_functions),
+    _Route("in emulated types", _in_emulated_types),
+    _Route("as a gather and an indexed write", _by_indices),
+    _Route("as its decomposition", _decomposed),
+)
 
 
 def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], list[Fallback]] | Refusal:
@@ -137,11 +146,11 @@ def _lower(node: Node, device: Device, support: Support) -> tuple[list[Node], li
         reason = support.passed_over.get((device, node.op.name, placed.kernel))
         return [placed], [Fallback(node.op.name, device.name, f"as kernel {placed.kernel}", reason)] if reason else []
     deeper = ""
-    for route, expand in _ROUTES:
+    for route, expand, helps in _ROUTES:
         with Trace(node.invariant, device).recording() as trace:
             if not expand(node, trace):
                 continue
-        if expand is _on_dense_operands and not _copies_help(node, trace.nodes, device, support):
+        if not helps(node, trace.nodes, device, support):
             continue
         nodes: list[Node] = []
         fallbacks = [Fallback(node.op.name, device.name, route, placed.reason)]

@@ -7,6 +7,7 @@ import numpy as np
 
 import crosstie as ct
 from crosstie import Tensor
+from crosstie.core.counts import power_of_two
 from crosstie.plugins.architectures.batch import Memory
 from crosstie.plugins.architectures.model import Model
 from crosstie.plugins.generation.executables import Executables
@@ -20,10 +21,6 @@ _PACKED_WIDTHS = 4
 """A packed step's rows are a multiple of this share of a chunk, which products are fastest with."""
 _CHUNK_PER_LANE = 8
 """Lanes up to this share of a chunk cost little, so there are no packed steps for fewer."""
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class Shapes:

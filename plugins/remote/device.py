@@ -137,7 +137,6 @@ class RemoteDevice(Device):
         line.label = f"{self.name} ({introduction.name} on {node.label})"
         self._line, self.process = line, introduction.process
         self.rules = pickle.loads(introduction.rules)
-        self.narrow_attention, self.channels_last = introduction.narrow_attention, introduction.channels_last
         self.capabilities = replace(
             introduction.capabilities, async_host_copy=True, events=True, pinned_memory=True, peer_copy=False
         )

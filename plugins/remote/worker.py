@@ -28,8 +28,6 @@ class Introduction(NamedTuple):
     info: DeviceInfo
     capabilities: Capabilities
     compiles_graphs: bool
-    narrow_attention: bool
-    channels_last: tuple[ct.DType, ...]
     rules: bytes
     process: int
 
@@ -49,8 +47,7 @@ class Worker:
         sources = hashlib.sha256(b"".join(path.read_bytes() for path in files if path.suffix != ".pyc")).hexdigest()
         info = replace(device.info, compiler=f"{device.info.compiler}, kernels {sources[:12]}", sources=())
         rules = cloudpickle.dumps(tuple(device.rules))
-        suits = device.narrow_attention, tuple(device.channels_last)
-        return Introduction(device.name, info, device.capabilities, device.compiles_graphs, *suits, rules, os.getpid())
+        return Introduction(device.name, info, device.capabilities, device.compiles_graphs, rules, os.getpid())
 
     def _region(self, place: Place) -> Region:
         return Region(self._held[place[0]], *place[1:])

@@ -47,10 +47,8 @@ def serve(
         raise ct.Error(f"the server needs the serve extra; run `{install_command('serve')}`")
     if api_key is not None and not api_key.strip():
         raise values.UsageError("--api-key is empty; give a key, or leave the option out")
-    body_limit, origins = (
-        values.byte_count(max_body, "--max-body"),
-        tuple(map(_origin, values.items(*allow_origin or ()))),
-    )
+    body_limit = values.byte_count(max_body, "--max-body")
+    origins = tuple(map(_origin, values.items(*allow_origin or ())))
 
     from crosstie.plugins.server.hosting import Server
     from crosstie.plugins.server.settings import Settings

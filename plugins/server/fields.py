@@ -61,10 +61,8 @@ def parse(schema: type[Schema], body: bytes) -> Schema:
         return schema.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-    place, code = (
-        ".".join(map(str, first["loc"]))[:200],
-        "missing_required_parameter" if first["type"] == "missing" else "invalid_value",
-    )
+    place = ".".join(map(str, first["loc"]))[:200]
+    code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
     raise ApiError(
         400, code, f"{place}: {first['msg']}".removeprefix(": "), str(first["loc"][0]) if first["loc"] else None
     )

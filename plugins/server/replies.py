@@ -24,10 +24,8 @@ class Reply:
         def written() -> str:
             for piece in pieces:
                 self._choices[piece.choice].take(piece)
-            kind, choices = (
-                "chat.completion" if self._chat else "text_completion",
-                [each.whole() for each in self._choices],
-            )
+            kind = "chat.completion" if self._chat else "text_completion"
+            choices = [each.whole() for each in self._choices]
             return _json(self._heading | {"object": kind, "choices": choices, "usage": self.usage()})
 
         # With log probabilities it may be megabytes, which the streams of others must not wait for.

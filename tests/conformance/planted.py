@@ -87,11 +87,10 @@ class Good(SimulatedDevice):
     """Asynchronous, batch-invariant, with fused kernels and two variants of matmul. It passes the whole suite."""
 
     fault = None
-    narrow_attention = True
-    channels_last = (ct.f16,)
 
     def __init__(self, simulation=None, api="planted"):
-        super().__init__(simulation or Simulation(1), api, replace(ASYNCHRONOUS, batch_invariance=True))
+        declared = replace(ASYNCHRONOUS, batch_invariance=True, narrow_attention=True, channels_last={ct.f16})
+        super().__init__(simulation or Simulation(1), api, declared)
 
     def allocate(self, nbytes):
         # Filling gigabytes with poison would take seconds.
