@@ -78,7 +78,7 @@ class Step:
     numbers: dict[str, float] = field(default_factory=dict)
     """The input that its operator takes as a number."""
     op: str = ""
-    """The type of the node that its operator runs."""
+    """The type of the node that its operator runs, or the name of an idiom."""
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -92,13 +92,25 @@ class Step:
         return [[at for at, each in enumerate(takes) if each is way] for way in ways]
 
     @cached_property
+    def takes_tensors(self) -> bool:
+        """Whether it always leaves its work to a device."""
+        tensors, _, _ = self._places
+        return bool(tensors)
+
+    @cached_property
     def known(self) -> list[str]:
         """The inputs whose values the host needs."""
         _, known, _ = self._places
         return [self.inputs[at] for at in known if self.inputs[at]]
 
     def __call__(self, scope: Scope, run: Run) -> dict[str, Value]:
-        inputs = [self.numbers.get(name, scope[name]) if name else None for name in self.inputs]
+        results = self.apply(self.operands(scope), scope, run)
+        return dict(zip(self.outputs, map(_as_value, results), strict=False))
+
+    def operands(self, scope: Scope) -> list[Value]:
+        return [self.numbers.get(name, scope[name]) if name else None for name in self.inputs]
+
+    def apply(self, inputs: list[Value], scope: Scope, run: Run) -> tuple[Value, ...]:
         try:
             results = self._by_operator(self.operator, inputs, scope, run) if self.operator else NotImplemented
             if results is NotImplemented:
@@ -111,7 +123,7 @@ class Step:
         results = results if isinstance(results, tuple) else (results,)
         if missing := next(filter(None, self.outputs[len(results) :]), None):
             raise Unsupported(f"{self.title}: its output {missing!r} is not supported")
-        return dict(zip(self.outputs, map(_as_value, results), strict=False))
+        return tuple(results)
 
     def _by_operator(self, operator: Operator, inputs: list[Value], scope: Scope, run: Run) -> Any:
         if operator.between_programs and run.tracing:

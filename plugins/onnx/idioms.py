@@ -68,21 +68,22 @@ _ONE_PLUS_ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
 
 
 class _Idiom(NamedTuple):
+    name: str
     pattern: Pattern
     inputs: Sequence[str]
     function: Callable[..., Value]
     """Where it gives NotImplemented, the nodes run as they are written."""
 
 
+_NORMED = ("Add", ("Mul", ("Div", _CENTRED, _SPREAD), "scale"), "bias")
+_GUARDED = ("MatMul", ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS), "v")
 _IDIOMS = (
-    _Idiom(
-        ("Add", ("Mul", ("Div", _CENTRED, _SPREAD), "scale"), "bias"), ["x", "epsilon", "scale", "bias"], _layer_norm
-    ),
-    _Idiom(("Mul", ("Mul", "x", _ONE_PLUS_ERF), 0.5), ["x"], _gelu),
-    _Idiom(("Mul", ("Mul", "x", 0.5), _ONE_PLUS_ERF), ["x"], _gelu),
-    _Idiom(("MatMul", ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS), "v"), ["scores", "v"], _guarded_attention),
-    _Idiom(("Unsqueeze", _LENGTH), ["x", "axis"], _length),
-    _Idiom(("Unsqueeze", _LENGTH, "new_axes"), ["x", "axis", "new_axes"], _length),
+    _Idiom("layer_norm", _NORMED, ["x", "epsilon", "scale", "bias"], _layer_norm),
+    _Idiom("gelu", ("Mul", ("Mul", "x", _ONE_PLUS_ERF), 0.5), ["x"], _gelu),
+    _Idiom("gelu", ("Mul", ("Mul", "x", 0.5), _ONE_PLUS_ERF), ["x"], _gelu),
+    _Idiom("guarded_attention", _GUARDED, ["scores", "v"], _guarded_attention),
+    _Idiom("length", ("Unsqueeze", _LENGTH), ["x", "axis"], _length),
+    _Idiom("length", ("Unsqueeze", _LENGTH, "new_axes"), ["x", "axis", "new_axes"], _length),
 )
 
 
@@ -130,7 +131,8 @@ def _numbers(graph: Graph) -> dict[str, float]:
 def _as_one(idiom: _Idiom, inputs: tuple[str, ...], steps: Sequence[Step], graph: Graph) -> Step:
     constants = {name: graph.constants[name] for step in steps for name in step.reads if name in graph.constants}
     written = Graph(inputs, steps[-1].outputs, tuple(steps), constants)
-    return Step(steps[-1].title, inputs, written.outputs, Operator(idiom.function), body=lambda values: written)
+    operator = Operator(idiom.function)
+    return Step(steps[-1].title, inputs, written.outputs, operator, body=lambda values: written, op=idiom.name)
 
 
 def with_idioms(graph: Graph) -> Graph:

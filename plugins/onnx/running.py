@@ -29,7 +29,7 @@ PROGRAMS_KEPT = 512
 """For one session. There is one for each stretch of steps and each set of shapes."""
 
 
-def _starting(graph: Graph, inputs: Sequence[Value], scope: Scope) -> dict[str, Value]:
+def starting(graph: Graph, inputs: Sequence[Value], scope: Scope) -> dict[str, Value]:
     """An input that is left out has its initializer, or else nothing."""
     unset = {name: None for name in graph.inputs if name not in graph.constants}
     return (
@@ -49,7 +49,7 @@ def _key(value: Value) -> Any:
     return None if value is None else tuple(map(_key, value))
 
 
-def _apart(scope: Scope) -> tuple[dict[str, Value], dict[str, Value]]:
+def apart(scope: Scope) -> tuple[dict[str, Value], dict[str, Value]]:
     """The values that a device holds or computes, and the others."""
     fixed = {name: value for name, value in scope.items() if _is_fixed(value)}
     return {name: values.to_tensor(value) for name, value in scope.items() if name not in fixed}, fixed
@@ -59,7 +59,7 @@ def _is_fixed(value: Value) -> bool:
     return bool(value.view.storage.constant) if isinstance(value, Tensor) else not isinstance(value, list)
 
 
-class _Tracing:
+class Tracing:
     """The run, as operators see it inside one program."""
 
     tracing = True
@@ -69,7 +69,7 @@ class _Tracing:
         self._draws, self._streams = draws, itertools.count()
 
     def graph(self, graph: Graph, inputs: Sequence[Value], scope: Scope) -> list[Value]:
-        inner = graph.constants | _starting(graph, inputs, scope)
+        inner = graph.constants | starting(graph, inputs, scope)
         for step in graph.steps:
             inner |= step(inner, self)
         return [inner.get(name) for name in graph.outputs]
@@ -100,7 +100,7 @@ class _Program:
         self.jitted = compiled(self._trace)
 
     def _trace(self, arrays: Scope, draws: Any) -> tuple[dict[str, Value], Tensor | None]:
-        graph, run, made = self._graph, _Tracing(draws.astype(ct.i64)), dict[str, Value]()
+        graph, run, made = self._graph, Tracing(draws.astype(ct.i64)), dict[str, Value]()
         scope, stop = graph.constants | {**self._fixed, **arrays}, self._start
         for step in graph.steps[self._start :]:
             checked = len(run.checks)
@@ -112,7 +112,7 @@ class _Program:
             scope |= results
             made |= results
             stop += 1
-        computed, self.known = _apart(
+        computed, self.known = apart(
             {name: each for name, each in made.items() if graph.last_read.get(name, -1) >= stop}
         )
         self.stop, self.failures = stop, [message for _, message in run.checks]
@@ -132,20 +132,23 @@ class Runner:
         self.watch: Callable[[ct.Plan], None] | None = None
         """Is shown the plan of each program before that runs."""
 
-    def _compiled(self, function: Callable[..., Any]) -> ct.Jitted:
+    def compiled(self, function: Callable[..., Any]) -> ct.Jitted:
         return ct.jit(function, self._devices, **self._options)
 
-    def _remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
         with self._lock:
             if key not in self._kept:
                 self._kept[key] = make()
             return self._kept[key]
 
+    def run(self, graph: Graph, feed: Scope) -> list[Value]:
+        return self._outputs(graph, {name: self.on_device(value) for name, value in feed.items()})
+
     def graph(self, graph: Graph, inputs: Sequence[Value], scope: Scope) -> list[Value]:
-        return self.outputs(graph, _starting(graph, inputs, scope))
+        return self._outputs(graph, starting(graph, inputs, scope))
 
     @np.errstate(all="ignore")
-    def outputs(self, graph: Graph, given: Scope) -> list[Value]:
+    def _outputs(self, graph: Graph, given: Scope) -> list[Value]:
         live, at = dict(given), 0
         scope = ChainMap(live, graph.constants)
         while (at := self._advance(graph, at, live)) < len(graph.steps):
@@ -165,10 +168,10 @@ class Runner:
         first = graph.steps[start].operator if start < len(graph.steps) else None
         if start == len(graph.steps) or (first and first.between_programs):
             return start
-        arrays, fixed = _apart(live)
+        arrays, fixed = apart(live)
         key = (graph, start, *live, *map(_key, live.values()))
-        program: _Program = self._remembered(key, lambda: _Program(graph, start, fixed, self._compiled))
-        draws = self._draws()
+        program: _Program = self.remembered(key, lambda: _Program(graph, start, fixed, self.compiled))
+        draws = self.draws()
         if self.watch:
             self.watch(program.jitted.plan(arrays, draws))
         computed, checks = program.jitted(arrays, draws)
@@ -178,7 +181,7 @@ class Runner:
         return program.stop
 
     def compute(self, function: Callable[..., Any], *arrays: Value) -> Any:
-        return self._remembered(function, lambda: self._compiled(function))(*map(self.on_device, arrays))
+        return self.remembered(function, lambda: self.compiled(function))(*map(self.on_device, arrays))
 
     def on_device(self, value: Value) -> Value:
         return values.to_tensor(value, self._devices[0])
@@ -188,8 +191,8 @@ class Runner:
             raise InvalidInput(otherwise)
 
     def seed(self, fixed: float | None) -> Tensor:
-        return _Tracing(self.on_device(self._draws().astype(np.int64))).seed(fixed)
+        return Tracing(self.on_device(self.draws().astype(np.int64))).seed(fixed)
 
-    def _draws(self) -> NDArray[np.int32]:
+    def draws(self) -> NDArray[np.int32]:
         """What a program's seeds are made from: a number for the session, and one for the call."""
         return np.array([self._entropy, next(self._calls) % 2**31], np.int32)

@@ -12,7 +12,9 @@ from onnx import TypeProto, ValueInfoProto, helper
 import crosstie as ct
 from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.errors import InvalidInput
+from crosstie.plugins.onnx.graphs import Graph
 from crosstie.plugins.onnx.importing import import_model
+from crosstie.plugins.onnx.padding.running import PaddingRunner
 from crosstie.plugins.onnx.reading import Source, read_model
 from crosstie.plugins.onnx.running import Runner
 from crosstie.plugins.onnx.values import Value
@@ -114,7 +116,7 @@ class InferenceSession:
     """An ONNX model, given as a path or as bytes, on a device: by default the best one present.
 
     With `strict`, work that would have to leave the device is an error. `providers` are onnxruntime's names for
-    devices, and other keywords are options of `ct.jit`.
+    devices. With `padding`, one program serves several lengths of input. Other keywords are options of `ct.jit`.
     """
 
     def __init__(
@@ -124,6 +126,7 @@ class InferenceSession:
         strict: bool = False,
         *,
         providers: Sequence[str | tuple[str, Any]] | None = None,
+        padding: bool = True,
         **options: Any,
     ) -> None:
         in_their_order = not isinstance(device, str | ct.Device | Sequence | None) or isinstance(strict, Sequence)
@@ -137,6 +140,7 @@ class InferenceSession:
         self._options = {"strict": strict, **options}
         ct.jit(device=self.devices, **self._options)  # A wrong option is refused now, and not at the first run.
         self._runner = Runner(self.devices, self._options)
+        self._padding = PaddingRunner(self._runner) if padding else None
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run needs."""
@@ -157,25 +161,31 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them, as numpy arrays. An input is numpy's array or crosstie's."""
-        return [values.to_numpy(each) for each in self._run(self._runner, output_names, input_feed)]
+        graph, feed = self._graph_for(output_names), self._checked_feed(input_feed)
+        results = (self._padding and self._padding.outputs(graph, feed)) or self._runner.run(graph, feed)
+        return [values.to_numpy(each) for each in results]
 
     def plans(self, input_feed: Mapping[str, Any]) -> list[ct.Plan]:
         """Run the model, and give the plan of each program that does any work, in order."""
         runner, plans = Runner(self.devices, self._options), dict[int, ct.Plan]()
         runner.watch = lambda plan: plans.update({id(plan): plan} if plan.graph.nodes else {})
-        self._run(runner, None, input_feed)
+        runner.run(self._graph_for(None), self._checked_feed(input_feed))
         return list(plans.values())
 
-    def _run(self, runner: Runner, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Value]:
-        outputs, declared = self._graph.outputs, self._declared
+    def _graph_for(self, output_names: Sequence[str] | None) -> Graph:
+        outputs = self._graph.outputs
         if isinstance(output_names, str) or not set(output_names or ()) <= set(outputs):
             raise InvalidInput(f"cannot give the outputs {output_names!r}; ask for a list of any of {list(outputs)}")
+        return self._giving(tuple(output_names or outputs))
+
+    def _checked_feed(self, feed: Mapping[str, Any]) -> dict[str, Value]:
+        declared = self._declared
         if not isinstance(feed, Mapping):
             raise InvalidInput(f"give the inputs as a dict with the keys {list(declared)}, not a {type(feed).__name__}")
         if unknown := [name for name in feed if name not in declared]:
             raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {list(declared)}")
         given = {name: None for name, kind in declared.items() if kind.HasField("optional_type")}
-        given |= {name: runner.on_device(_checked(name, value, declared[name])) for name, value in feed.items()}
+        given |= {name: _checked(name, value, declared[name]) for name, value in feed.items()}
         if missing := [name for name in declared if name not in given and name not in self._graph.constants]:
             raise InvalidInput(f"the run lacks the inputs {missing}")
-        return runner.outputs(self._giving(tuple(output_names or outputs)), given)
+        return given

@@ -95,14 +95,20 @@ def split(
     return pieces(x, equal_lengths(total, -(-total // count), count) if split is None else ints(split), axis)
 
 
-@operator("Slice")
-def sliced(x: Value, starts: Known, ends: Known, axes: Known | None = None, steps: Known | None = None) -> Value:
-    key, count = [slice(None)] * x.ndim, len(ints(starts))
+def slices(
+    shape: Sequence[int], starts: Known, ends: Known, axes: Known | None = None, steps: Known | None = None
+) -> tuple[slice, ...]:
+    key, count = [slice(None)] * len(shape), len(ints(starts))
     axes_and_steps = range(count) if axes is None else ints(axes), [1] * count if steps is None else ints(steps)
     for start, end, axis, step in zip(ints(starts), ints(ends), *axes_and_steps, strict=True):
         # Going backward from before the start, ONNX begins at the first element, where Python takes none.
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[tuple(key)]
+        key[axis] = slice(max(start, -shape[axis]), end, step)
+    return tuple(key)
+
+
+@operator("Slice")
+def sliced(x: Value, starts: Known, ends: Known, axes: Known | None = None, steps: Known | None = None) -> Value:
+    return x[slices(x.shape, starts, ends, axes, steps)]
 
 
 @operator("Pad")

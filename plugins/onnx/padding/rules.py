@@ -1,0 +1,355 @@
+"""How each operator takes padded arrays. A rule has its operator's inputs and attributes, and lists the results."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.onnx.operators.shapes import slices
+from crosstie.plugins.onnx.padding.calls import Call
+from crosstie.plugins.onnx.padding.varying import (
+    Length,
+    Padded,
+    Shape,
+    broadcast,
+    joined,
+    on_a_device,
+    on_the_host,
+    only_if,
+    shape_of,
+    varies,
+)
+from crosstie.plugins.onnx.values import Value, ints
+
+Rule = Callable[..., list[Value]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(ops: str) -> Callable[[Rule], Rule]:
+    def enter(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops.split(), function))
+        return function
+
+    return enter
+
+
+def _fixed(*lengths: Length) -> None:
+    only_if(not varies(*lengths), "it works along an axis that varies")
+
+
+def _single(*factors: Value) -> None:
+    only_if(all(set(shape_of(each)) <= {1} for each in factors), "it has several scales or zero points")
+
+
+@rule("""
+    Abs Neg Floor Ceil Round Sign Sqrt Reciprocal Exp Log Sin Cos Tanh Erf IsNaN IsInf Not And Or Xor
+    Sub Mul Div Mod Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual Where Clip Identity Dropout
+    BitwiseAnd BitwiseOr Relu LeakyRelu PRelu Elu Selu Sigmoid HardSigmoid Softplus Softsign Gelu gelu
+    com.microsoft.Gelu com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.QuickGelu
+""")
+def on_single_elements(call: Call, *operands: Value, **attributes: Any) -> list[Value]:
+    return call.giving(broadcast(*map(shape_of, operands)))
+
+
+@rule("Add")
+def add(call: Call, a: Value, b: Value) -> list[Value]:
+    (total,) = on_single_elements(call, a, b)
+    has_terms = isinstance(total, Padded) and not isinstance(b, float)
+    return [replace(total, terms=(call.tensor(a), call.tensor(b))) if has_terms else total]
+
+
+@rule("Cast CastLike")
+def cast(call: Call, x: Value, like: Value = None, **attributes: Any) -> list[Value]:
+    zeroed = call.apply(x.zeroed)[0] if isinstance(x, Padded) and x.zeroed is not None else None
+    return [on_a_device(call.apply()[0], shape_of(x), zeroed=zeroed)]
+
+
+@rule("QuantizeLinear DequantizeLinear")
+def by_one_scale(call: Call, x: Value, *factors: Value, **attributes: Any) -> list[Value]:
+    _single(*factors)
+    return call.giving(shape_of(x))
+
+
+@rule("DynamicQuantizeLinear")
+def quantise_dynamically(call: Call, x: Value) -> list[Value]:
+    return call.giving(shape_of(x), (), ())
+
+
+@rule("layer_norm LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+def norm(call: Call, x: Value, *factors: Value, axis: int = -1, **attributes: Any) -> list[Value]:
+    _fixed(*shape_of(x)[axis:])
+    return call.giving(broadcast(*map(shape_of, (x, *factors))))
+
+
+@rule("com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_norm(call: Call, *operands: Value, **attributes: Any) -> list[Value]:
+    *rows, width = shape = broadcast(*map(shape_of, operands))
+    _fixed(width)
+    return call.giving(shape, (*rows, 1), (*rows, 1), shape)
+
+
+def _hidden(call: Call, scores: Value, axes: Sequence[int]) -> Tensor:
+    """With minus infinity as the padding of these axes."""
+    x = call.tensor(scores)
+    terms = scores.terms if isinstance(scores, Padded) and scores.terms else (x, ct.constant(0.0, x.dtype))
+    product, mask = sorted(terms, key=lambda each: -each.size)
+    return product + call.members.filled(mask, shape_of(scores), axes, -math.inf)
+
+
+@rule("Softmax LogSoftmax")
+def softmax(call: Call, x: Value, *, axis: int | None = None) -> list[Value]:
+    shape, places = shape_of(x), range(len(shape_of(x)))
+    if call.step.operator and 13 in call.step.operator.opsets:
+        axes = [places[-1 if axis is None else axis]]
+    else:
+        axes = list(places[1 if axis is None else axis :])
+    if not varies(*(shape[each] for each in axes)):
+        return call.giving(shape)
+    (weights,) = call.apply(_hidden(call, x, axes))
+    zeroed = weights if call.step.op == "Softmax" and axes == [places[-1]] else None
+    return [on_a_device(call.members.repadded(weights, shape, axes), shape, zeroed=zeroed)]
+
+
+def _product_shape(a: Shape, b: Shape) -> Shape:
+    only_if(len(a) > 1 and len(b) > 1 and a[-1] == b[-2], f"it multiplies {a} by {b}")
+    return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def _zeroed(call: Call, x: Value, axis: int) -> Tensor:
+    if axis == -1 and isinstance(x, Padded) and x.zeroed is not None:
+        return x.zeroed
+    return call.members.filled(call.tensor(x), shape_of(x), [axis], 0)
+
+
+@rule("MatMul")
+def matmul(call: Call, a: Value, b: Value) -> list[Value]:
+    """Both sides get zeros, since zero times a repeated infinity would be NaN."""
+    shape = _product_shape(shape_of(a), shape_of(b))
+    return [on_a_device(call.apply(_zeroed(call, a, -1), _zeroed(call, b, -2))[0], shape)]
+
+
+@rule("guarded_attention")
+def guarded_attention(call: Call, scores: Value, v: Value) -> list[Value]:
+    shape = _product_shape(shape_of(scores), shape_of(v))
+    return [on_a_device(call.apply(_hidden(call, scores, [-1]), _zeroed(call, v, -2))[0], shape)]
+
+
+@rule("Gemm com.microsoft.FusedGemm")
+def gemm(
+    call: Call, a: Value, b: Value, c: Value = None, *, transA: int = 0, transB: int = 0, **rest: Any
+) -> list[Value]:
+    left, right = (shape_of(x)[:: -1 if turned else 1] for x, turned in ((a, transA), (b, transB)))
+    _fixed(left[-1])
+    return call.giving(broadcast(_product_shape(left, right), shape_of(c)))
+
+
+def _integer_product(call: Call, a: Value, b: Value, of_a: Sequence[Value], of_b: Sequence[Value]) -> list[Value]:
+    _single(*of_a)
+    _fixed(*(length for each in (b, *of_b) for length in shape_of(each)))
+    return call.giving(_product_shape(shape_of(a), shape_of(b)))
+
+
+@rule("MatMulInteger")
+def integer_matmul(call: Call, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> list[Value]:
+    return _integer_product(call, a, b, [a_zero], [b_zero])
+
+
+@rule("com.microsoft.MatMulIntegerToFloat")
+def integer_matmul_to_float(
+    call: Call, a: Value, b: Value, a_scale: Value, b_scale: Value, *rest: Value
+) -> list[Value]:
+    return _integer_product(call, a, b, [a_scale, *rest[:1]], [b_scale, *rest[1:]])
+
+
+@rule("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_matmul(call: Call, a: Value, b: Value, *rest: Value) -> list[Value]:
+    return _integer_product(call, a, b, [], rest)
+
+
+@rule("com.microsoft.MatMulNBits")
+def matmul_n_bits(call: Call, x: Value, *weights: Value, N: int, **attributes: Any) -> list[Value]:
+    *rows, depth = shape_of(x)
+    _fixed(depth, *(length for each in weights for length in shape_of(each)))
+    return call.giving((*rows, N))
+
+
+@rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceSumSquare")
+def reduce(
+    call: Call, x: Value, axes: Value = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> list[Value]:
+    shape, members, op = shape_of(x), call.members, call.step.op
+    only_if(isinstance(axes, np.ndarray | list | None), "its axes vary")
+    listed = [] if axes is None else [each % len(shape) for each in ints(axes)]
+    reduced = listed if listed or noop_with_empty_axes else range(len(shape))
+    left = tuple(1 if at in reduced else each for at, each in enumerate(shape) if keepdims or at not in reduced)
+    lengths = tuple(shape[each] for each in reduced)
+    if op in ("ReduceMax", "ReduceMin") or not varies(*lengths):
+        return call.giving(left)
+    zeroed = members.filled(call.tensor(x), shape, reduced, 0)
+    if op != "ReduceMean":
+        return [on_a_device(call.apply(zeroed)[0], left)]
+    only_if(zeroed.dtype.floating, "it takes a mean of integers")
+    total = ct.sum(zeroed.astype(zeroed.dtype.compute), list(reduced), bool(keepdims))
+    count = members.length(tuple(map(math.prod, members.shapes(lengths))))
+    return [on_a_device((total / count.astype(total.dtype)).astype(zeroed.dtype), left)]
+
+
+@rule("ArgMax ArgMin")
+def find(call: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> list[Value]:
+    shape = list(shape_of(x))
+    only_if(not (select_last_index and varies(shape[axis])), "it would find the padding")
+    axis %= len(shape)
+    shape[axis : axis + 1] = [1] if keepdims else []
+    return call.giving(tuple(shape))
+
+
+@rule("CumSum")
+def running_sum(call: Call, x: Value, axis: Value, **attributes: Any) -> list[Value]:
+    only_if(isinstance(axis, np.ndarray), "its axis varies")
+    shape, axes = shape_of(x), ints(axis)
+    (sums,) = call.apply(call.members.filled(call.tensor(x), shape, axes, 0))
+    return [on_a_device(call.members.repadded(sums, shape, axes), shape)]
+
+
+@rule("Trilu")
+def triangle(call: Call, x: Value, k: Value = None, *, upper: int = 1) -> list[Value]:
+    array, shape, members = call.tensor(x), shape_of(x), call.members
+    rows, columns = (
+        members.chosen([np.arange(n, dtype=np.int32) for n in members.lengths(each)]) for each in shape[-2:]
+    )
+    above = columns - rows[:, None] - (0 if k is None else call.tensor(k).reshape())
+    return [on_a_device(ct.where(above >= 0 if upper else above <= 0, array, ct.zeros((), array.dtype)), shape)]
+
+
+@rule("Shape Size length")
+def about_the_shape(call: Call, *inputs: Value, **attributes: Any) -> list[Value]:
+    return list(map(on_the_host, call.rehearsed()))
+
+
+def _varying_axes(call: Call, shape: Shape) -> list[tuple[Length, list[int]]]:
+    """Each with the size of one of its entries. Arrays that agree in these have their padding in the same places."""
+    return [
+        (length, list(map(math.prod, call.members.shapes(shape[at + 1 :]))))
+        for at, length in enumerate(shape)
+        if varies(length)
+    ]
+
+
+@rule("Reshape Flatten Squeeze Unsqueeze")
+def reshape(call: Call, x: Value, *operands: Value, **attributes: Any) -> list[Value]:
+    (shape,) = call.rehearsed_shapes()
+    only_if(_varying_axes(call, shape) == _varying_axes(call, shape_of(x)), "it mixes the padding with other entries")
+    return call.giving(shape)
+
+
+@rule("Transpose")
+def transpose(call: Call, x: Value, *, perm: list[int] | None = None) -> list[Value]:
+    shape = shape_of(x)
+    return call.giving(shape[::-1] if perm is None else tuple(shape[each] for each in perm))
+
+
+@rule("Expand")
+def expand(call: Call, x: Value, shape: Value) -> list[Value]:
+    return call.giving(broadcast(shape_of(x), joined(list(map(ints, call.members.known(shape))))))
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(call: Call, shape: Value, **attributes: Any) -> list[Value]:
+    return call.giving(joined(list(map(ints, call.members.known(shape)))))
+
+
+@rule("Tile")
+def tile(call: Call, x: Value, repeats: Value) -> list[Value]:
+    shape = []
+    for length, count in zip(shape_of(x), joined(list(map(ints, call.members.known(repeats)))), strict=True):
+        only_if(1 in (length, count) or not varies(length, count), "it would repeat the padding")
+        shape.append(
+            length * count if isinstance(length, int) and isinstance(count, int) else broadcast((length,), (count,))[0]
+        )
+    return call.giving(tuple(shape))
+
+
+@rule("Split")
+def split(call: Call, x: Value, lengths: Value = None, *, axis: int = 0, **attributes: Any) -> list[Value]:
+    _fixed(shape_of(x)[axis])
+    only_if(isinstance(lengths, np.ndarray | None), "its pieces vary")
+    return call.giving(*call.rehearsed_shapes())
+
+
+@rule("Slice")
+def sliced(call: Call, x: Value, *bounds: Value, **attributes: Any) -> list[Value]:
+    array, members, shapes = call.tensor(x), call.members, call.members.shapes(shape_of(x))
+    keys = [slices(*each, **attributes) for each in zip(shapes, *map(members.known, bounds), strict=True)]
+    places = [[range(n)[part] for n, part in zip(*each, strict=True)] for each in zip(shapes, keys, strict=True)]
+    shape = joined([list(map(len, each)) for each in places])
+    for axis, chosen in enumerate(zip(*places, strict=True)):
+        # Where all members start alike, and end alike or at their ends, the longest's view serves them all.
+        to_the_end = all(
+            each.step == 1 and each.stop == whole[axis] for each, whole in zip(chosen, shapes, strict=True)
+        )
+        if len(set(chosen)) == 1 or (to_the_end and len({each.start for each in chosen}) == 1):
+            array = type(array)(array[(*[slice(None)] * axis, keys[0][axis])].view)
+        else:
+            array = members.taken(array, chosen, axis)
+    return [on_a_device(array, shape)]
+
+
+@rule("Concat")
+def concat(call: Call, *parts: Value, axis: int) -> list[Value]:
+    members, shapes = call.members, [list(each) for each in map(shape_of, parts) if 0 not in each]
+    only_if(shapes, "all of its parts are empty")
+    lengths = [members.lengths(each.pop(axis)) for each in shapes]
+    only_if(all(each == shapes[0] for each in shapes), "its parts do not always agree")
+    (whole,) = call.apply()
+    (total,) = joined([[sum(each)] for each in zip(*lengths, strict=True)])
+    if any(len(set(each)) > 1 for each in lengths[:-1]):
+        starts = list(itertools.accumulate((each[0] for each in lengths[:-1]), initial=0))
+        places = [
+            [place for start, length in zip(starts, each, strict=True) for place in range(start, start + length)]
+            for each in zip(*lengths, strict=True)
+        ]
+        whole = members.taken(whole, places, axis)
+    shapes[0].insert(axis % whole.ndim, total)
+    return [on_a_device(whole, tuple(shapes[0]))]
+
+
+def _within(call: Call, indices: Value, length: Length) -> Value:
+    """Checked against the true length, from whose end the negative ones count."""
+    if isinstance(length, int):
+        return indices
+    if isinstance(indices, np.ndarray) and np.all((indices >= 0) & (indices < min(length))):
+        return indices
+    places, end = call.tensor(indices), call.members.length(length)
+    call.run.check((places >= -end) & (places < end), "an index is out of range")
+    return ct.where(places < 0, places + end, places)
+
+
+@rule("Gather")
+def gather(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value]:
+    shape = shape_of(x)
+    axis = range(len(shape))[axis]
+    (found,) = call.apply(call.tensor(x), _within(call, call.members.array(indices), shape[axis]))
+    return [on_a_device(found, (*shape[:axis], *shape_of(indices), *shape[axis + 1 :]))]
+
+
+@rule("GatherElements")
+def gather_elements(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value]:
+    source, shape = list(shape_of(x)), list(shape_of(indices))
+    places = _within(call, call.tensor(indices), source.pop(axis))
+    del shape[axis]
+    only_if(shape == source, "it reads part of its source")
+    return [on_a_device(call.apply(call.tensor(x), places)[0], shape_of(indices))]
+
+
+@rule("GatherND")
+def gather_nd(call: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> list[Value]:
+    source, (*shape, depth) = shape_of(x), shape_of(indices)
+    only_if(not batch_dims and not varies(depth), "its indices have a batch, or vary in number")
+    columns = [_within(call, *each) for each in zip(ct.unstack(call.tensor(indices), -1), source, strict=False)]
+    (found,) = call.apply(call.tensor(x), ct.stack(columns, -1))
+    return [on_a_device(found, (*shape, *source[len(columns) :]))]

@@ -1,0 +1,162 @@
+"""Finds the family of a run's inputs, and runs that family's program."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cachetools
+import numpy as np
+from numpy.typing import NDArray
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx.errors import OnnxError
+from crosstie.plugins.onnx.graphs import Graph, NeedsTheHost, Scope, Step
+from crosstie.plugins.onnx.padding.calls import Call, is_varying
+from crosstie.plugins.onnx.padding.rules import RULES
+from crosstie.plugins.onnx.padding.varying import (
+    CannotPad,
+    Listed,
+    Members,
+    Padded,
+    Shape,
+    longest,
+    of_member,
+    on_a_device,
+    only_if,
+    padded_to,
+)
+from crosstie.plugins.onnx.running import Runner, Tracing, apart, starting
+from crosstie.plugins.onnx.values import Value
+
+Shapes = Mapping[str, tuple[int, ...]]
+_SHAPES_KEPT = 4096
+_SHORT = 128
+"""A family has 8 lengths up to this one, and 16 beyond it."""
+
+
+class _Member(NamedTuple):
+    family: tuple[tuple[str, Shape], ...]
+    family_size: int
+    number: int
+
+
+def _moved_axes(before: Shapes, now: Shapes) -> list[tuple[str, int]]:
+    """Those whose lengths changed, if all changed alike. A first axis is a batch, whose padding would cost too much."""
+    changes = {
+        (name, axis): length - before[name][axis]
+        for name, shape in now.items()
+        for axis, length in enumerate(shape)
+        if axis and len(before.get(name, ())) == len(shape) and length != before[name][axis]
+    }
+    return list(changes) if len(set(changes.values())) == 1 else []
+
+
+def _member(shapes: Shapes, axes: list[tuple[str, int]]) -> _Member | None:
+    lengths = [shapes[name][axis] for name, axis in axes if axis < len(shapes.get(name, ()))]
+    # An axis of one broadcasts and can be squeezed, so a model may treat it in another way.
+    if len(lengths) < len(axes) or min(lengths, default=0) < 2:
+        return None
+    step = 8 if lengths[0] <= _SHORT else 16
+    padding = -lengths[0] % step
+    count = min(step, min(lengths) + padding - 1)
+    family = {name: list[Any](shape) for name, shape in shapes.items()}
+    for (name, axis), length in zip(axes, lengths, strict=True):
+        family[name][axis] = tuple(length + padding - number for number in range(count))
+    return _Member(tuple((name, tuple(shape)) for name, shape in family.items()), count, padding) if count > 1 else None
+
+
+def _traced(step: Step, scope: Scope, members: Members, run: Tracing) -> dict[str, Value]:
+    if not any(is_varying(scope[name]) for name in step.reads):
+        return step(scope, run)
+    only_if(step.operator and not step.captured, f"{step.title} is a function or has a subgraph")
+    call = Call(step, step.operands(scope), members, run)
+    results = call.on_the_host()
+    if results is None:
+        only_if(step.op in RULES, f"{step.title} has no rule")
+        results = RULES[step.op](call, *call.inputs, **step.attributes)
+    only_if(not any(step.outputs[len(results) :]), f"{step.title} has an output with no rule")
+    return dict(zip(step.outputs, results, strict=False))
+
+
+class _Program:
+    """The whole graph, for all the members of a family."""
+
+    def __init__(self, graph: Graph, member: _Member, runner: Runner) -> None:
+        self._graph, self._shapes, self._count, self._runner = graph, dict(member.family), member.family_size, runner
+        self._jitted = runner.compiled(self._trace)
+        self._results: dict[str, Value] = {}
+        self.refusal: Exception | None = None
+
+    def _trace(self, arrays: Scope, which: Tensor, draws: Tensor) -> tuple[Scope, Tensor | None]:
+        graph, members, run = self._graph, Members(self._count, which), Tracing(draws.astype(ct.i64))
+        given = {name: on_a_device(array, self._shapes[name]) for name, array in arrays.items()}
+        scope = graph.constants | starting(graph, (), {}) | given
+        try:
+            for step in graph.steps:
+                scope |= _traced(step, scope, members, run)
+        except (OnnxError, NeedsTheHost, ValueError, IndexError) as error:
+            # Perhaps only another member is at fault. If this one is, its own program will say so.
+            raise CannotPad(error) from error
+        self._results = {name: scope[name] for name in graph.outputs}
+        outputs = {name: members.array(each) for name, each in self._results.items() if not isinstance(each, Listed)}
+        computed, _ = apart(outputs)
+        return computed, ct.stack([holds for holds, _ in run.checks]) if run.checks else None
+
+    def __call__(self, feed: Mapping[str, NDArray[Any]], member: int) -> list[Value] | None:
+        if self.refusal:
+            return None
+        arrays = {name: self._runner.on_device(padded_to(feed[name], longest(self._shapes[name]))) for name in feed}
+        try:
+            computed, checks = self._jitted(arrays, np.array(member, np.int32), self._runner.draws())
+        except CannotPad as refusal:
+            self.refusal = refusal.with_traceback(None)
+            return None
+        if checks is not None and not all(checks.tolist()):
+            return None
+        return [_output(self._results[name], computed.get(name), member) for name in self._graph.outputs]
+
+
+def _output(traced: Value, computed: Value, member: int) -> Value:
+    if isinstance(traced, Listed):
+        return traced.arrays[member]
+    if isinstance(traced, Padded):
+        whole = values.to_numpy(traced.array if computed is None else computed)
+        return whole[tuple(map(slice, of_member(traced.shape, member)))]
+    return traced if computed is None else computed
+
+
+class PaddingRunner:
+    """It learns which axes vary from one run to the next, so a session that has one set of shapes never pads."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._last: Shapes = {}
+        self._axes: list[tuple[str, int]] = []
+        self._members: cachetools.LRUCache[Any, _Member | None] = cachetools.LRUCache(_SHAPES_KEPT)
+        """Shapes keep the program that they first had, so that a repeated run gives the same bits."""
+        self._lock = threading.Lock()
+
+    def _member_for(self, shapes: Shapes) -> _Member | None:
+        key = tuple(shapes.items())
+        with self._lock:
+            if key not in self._members:
+                self._axes = _moved_axes(self._last, shapes) or self._axes
+                self._members[key] = _member(shapes, self._axes)
+            self._last = shapes
+            return self._members[key]
+
+    @np.errstate(all="ignore")
+    def outputs(self, graph: Graph, feed: Scope) -> list[Value] | None:
+        """None if the run needs a program of its own."""
+        if not all(isinstance(each, np.ndarray) for each in feed.values()):
+            return None
+        feed = dict(sorted(feed.items()))
+        member = self._member_for({name: each.shape for name, each in feed.items()})
+        if member is None:
+            return None
+        program: _Program = self._runner.remembered(
+            (graph, member.family), lambda: _Program(graph, member, self._runner)
+        )
+        return program(feed, member.number)

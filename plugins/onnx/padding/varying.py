@@ -1,0 +1,156 @@
+"""Values and shapes that differ between the members of a family."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import crosstie as ct
+from crosstie import Tensor
+from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx.values import Value
+
+Length: TypeAlias = int | tuple[int, ...]
+"""That of an axis: one for all members, or each member's. The first member is the longest."""
+Shape: TypeAlias = tuple[Length, ...]
+
+
+class CannotPad(Exception):
+    """The family gets no program, and each member is planned for its own shapes."""
+
+
+def only_if(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise CannotPad(otherwise)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """An array that the host computes, for each member."""
+
+    arrays: Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Padded:
+    """An array that a device computes, with at least one axis that varies."""
+
+    array: Tensor
+    shape: Shape
+    # These two keep attention in the form that devices run as one kernel.
+    terms: tuple[Tensor, Tensor] | None = None
+    """What it is the sum of."""
+    zeroed: Tensor | None = None
+    """The same, with zeros as the padding of its last axis."""
+
+
+def varies(*lengths: Length) -> bool:
+    return any(isinstance(each, tuple) for each in lengths)
+
+
+def longest(shape: Shape) -> tuple[int, ...]:
+    return of_member(shape, 0)
+
+
+def of_member(shape: Shape, member: int) -> tuple[int, ...]:
+    return tuple(each[member] if isinstance(each, tuple) else each for each in shape)
+
+
+def joined(shapes: Sequence[Sequence[int]]) -> Shape:
+    """One shape, from each member's."""
+    only_if(len({len(each) for each in shapes}) == 1, "the number of axes varies")
+    shape = tuple(each[0] if len(set(each)) == 1 else each for each in zip(*shapes, strict=True))
+    for each in shape:
+        only_if(isinstance(each, int) or 0 < min(each) <= max(each) == each[0], f"cannot pad the lengths {each}")
+    return shape
+
+
+def shape_of(value: Value) -> Shape:
+    if isinstance(value, Listed):
+        return joined([each.shape for each in value.arrays])
+    return () if value is None or isinstance(value, float) else tuple(value.shape)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    axes = zip(*((1,) * (rank - len(each)) + each for each in shapes), strict=True)
+    choices = [set(each) - {1} or {1} for each in axes]
+    only_if(all(len(each) == 1 for each in choices), f"the shapes {shapes} do not always broadcast together")
+    return tuple(each.pop() for each in choices)
+
+
+def on_the_host(arrays: Sequence[Any]) -> Value:
+    """One value, from each member's."""
+    arrays = list(map(np.asarray, arrays))
+    return arrays[0] if len({(each.shape, each.tobytes()) for each in arrays}) == 1 else Listed(arrays)
+
+
+def on_a_device(array: Tensor, shape: Shape, **forms: Any) -> Value:
+    only_if(array.shape == longest(shape), f"an array of {array.shape} should have the shape {longest(shape)}")
+    return Padded(array, shape, **forms) if varies(*shape) else array
+
+
+def padded_to(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    for axis, length in enumerate(shape):
+        if array.shape[axis] != length:
+            array = array.take(np.arange(length), axis, mode="clip")
+    return array
+
+
+class Members:
+    """A family, as its program sees it. `which` is the number of the member that is being run."""
+
+    def __init__(self, count: int, which: Tensor) -> None:
+        self.numbers, self._which = range(count), which
+        self._tables: dict[tuple[Any, ...], Tensor] = {}
+
+    def shapes(self, shape: Shape) -> list[tuple[int, ...]]:
+        return [of_member(shape, member) for member in self.numbers]
+
+    def lengths(self, length: Length) -> Sequence[int]:
+        return length if isinstance(length, tuple) else [length for _ in self.numbers]
+
+    def known(self, value: Value) -> Sequence[Value]:
+        """For each member, an operand whose values the host needs."""
+        only_if(not isinstance(value, Padded | Tensor), "the host needs what a device holds")
+        return value.arrays if isinstance(value, Listed) else [value for _ in self.numbers]
+
+    def chosen(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
+        """The running member's array, padded."""
+        shape = longest(joined([each.shape for each in arrays]))
+        table = np.stack([padded_to(each, shape) for each in arrays])
+        key = table.dtype, table.shape, table.tobytes()
+        if key not in self._tables:
+            self._tables[key] = ct.take(values.to_tensor(table), self._which, 0)
+        return values.as_type(self._tables[key], values.code_of(table))
+
+    def array(self, value: Value) -> Value:
+        """An operand as the program holds it."""
+        if isinstance(value, Listed):
+            return self.chosen(value.arrays)
+        return value.array if isinstance(value, Padded) else value
+
+    def length(self, length: Length) -> Tensor:
+        return self.chosen([np.array(each, np.int32) for each in self.lengths(length)])
+
+    def filled(self, x: Tensor, shape: Shape, axes: Iterable[int], fill: float) -> Tensor:
+        """With this number as the padding of these axes. x may be one that broadcasts to the shape."""
+        for axis in axes:
+            if isinstance(lengths := shape[axis], tuple):
+                true = self.chosen([np.arange(lengths[0]) < each for each in lengths])
+                x = ct.where(true.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))), x, fill)
+        return x
+
+    def taken(self, x: Tensor, places: Sequence[Iterable[int]], axis: int) -> Tensor:
+        """Each member takes its own places along the axis."""
+        indices = self.chosen([np.fromiter(each, np.int32) for each in places])
+        return values.as_type(ct.take(x, indices, axis), values.code_of(x))
+
+    def repadded(self, x: Tensor, shape: Shape, axes: Iterable[int]) -> Tensor:
+        """For a result that is right in its true entries alone."""
+        for axis in axes:
+            if isinstance(lengths := shape[axis], tuple):
+                x = self.taken(x, list(map(range, lengths)), axis)
+        return x
