@@ -18,16 +18,21 @@ from crosstie.plugins.onnx.padding.varying import (
     Shape,
     broadcast,
     joined,
+    longest,
+    of_member,
     on_a_device,
     on_the_host,
     only_if,
     shape_of,
+    true_part,
     varies,
 )
 from crosstie.plugins.onnx.values import Value, ints
 
 Rule = Callable[..., list[Value]]
 RULES: dict[str, Rule] = {}
+_ROWS_MOVED = 2**15
+"""By one reshape, which needs a table of them for each member."""
 
 
 def rule(ops: str) -> Callable[[Rule], Rule]:
@@ -240,11 +245,27 @@ def _varying_axes(call: Call, shape: Shape) -> list[tuple[Length, list[int]]]:
     ]
 
 
+def _in_rows(shape: Shape, width: int) -> Shape:
+    """Counting rows of this width, which lie after its last axis that varies."""
+    end = max(at for at, length in enumerate(shape) if varies(length)) + 1
+    return (*shape[:end], math.prod(longest(shape[end:])) // width)
+
+
 @rule("Reshape Flatten Squeeze Unsqueeze")
 def reshape(call: Call, x: Value, *operands: Value, **attributes: Any) -> list[Value]:
-    (shape,) = call.rehearsed_shapes()
-    only_if(_varying_axes(call, shape) == _varying_axes(call, shape_of(x)), "it mixes the padding with other entries")
-    return call.giving(shape)
+    (shape,), members = call.rehearsed_shapes(), call.members
+    before, after = _varying_axes(call, shape_of(x)), _varying_axes(call, shape)
+    if before == after:
+        return call.giving(shape)
+    # The padding moves, as when a batch and its tokens become one axis. So each member takes its rows anew.
+    width = math.gcd(*(sizes[0] for _, sizes in (before[-1], after[-1])))
+    only_if(0 < math.prod(longest(shape)) <= width * _ROWS_MOVED, "it would move too many rows")
+    source, target = _in_rows(shape_of(x), width), _in_rows(shape, width)
+    rows = np.arange(math.prod(longest(source)), dtype=np.int32).reshape(longest(source))
+    places = [true_part(rows, source, each).reshape(of_member(target, each)) for each in members.numbers]
+    array = call.tensor(x)
+    moved = ct.take(array.reshape(-1, width), members.chosen(places), 0).reshape(longest(shape))
+    return [on_a_device(type(array)(moved.view), shape)]
 
 
 @rule("Transpose")

@@ -22,10 +22,10 @@ from crosstie.plugins.onnx.padding.varying import (
     Padded,
     Shape,
     longest,
-    of_member,
     on_a_device,
     only_if,
     padded_to,
+    true_part,
 )
 from crosstie.plugins.onnx.running import Runner, Tracing, apart, starting
 from crosstie.plugins.onnx.values import Value
@@ -122,8 +122,7 @@ def _output(traced: Value, computed: Value, member: int) -> Value:
     if isinstance(traced, Listed):
         return traced.arrays[member]
     if isinstance(traced, Padded):
-        whole = values.to_numpy(traced.array if computed is None else computed)
-        return whole[tuple(map(slice, of_member(traced.shape, member)))]
+        return true_part(values.to_numpy(traced.array if computed is None else computed), traced.shape, member)
     return traced if computed is None else computed
 
 

@@ -99,6 +99,10 @@ def padded_to(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     return array
 
 
+def true_part(array: NDArray[Any], shape: Shape, member: int) -> NDArray[Any]:
+    return array[tuple(map(slice, of_member(shape, member)))]
+
+
 class Members:
     """A family, as its program sees it. `which` is the number of the member that is being run."""
 

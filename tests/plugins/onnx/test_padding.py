@@ -113,6 +113,10 @@ PADDED = [
     "to = Concat<axis=0>(at1, at0, last) r = Slice(x, at0, at1) y = Reshape(r, to)",
     "u = Unsqueeze(x, at1) y = Squeeze(u)",
     "r = Slice(x, at0, at1) y = Flatten<axis=2>(r)",
+    "y = Flatten<axis=2>(x)",
+    "to = Concat<axis=0>(at2, four, ns) y = Reshape(x, to)",
+    "y = Reshape(square, last)",
+    "r = Flatten<axis=2>(x) g = Gemm(r, w) y = Reshape(g, shape)",
     "y = Transpose(x)",
     "r = ReduceMax(x, at1) y = Expand(r, shape)",
     "to = Concat<axis=0>(ns, ns, four, four, four, four, four) y = ConstantOfShape<value=float[1]{3}>(to)",
@@ -139,8 +143,6 @@ PADDED = [
     "a = Unsqueeze(steps, at1) c = Unsqueeze(steps, at0) below = Less(a, c) y = Where(below, square, half)",
 ]
 NOT_PADDED = [
-    "y = Flatten<axis=2>(x)",
-    "to = Concat<axis=0>(at2, four, ns) y = Reshape(x, to)",
     "to = Concat<axis=0>(at1, at2, at1) y = Tile(x, to)",
     "y = ArgMax<axis=1, select_last_index=1>(x)",
     "y = ReduceProd(x, at1)",
@@ -197,6 +199,7 @@ STEPS = [
     "{y} = ReduceMin({a}, at{axis})",
     "{y} = CumSum({a}, one)",
     "{y} = Trilu({a})",
+    "{y}s = Shape({b}) {y} = Reshape({a}, {y}s)",
     "{y} = Concat<axis={axis}>({a}, {b})",
     "{y} = Slice({a}, at0, ns, at{axis})",
     "{y} = Slice({a}, last, before, at{axis}, last)",
