@@ -65,8 +65,9 @@ def rms_norm(op: ops.RmsNorm, x: Array, weight: Array | float = 1.0) -> Array:
 
 
 def softmax(x: Array) -> Array:
-    logs = np.logaddexp.reduce(x, axis=-1, keepdims=True)
-    return np.where(np.isneginf(logs), 0.0, np.exp(x - logs))
+    top = x.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(x - top)
+    return np.where(np.isneginf(top), 0.0, weights / weights.sum(-1, keepdims=True))
 
 
 def expert_linear(op: ops.ExpertLinear, x: Array, weights: Array, ids: Array) -> Array:

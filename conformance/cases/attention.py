@@ -83,6 +83,17 @@ def attention(
     )
 
 
+@case("attention", "Ops", grid(dtype=[f32, f16]), grid(dtype=[f32, f16, bf16], tokens=[1, 130], length=[24, 300]))
+def attention_under_the_least_float(bench: Bench, dtype: DType = f32, tokens: int = 33, length: int = 70) -> Tensor:
+    """Published models hide a key with that number. A query that has it for every key then weighs them all alike."""
+    bench.special = True
+    q = bench.random((1, 2, tokens, 64), dtype, scale=SHARP)
+    k, v = (bench.random((1, 2, length, 64), dtype) for _ in range(2))
+    hidden = bench.rng.random((1, 2, tokens, length)) < 0.3
+    hidden[0, 0, -1], hidden[0, 1, 0, :-1] = True, True
+    return ct.attention(q, k, v, bench.array(np.where(hidden, np.finfo(np.float32).min, 0.0)))
+
+
 @case(
     "cached_attention",
     "Ops",

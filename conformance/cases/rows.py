@@ -59,8 +59,8 @@ def softmax(bench: Bench, layout: str = "dense", into: str = "dense", rows: int 
 
 @case("softmax", "Ops", grid(n=[37, 5000]), grid(n=[1, 64, 1024, 50000]))
 def softmax_of_extremes(bench: Bench, n: int = 8) -> Tensor:
-    """Rows that are huge, very negative, partly hidden, hidden but for their last entry, and wholly hidden."""
+    """Rows that are huge, very negative, partly hidden, hidden but for one entry, wholly hidden, and the least f32."""
     bench.special = True
-    x = bench.rng.standard_normal((5, n)) + np.array([[1000], [-1000], [0], [0], [0]])
+    x = bench.rng.standard_normal((6, n)) + np.array([[1000], [-1000], [0], [0], [0], [np.finfo(np.float32).min]])
     x[2, ::2], x[3, :-1], x[4] = -np.inf, -np.inf, -np.inf
     return ct.softmax(bench.array(x))
