@@ -1,6 +1,6 @@
 """Perplexity by llama-perplexity's method: the text in separate windows, each scored on its second half.
 
-usage: perplexity.py TEXT MODEL... [--device cpu] [--chunks 8] [--kv Q8_0] [--peer PATH/TO/llama-perplexity]
+usage: perplexity.py TEXT MODEL... [--device cpu] [--chunks 8] [--quant Q4_0] [--kv Q8_0] [--peer LLAMA_PERPLEXITY]
 """
 
 import argparse
@@ -45,13 +45,15 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--ctx", type=int, default=512)
     parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--quant")
     parser.add_argument("--kv", default="F16")
     parser.add_argument("--peer")
     options = parser.parse_args()
     # Both programs must see the same bytes, so line ends are left as they are.
     text = options.text.read_bytes().decode()
     for model in options.models:
-        ours = perplexity(load(model, options.device, ctx=options.ctx, kv=options.kv), text, options.chunks)
+        engine = load(model, options.device, ctx=options.ctx, quant=options.quant, kv=options.kv)
+        ours = perplexity(engine, text, options.chunks)
         line = f"{Path(model).name}: {ours:.4f}"
         if options.peer:
             theirs = peer_perplexity(options.peer, model, options.text, options.ctx, options.chunks)

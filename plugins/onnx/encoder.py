@@ -22,14 +22,14 @@ _POOLINGS = {
 _POOLED_OUTPUT = "sentence_embedding"
 _USUAL_LONGEST = 512
 _LENGTHS_APART = 16
-"""Inputs are padded to a multiple of this, so that few lengths are planned."""
+"""Inputs are padded to a multiple of this, so that few lengths are planned. The mask lets any encoder take that."""
 
 
 class Encoder:
     """`source` is as for the commands, and `options` are those of `InferenceSession`. Threads may share it."""
 
     def __init__(self, source: str, **options: Any) -> None:
-        self.name, self._session = source, InferenceSession(hub.locate(source), **options)
+        self.name, self._session = source, InferenceSession(hub.locate(source), padding=False, **options)
         self._types = {each.name: each.type[len("tensor(") : -1] for each in self._session.get_inputs()}
         if not {"input_ids", "attention_mask"} <= self._types.keys() <= set(_INPUTS):
             raise InvalidModel(f"{source} is no text encoder: its inputs are {list(self._types)}, not {list(_INPUTS)}")

@@ -1,6 +1,6 @@
-"""One step with an input that varies, as its rule sees it."""
+"""One step with an input that varies, and the table of the rules that run such steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from crosstie import Tensor
 from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.graphs import Run, Step
 from crosstie.plugins.onnx.padding.varying import (
-    Listed,
     Members,
     Padded,
     Shape,
@@ -77,5 +76,16 @@ def _is_small(result: Value) -> bool:
     return isinstance(result, np.ndarray | np.generic) and result.size <= values.HOST_ELEMENTS
 
 
-def is_varying(value: Value) -> bool:
-    return isinstance(value, Listed | Padded)
+Rule = Callable[..., list[Value]]
+"""Takes the call, and then its operator's inputs and attributes. It lists the results."""
+RULES: dict[str, Rule] = {}
+
+
+def rule(ops: str) -> Callable[[Rule], Rule]:
+    """Enter a rule for these op types and idioms, which spaces divide."""
+
+    def enter(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops.split(), function))
+        return function
+
+    return enter

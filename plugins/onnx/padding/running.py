@@ -13,8 +13,8 @@ from crosstie import Tensor
 from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.errors import OnnxError
 from crosstie.plugins.onnx.graphs import Graph, NeedsTheHost, Scope, Step
-from crosstie.plugins.onnx.padding.calls import Call, is_varying
-from crosstie.plugins.onnx.padding.rules import RULES
+from crosstie.plugins.onnx.padding import computing, moving  # noqa: F401  (they fill the table of rules)
+from crosstie.plugins.onnx.padding.calls import RULES, Call
 from crosstie.plugins.onnx.padding.varying import (
     CannotPad,
     Listed,
@@ -68,7 +68,7 @@ def _member(shapes: Shapes, axes: list[tuple[str, int]]) -> _Member | None:
 
 
 def _traced(step: Step, scope: Scope, members: Members, run: Tracing) -> dict[str, Value]:
-    if not any(is_varying(scope[name]) for name in step.reads):
+    if not any(isinstance(scope[name], Listed | Padded) for name in step.reads):
         return step(scope, run)
     only_if(step.operator and not step.captured, f"{step.title} is a function or has a subgraph")
     call = Call(step, step.operands(scope), members, run)

@@ -50,6 +50,10 @@ def varies(*lengths: Length) -> bool:
     return any(isinstance(each, tuple) for each in lengths)
 
 
+def fixed(*lengths: Length) -> None:
+    only_if(not varies(*lengths), "it works along an axis that varies")
+
+
 def longest(shape: Shape) -> tuple[int, ...]:
     return of_member(shape, 0)
 

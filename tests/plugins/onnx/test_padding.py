@@ -10,7 +10,7 @@ from tests.plugins.onnx.models import InferenceSession, helper, parsed
 # isort: split
 from crosstie.plugins.onnx import InvalidInput, idioms, table, values
 from crosstie.plugins.onnx.padding import running, varying
-from crosstie.plugins.onnx.padding.rules import RULES
+from crosstie.plugins.onnx.padding.calls import RULES
 from crosstie.plugins.onnx.running import Runner
 
 LENGTHS = (5, 11, 9, 16, 3, 13, 2)

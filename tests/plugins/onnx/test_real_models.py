@@ -29,6 +29,20 @@ def test_minilm(device):
     assert distance(*both(hf_hub_download(MINILM, "onnx/model.onnx"), sentences(2, 9), device)[0]) < 1e-3
 
 
+@on_devices("cpu", "cuda", "opencl", "vulkan", "openvino")
+def test_minilm_padded(device):
+    file = hf_hub_download(MINILM, "onnx/model.onnx")
+    session, peer = (
+        InferenceSession(file, device, strict=True),
+        pytest.importorskip("onnxruntime").InferenceSession(file),
+    )
+    session.run(None, sentences(2, 9))
+    session._runner.run = lambda *args: pytest.fail("it was not padded")
+    for length in (6, 3):
+        feed = sentences(2, length)
+        assert distance(session.run(None, feed)[0], peer.run(None, feed)[0]) < 1e-3
+
+
 def test_quantised_minilm_is_nearer_to_onnxruntimes_than_that_is_to_the_plain_model():
     feed = sentences(2, 9)
     ((ours, theirs),) = both(hf_hub_download(MINILM, "onnx/model_quantized.onnx"), feed, "cpu")

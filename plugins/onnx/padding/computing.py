@@ -1,8 +1,7 @@
-"""How each operator takes padded arrays. A rule has its operator's inputs and attributes, and lists the results."""
+"""The rules of operators that compute. One that adds along a padded axis first clears the padding."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,41 +9,18 @@ import numpy as np
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx.operators.shapes import slices
-from crosstie.plugins.onnx.padding.calls import Call
+from crosstie.plugins.onnx.padding.calls import Call, rule
 from crosstie.plugins.onnx.padding.varying import (
-    Length,
     Padded,
     Shape,
     broadcast,
-    joined,
-    longest,
-    of_member,
+    fixed,
     on_a_device,
-    on_the_host,
     only_if,
     shape_of,
-    true_part,
     varies,
 )
 from crosstie.plugins.onnx.values import Value, ints
-
-Rule = Callable[..., list[Value]]
-RULES: dict[str, Rule] = {}
-_ROWS_MOVED = 2**15
-"""By one reshape, which needs a table of them for each member."""
-
-
-def rule(ops: str) -> Callable[[Rule], Rule]:
-    def enter(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops.split(), function))
-        return function
-
-    return enter
-
-
-def _fixed(*lengths: Length) -> None:
-    only_if(not varies(*lengths), "it works along an axis that varies")
 
 
 def _single(*factors: Value) -> None:
@@ -87,14 +63,14 @@ def quantise_dynamically(call: Call, x: Value) -> list[Value]:
 
 @rule("layer_norm LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def norm(call: Call, x: Value, *factors: Value, axis: int = -1, **attributes: Any) -> list[Value]:
-    _fixed(*shape_of(x)[axis:])
+    fixed(*shape_of(x)[axis:])
     return call.giving(broadcast(*map(shape_of, (x, *factors))))
 
 
 @rule("com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_norm(call: Call, *operands: Value, **attributes: Any) -> list[Value]:
     *rows, width = shape = broadcast(*map(shape_of, operands))
-    _fixed(width)
+    fixed(width)
     return call.giving(shape, (*rows, 1), (*rows, 1), shape)
 
 
@@ -149,13 +125,13 @@ def gemm(
     call: Call, a: Value, b: Value, c: Value = None, *, transA: int = 0, transB: int = 0, **rest: Any
 ) -> list[Value]:
     left, right = (shape_of(x)[:: -1 if turned else 1] for x, turned in ((a, transA), (b, transB)))
-    _fixed(left[-1])
+    fixed(left[-1])
     return call.giving(broadcast(_product_shape(left, right), shape_of(c)))
 
 
 def _integer_product(call: Call, a: Value, b: Value, of_a: Sequence[Value], of_b: Sequence[Value]) -> list[Value]:
     _single(*of_a)
-    _fixed(*(length for each in (b, *of_b) for length in shape_of(each)))
+    fixed(*(length for each in (b, *of_b) for length in shape_of(each)))
     return call.giving(_product_shape(shape_of(a), shape_of(b)))
 
 
@@ -179,7 +155,7 @@ def dynamic_matmul(call: Call, a: Value, b: Value, *rest: Value) -> list[Value]:
 @rule("com.microsoft.MatMulNBits")
 def matmul_n_bits(call: Call, x: Value, *weights: Value, N: int, **attributes: Any) -> list[Value]:
     *rows, depth = shape_of(x)
-    _fixed(depth, *(length for each in weights for length in shape_of(each)))
+    fixed(depth, *(length for each in weights for length in shape_of(each)))
     return call.giving((*rows, N))
 
 
@@ -229,148 +205,3 @@ def triangle(call: Call, x: Value, k: Value = None, *, upper: int = 1) -> list[V
     )
     above = columns - rows[:, None] - (0 if k is None else call.tensor(k).reshape())
     return [on_a_device(ct.where(above >= 0 if upper else above <= 0, array, ct.zeros((), array.dtype)), shape)]
-
-
-@rule("Shape Size length")
-def about_the_shape(call: Call, *inputs: Value, **attributes: Any) -> list[Value]:
-    return list(map(on_the_host, call.rehearsed()))
-
-
-def _varying_axes(call: Call, shape: Shape) -> list[tuple[Length, list[int]]]:
-    """Each with the size of one of its entries. Arrays that agree in these have their padding in the same places."""
-    return [
-        (length, list(map(math.prod, call.members.shapes(shape[at + 1 :]))))
-        for at, length in enumerate(shape)
-        if varies(length)
-    ]
-
-
-def _in_rows(shape: Shape, width: int) -> Shape:
-    """Counting rows of this width, which lie after its last axis that varies."""
-    end = max(at for at, length in enumerate(shape) if varies(length)) + 1
-    return (*shape[:end], math.prod(longest(shape[end:])) // width)
-
-
-@rule("Reshape Flatten Squeeze Unsqueeze")
-def reshape(call: Call, x: Value, *operands: Value, **attributes: Any) -> list[Value]:
-    (shape,), members = call.rehearsed_shapes(), call.members
-    before, after = _varying_axes(call, shape_of(x)), _varying_axes(call, shape)
-    if before == after:
-        return call.giving(shape)
-    # The padding moves, as when a batch and its tokens become one axis. So each member takes its rows anew.
-    width = math.gcd(*(sizes[0] for _, sizes in (before[-1], after[-1])))
-    only_if(0 < math.prod(longest(shape)) <= width * _ROWS_MOVED, "it would move too many rows")
-    source, target = _in_rows(shape_of(x), width), _in_rows(shape, width)
-    rows = np.arange(math.prod(longest(source)), dtype=np.int32).reshape(longest(source))
-    places = [true_part(rows, source, each).reshape(of_member(target, each)) for each in members.numbers]
-    array = call.tensor(x)
-    moved = ct.take(array.reshape(-1, width), members.chosen(places), 0).reshape(longest(shape))
-    return [on_a_device(type(array)(moved.view), shape)]
-
-
-@rule("Transpose")
-def transpose(call: Call, x: Value, *, perm: list[int] | None = None) -> list[Value]:
-    shape = shape_of(x)
-    return call.giving(shape[::-1] if perm is None else tuple(shape[each] for each in perm))
-
-
-@rule("Expand")
-def expand(call: Call, x: Value, shape: Value) -> list[Value]:
-    return call.giving(broadcast(shape_of(x), joined(list(map(ints, call.members.known(shape))))))
-
-
-@rule("ConstantOfShape")
-def constant_of_shape(call: Call, shape: Value, **attributes: Any) -> list[Value]:
-    return call.giving(joined(list(map(ints, call.members.known(shape)))))
-
-
-@rule("Tile")
-def tile(call: Call, x: Value, repeats: Value) -> list[Value]:
-    shape = []
-    for length, count in zip(shape_of(x), joined(list(map(ints, call.members.known(repeats)))), strict=True):
-        only_if(1 in (length, count) or not varies(length, count), "it would repeat the padding")
-        shape.append(
-            length * count if isinstance(length, int) and isinstance(count, int) else broadcast((length,), (count,))[0]
-        )
-    return call.giving(tuple(shape))
-
-
-@rule("Split")
-def split(call: Call, x: Value, lengths: Value = None, *, axis: int = 0, **attributes: Any) -> list[Value]:
-    _fixed(shape_of(x)[axis])
-    only_if(isinstance(lengths, np.ndarray | None), "its pieces vary")
-    return call.giving(*call.rehearsed_shapes())
-
-
-@rule("Slice")
-def sliced(call: Call, x: Value, *bounds: Value, **attributes: Any) -> list[Value]:
-    array, members, shapes = call.tensor(x), call.members, call.members.shapes(shape_of(x))
-    keys = [slices(*each, **attributes) for each in zip(shapes, *map(members.known, bounds), strict=True)]
-    places = [[range(n)[part] for n, part in zip(*each, strict=True)] for each in zip(shapes, keys, strict=True)]
-    shape = joined([list(map(len, each)) for each in places])
-    for axis, chosen in enumerate(zip(*places, strict=True)):
-        # Where all members start alike, and end alike or at their ends, the longest's view serves them all.
-        to_the_end = all(
-            each.step == 1 and each.stop == whole[axis] for each, whole in zip(chosen, shapes, strict=True)
-        )
-        if len(set(chosen)) == 1 or (to_the_end and len({each.start for each in chosen}) == 1):
-            array = type(array)(array[(*[slice(None)] * axis, keys[0][axis])].view)
-        else:
-            array = members.taken(array, chosen, axis)
-    return [on_a_device(array, shape)]
-
-
-@rule("Concat")
-def concat(call: Call, *parts: Value, axis: int) -> list[Value]:
-    members, shapes = call.members, [list(each) for each in map(shape_of, parts) if 0 not in each]
-    only_if(shapes, "all of its parts are empty")
-    lengths = [members.lengths(each.pop(axis)) for each in shapes]
-    only_if(all(each == shapes[0] for each in shapes), "its parts do not always agree")
-    (whole,) = call.apply()
-    (total,) = joined([[sum(each)] for each in zip(*lengths, strict=True)])
-    if any(len(set(each)) > 1 for each in lengths[:-1]):
-        starts = list(itertools.accumulate((each[0] for each in lengths[:-1]), initial=0))
-        places = [
-            [place for start, length in zip(starts, each, strict=True) for place in range(start, start + length)]
-            for each in zip(*lengths, strict=True)
-        ]
-        whole = members.taken(whole, places, axis)
-    shapes[0].insert(axis % whole.ndim, total)
-    return [on_a_device(whole, tuple(shapes[0]))]
-
-
-def _within(call: Call, indices: Value, length: Length) -> Value:
-    """Checked against the true length, from whose end the negative ones count."""
-    if isinstance(length, int):
-        return indices
-    if isinstance(indices, np.ndarray) and np.all((indices >= 0) & (indices < min(length))):
-        return indices
-    places, end = call.tensor(indices), call.members.length(length)
-    call.run.check((places >= -end) & (places < end), "an index is out of range")
-    return ct.where(places < 0, places + end, places)
-
-
-@rule("Gather")
-def gather(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value]:
-    shape = shape_of(x)
-    axis = range(len(shape))[axis]
-    (found,) = call.apply(call.tensor(x), _within(call, call.members.array(indices), shape[axis]))
-    return [on_a_device(found, (*shape[:axis], *shape_of(indices), *shape[axis + 1 :]))]
-
-
-@rule("GatherElements")
-def gather_elements(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value]:
-    source, shape = list(shape_of(x)), list(shape_of(indices))
-    places = _within(call, call.tensor(indices), source.pop(axis))
-    del shape[axis]
-    only_if(shape == source, "it reads part of its source")
-    return [on_a_device(call.apply(call.tensor(x), places)[0], shape_of(indices))]
-
-
-@rule("GatherND")
-def gather_nd(call: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> list[Value]:
-    source, (*shape, depth) = shape_of(x), shape_of(indices)
-    only_if(not batch_dims and not varies(depth), "its indices have a batch, or vary in number")
-    columns = [_within(call, *each) for each in zip(ct.unstack(call.tensor(indices), -1), source, strict=False)]
-    (found,) = call.apply(call.tensor(x), ct.stack(columns, -1))
-    return [on_a_device(found, (*shape, *source[len(columns) :]))]
