@@ -182,11 +182,12 @@ def reduce(
 
 @rule("ArgMax ArgMin")
 def find(call: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> list[Value]:
-    shape = list(shape_of(x))
+    shape = shape_of(x)
+    axis = range(len(shape))[axis]
     only_if(not (select_last_index and varies(shape[axis])), "it would find the padding")
-    axis %= len(shape)
-    shape[axis : axis + 1] = [1] if keepdims else []
-    return call.giving(tuple(shape))
+    # Padding that was computed may differ from the last entry in its rounding, and must not win by that.
+    (places,) = call.apply(call.members.repadded(call.tensor(x), shape, [axis]))
+    return [on_a_device(places, (*shape[:axis], *([1] if keepdims else []), *shape[axis + 1 :]))]
 
 
 @rule("CumSum")

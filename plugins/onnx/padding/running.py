@@ -1,5 +1,6 @@
 """Finds the family of a run's inputs, and runs that family's program."""
 
+import math
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -31,9 +32,10 @@ from crosstie.plugins.onnx.running import Runner, Tracing, apart, starting
 from crosstie.plugins.onnx.values import Value
 
 Shapes = Mapping[str, tuple[int, ...]]
+Axis = tuple[str, int]
 _SHAPES_KEPT = 4096
-_SHORT = 128
-"""A family has 8 lengths up to this one, and 16 beyond it."""
+_STEPS = {8: 2, 16: 4, 128: 8, math.inf: 16}
+"""Up to each length, how many lengths a family has."""
 
 
 class _Member(NamedTuple):
@@ -42,23 +44,22 @@ class _Member(NamedTuple):
     number: int
 
 
-def _moved_axes(before: Shapes, now: Shapes) -> list[tuple[str, int]]:
-    """Those whose lengths changed, if all changed alike. A first axis is a batch, whose padding would cost too much."""
-    changes = {
+def _changes(before: Shapes, now: Shapes) -> dict[Axis, int]:
+    """A first axis is left out. It is usually a batch, whose padding would cost too much."""
+    return {
         (name, axis): length - before[name][axis]
         for name, shape in now.items()
         for axis, length in enumerate(shape)
         if axis and len(before.get(name, ())) == len(shape) and length != before[name][axis]
     }
-    return list(changes) if len(set(changes.values())) == 1 else []
 
 
-def _member(shapes: Shapes, axes: list[tuple[str, int]]) -> _Member | None:
+def _member(shapes: Shapes, axes: list[Axis]) -> _Member | None:
     lengths = [shapes[name][axis] for name, axis in axes if axis < len(shapes.get(name, ()))]
     # An axis of one broadcasts and can be squeezed, so a model may treat it in another way.
     if len(lengths) < len(axes) or min(lengths, default=0) < 2:
         return None
-    step = 8 if lengths[0] <= _SHORT else 16
+    step = next(step for limit, step in _STEPS.items() if lengths[0] <= limit)
     padding = -lengths[0] % step
     count = min(step, min(lengths) + padding - 1)
     family = {name: list[Any](shape) for name, shape in shapes.items()}
@@ -87,7 +88,7 @@ class _Program:
         self._graph, self._shapes, self._count, self._runner = graph, dict(member.family), member.family_size, runner
         self._jitted = runner.compiled(self._trace)
         self._results: dict[str, Value] = {}
-        self.refusal: Exception | None = None
+        self.refusal = ""
 
     def _trace(self, arrays: Scope, which: Tensor, draws: Tensor) -> tuple[Scope, Tensor | None]:
         graph, members, run = self._graph, Members(self._count, which), Tracing(draws.astype(ct.i64))
@@ -98,7 +99,7 @@ class _Program:
                 scope |= _traced(step, scope, members, run)
         except (OnnxError, NeedsTheHost, ValueError, IndexError) as error:
             # Perhaps only another member is at fault. If this one is, its own program will say so.
-            raise CannotPad(error) from error
+            raise CannotPad(repr(error)) from error
         self._results = {name: scope[name] for name in graph.outputs}
         outputs = {name: members.array(each) for name, each in self._results.items() if not isinstance(each, Listed)}
         computed, _ = apart(outputs)
@@ -111,7 +112,7 @@ class _Program:
         try:
             computed, checks = self._jitted(arrays, np.array(member, np.int32), self._runner.draws())
         except CannotPad as refusal:
-            self.refusal = refusal.with_traceback(None)
+            self.refusal = str(refusal)
             return None
         if checks is not None and not all(checks.tolist()):
             return None
@@ -132,7 +133,7 @@ class PaddingRunner:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._last: Shapes = {}
-        self._axes: list[tuple[str, int]] = []
+        self._axes: list[Axis] = []
         self._members: cachetools.LRUCache[Any, _Member | None] = cachetools.LRUCache(_SHAPES_KEPT)
         """Shapes keep the program that they first had, so that a repeated run gives the same bits."""
         self._lock = threading.Lock()
@@ -141,7 +142,8 @@ class PaddingRunner:
         key = tuple(shapes.items())
         with self._lock:
             if key not in self._members:
-                self._axes = _moved_axes(self._last, shapes) or self._axes
+                if changes := _changes(self._last, shapes):
+                    self._axes = list(changes) if len(set(changes.values())) == 1 else []
                 self._members[key] = _member(shapes, self._axes)
             self._last = shapes
             return self._members[key]

@@ -13,7 +13,7 @@ from crosstie.plugins.onnx.padding import running, varying
 from crosstie.plugins.onnx.padding.calls import RULES
 from crosstie.plugins.onnx.running import Runner
 
-LENGTHS = (5, 11, 9, 16, 3, 13, 2)
+LENGTHS = (5, 11, 9, 24, 3, 18, 4)
 NUMBERS = {"zero": 0, "one": 1, "two": 2, "back": -1}
 LISTS = {"at0": [0], "at1": [1], "at2": [2], "last": [-1], "far": [2**40], "before": [-(2**40)], "four": [4]}
 PRELUDE = """
@@ -215,7 +215,7 @@ def test_random_graphs_are_padded_rightly(seed, exact_runs):
         longer = body + " " + rng.choice(STEPS).format(a=a, b=b, y=y, axis=rng.randrange(1, 3))
         session = InferenceSession(model_of(longer, outputs=y), "reference", padding=False)
         try:
-            for length in (2, 3, 13):
+            for length in (3, 4, 13):
                 session.run(None, {"x": np.ones((2, length, 4), np.float32)})
         except InvalidInput:
             continue
@@ -248,11 +248,11 @@ def test_a_length_near_the_models_limit_runs_and_one_past_it_is_refused():
 
 
 def test_an_index_into_the_padding_is_out_of_range():
-    session = InferenceSession(model_of("i = Constant<value_int=4>() y = Gather<axis=1>(x, i)"), "reference")
-    for length in (7, 5):
+    session = InferenceSession(model_of("i = Constant<value_int=9>() y = Gather<axis=1>(x, i)"), "reference")
+    for length in (12, 10):
         session.run(None, {"x": np.zeros((2, length, 4), np.float32)})
-    with pytest.raises(InvalidInput, match="out of range for an axis of length 4"):
-        session.run(None, {"x": np.zeros((2, 4, 4), np.float32)})
+    with pytest.raises(InvalidInput, match="out of range for an axis of length 9"):
+        session.run(None, {"x": np.zeros((2, 9, 4), np.float32)})
 
 
 def test_shapes_keep_the_program_that_they_first_had(exact_runs):
@@ -275,3 +275,10 @@ def test_padded_attention_is_still_one_kernel(monkeypatch):
     for length in (32, 30):
         session.run(None, {"x": np.ones((2, length, 4), np.float32)})
     assert [[node.op.name for node in plan.graph.nodes].count("attention") for plan in plans] == [1, 1]
+
+
+def test_lengths_that_change_apart_are_not_padded(exact_runs):
+    model = parsed("(float[1, n] a, float[1, m] b) => (y) { y = Concat<axis=1>(a, b) }").SerializeToString()
+    lengths = [(3, 5), (4, 6), (9, 7), (5, 11)]
+    feeds = [{"a": np.ones((1, n), np.float32), "b": np.zeros((1, m), np.float32)} for n, m in lengths]
+    assert compare(model, exact_runs, feeds) == 3
