@@ -22,7 +22,7 @@ def draw(rows):
     ]
     for place, row in enumerate(rows):
         y, lead = TOP + PITCH * place, row["tg"] / row["peer_tg"]
-        label = f"{row['device']}, {row['model']}" + f", depth {row['depth']:,}" * bool(row["depth"])
+        label = f"{row['device']}, {row['model']}" + (f", depth {row['depth']:,}" if row["depth"] else "")
         parts += [
             f'<text x="{LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{LEFT}" y="{y}" width="{lead * scale:.0f}" height="19" fill="#4c8dd6"/>',

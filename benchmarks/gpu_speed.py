@@ -97,7 +97,8 @@ def table_line(r):
     def rate(value):
         return f"{value:,.0f}" if value else ""
 
-    note = f", depth {r['depth']:,}" * bool(r["depth"]) + f", prompt of {r['prompt']:,}" * (r["prompt"] > 512)
+    note = f", depth {r['depth']:,}" if r["depth"] else ""
+    note += f", prompt of {r['prompt']:,}" if r["prompt"] > 512 else ""
     note += f", `{r['options']}`" if r["options"] else ""
     lead = f"{r['tg'] / r['peer_tg']:.2f}x" if r["tg"] and r["peer_tg"] else ""
     share = f"{r['tg'] / r['limit']:.0%}" if r["tg"] and not (r["depth"] or r["options"] or "moe" in r["model"]) else ""

@@ -24,7 +24,7 @@ class Chip:
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.capability}" + "a" * (self.capability == 90)
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
     @property
     def overlaps_launches(self) -> bool:

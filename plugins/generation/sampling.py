@@ -129,7 +129,8 @@ class Sampler(NamedTuple):
         if not self.candidates and not self.unlimited:
             return _best(logits)[..., 0]
         keys = _mix(_mix(positions[..., None]) + dials.key)
-        ways = [self._among_best] * bool(self.candidates) + [self._among_all] * self.unlimited
+        ways = [self._among_best] if self.candidates else []
+        ways += [self._among_all] if self.unlimited else []
         choices = [way(logits, keys, dials) for way in ways]
         return (ct.where(dials.top_k > 0, *choices) if len(choices) > 1 else choices[0])[..., 0]
 
