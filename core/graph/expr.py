@@ -63,7 +63,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "f32_from_bits": lambda bits: np.asarray(bits).astype(np.int32).view(np.float32),
     "f64_from_bits": lambda bits: np.asarray(bits).astype(np.int64).view(np.float64),
     "float_bits": lambda x: x.view(f"i{x.itemsize}"),
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erf": lambda x: np.fromiter(map(math.erf, np.ravel(x).astype(np.float64).data), np.float64).reshape(np.shape(x)),
     "expm1": np.expm1,
     "atan": np.arctan,
     "tan": np.tan,

@@ -139,7 +139,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return step, result
 
     def _ours(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], operator: Operator) -> Any:
-        step, result = self._add(op, args, kwargs, _faker(op))
+        step, result = self._add(op, args, kwargs, functools.partial(_fake, op))
         made = [each.layout for each in step.makes]
         if made and (found := obstacle(made[0])):
             step.lacking = f"{op} {found}"
@@ -226,7 +226,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if found is NotImplemented:
             return found
         with _pop_mode_temporarily():
-            result = _faker(op)(*args, **kwargs)
+            result = _fake(op, *args, **kwargs)
         for source, tensor in zip(leaves(found), leaves(result), strict=True):
             if isinstance(tensor, torch.Tensor) and id(tensor) not in self._refs:
                 supported(source.shape == tensor.shape and not self._hindrance([source], {}), str(op))
@@ -235,9 +235,14 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
-def _faker(op: Any) -> Any:
-    """What gives an op's fake result. Called whole, a composite op takes its path for the meta device."""
-    return op.decompose if schemas.is_composite(op) else op
+def _fake(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An op's fake result. Called whole, a composite op takes its path for the meta device."""
+    run = op.decompose if schemas.is_composite(op) else op
+    if op._schema.is_mutable or not torch.is_inference_mode_enabled():
+        return run(*args, **kwargs)
+    # Outside inference mode, PyTorch remembers the result from when it captured the graph.
+    with torch.inference_mode(False), torch.no_grad():
+        return run(*args, **kwargs)
 
 
 def _compute_then_write(op: Any, twin: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -78,11 +78,13 @@ class Runner:
         with torch.no_grad(), torch._C._DisableAutocast():
             return self._instances.run(weights, functools.partial(self._steps, inputs, sizes), self._starts_early)
 
-    def _steps(self, inputs: Sequence[Any], sizes: Sizes, instance: Instance) -> list[Any]:
+    def _steps(
+        self, inputs: Sequence[Any], sizes: Sizes, instance: Instance, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Any]:
         recording, tensors, at = self._recording, _Tensors(inputs, self._input_places), 0
         while at < len(recording.steps):
             if recording.steps[at].operator:
-                at = self._run(instance.program(at, sizes), tensors)
+                at = self._run(instance.program(at, sizes), tensors, meanwhile)
             if at < len(recording.steps):
                 sizes = _in_pytorch(recording.steps[at], tensors, sizes)
                 at += 1
@@ -90,11 +92,12 @@ class Runner:
                     del tensors[spent]
         return [_value(tensors, sizes, each) for each in recording.outputs]
 
-    def _run(self, program: Program, tensors: dict[Any, Any]) -> int:
+    def _run(self, program: Program, tensors: dict[Any, Any], meanwhile: Callable[[], None]) -> int:
         """Run a program on the tensors, and give the step at which it stopped."""
         arrays = self._bridge.take([tensors[buffer] for buffer in program.takes])
         try:
             results, check = program.start(arrays, checks_first=isinstance(self._bridge, GpuBridge))
+            meanwhile()
         finally:
             self._bridge.finish()
         if program.lacking:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -38,7 +37,7 @@ def _addresses(tensors: Iterable[Any]) -> list[int]:
 
 
 def _versions(tensors: Iterable[Any]) -> list[int]:
-    return [*map(operator.attrgetter("_version"), tensors)]
+    return [tensor._version for tensor in tensors]
 
 
 def _read(samples: Sequence[Any]) -> bytes:
@@ -113,6 +112,21 @@ def _weight(tensor: Any) -> _Weight:
     return weight
 
 
+class _Comparison:
+    """Of the samples of a model's weights with what they were."""
+
+    def __init__(self, samples: Sequence[_HostSamples | _GpuSamples]) -> None:
+        self._samples = samples
+        self._answers: list[Callable[[], bool]] = []
+
+    def start(self) -> None:
+        self._answers = self._answers or [each.compare() for each in self._samples]
+
+    def unchanged(self) -> bool:
+        self.start()
+        return all([answer() for answer in self._answers])
+
+
 class Instance:
     """The constants of one instance of a model, with the programs that hold them."""
 
@@ -129,16 +143,15 @@ class Instance:
             by_device.setdefault(sample.device, []).append(sample)
         self._samples = [(_HostSamples if at == "cpu" else _GpuSamples)(each) for at, each in by_device.items()]
 
-    def compare(self, weights: Sequence[Any]) -> Callable[[], bool] | None:
-        """None if a weight has plainly changed. Otherwise a call that tells whether all are as they were.
+    def compare(self, weights: Sequence[Any]) -> _Comparison | None:
+        """None if a weight has plainly changed.
 
         A write through `.data` or numpy leaves no mark on a tensor, so samples of the bytes are compared too.
         """
         fixed = weights if len(weights) == len(self.weights) else [*itertools.compress(weights, self._is_fixed)]
         if _addresses(fixed) != self._addresses or _versions(fixed) != self._versions:
             return None
-        answers = [each.compare() for each in self._samples]
-        return lambda: all(unchanged() for unchanged in answers)
+        return _Comparison(self._samples)
 
 
 class Instances:
@@ -149,20 +162,24 @@ class Instances:
         self._known: dict[tuple[int, ...], tuple[Instance, list[Any]]] = {}
         self._latest: Callable[[], Instance | None] = lambda: None
 
-    def run(self, weights: Sequence[Any], work: Callable[[Instance], Result], repeatable: bool) -> Result:
-        """Work with the weights as they are now. Work that is `repeatable` starts before that is sure."""
+    def run(self, weights: Sequence[Any], work: Callable[..., Result], repeatable: bool) -> Result:
+        """Work with the instance that has the weights as they are now.
+
+        Work that is `repeatable` starts before that is sure. It is also given a call to make once it has been queued,
+        so that a GPU compares the weights beside it.
+        """
         old = self._latest()
-        unchanged = old.compare(weights) if old else None
-        if not unchanged:
+        comparison = old.compare(weights) if old else None
+        if not comparison:
             old, _ = self._known.get(tuple(map(id, weights)), (None, []))
-            unchanged = old.compare(weights) if old else None
-        if old and unchanged:
+            comparison = old.compare(weights) if old else None
+        if old and comparison:
             self._latest = weakref.ref(old)
             try:
-                early = [work(old)] if repeatable else []
+                early = [work(old, comparison.start)] if repeatable else []
             except Exception:
                 early = []  # If the weights are as they were, it is raised again below.
-            if unchanged():
+            if comparison.unchanged():
                 old.changes = 0
                 return early[0] if early else work(old)
         return work(self._renewed(weights))
