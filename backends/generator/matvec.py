@@ -16,6 +16,7 @@ from crosstie.backends.generator.builder import Builder, Launch, Scratch, Varian
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.expressions import Rendered, render
+from crosstie.backends.generator.glsl import Glsl
 from crosstie.backends.generator.grouping import group_by_expert, refuse_grouping
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
 from crosstie.backends.ops import ExpertLinear, Linear, LinearParts
@@ -35,6 +36,8 @@ class Tuning:
     groups_per_unit: int = 4
     loads: int = 4
     """The 16-byte loads of weights that a thread has in flight, for one row of x."""
+    large_steps: int = 2
+    """The most steps that those loads cover in a large group, in GLSL. More were slower there."""
     lines: int = 1
     """The rows of weights that a run reads together, for one row of x."""
     shared_loads: int = 8
@@ -148,7 +151,9 @@ def _builder(node: Node, target: Target) -> Builder:
     if isinstance(node.op, Linear) and x.shape[0] == 1:
         enough = x.shape[1] >= TUNING.large_depth and 8 * columns >= 7 * target.units * target.large_group // 32
         if target.large_group and enough and all(view.dtype.quantised for view in weights):
-            k.threads = target.large_group
+            # A gate and its partner ran faster in two groups of half the size.
+            gated = isinstance(target.dialect, Glsl) and len(weights) == 2 and len(node.outputs) == 1
+            k.threads = max(target.large_group // 2, k.threads) if gated else target.large_group
     return k
 
 
@@ -177,11 +182,14 @@ def _shape(k: Builder, tile: Tile, row_tiles: int, dtypes: Sequence[DType], all_
         lines //= 2
     columns = ceil_div(lines, len(dtypes))
     loads = columns * sum(2 if dtype is Q8_0 else 1 for dtype in dtypes)
+    ahead, large = max(most_loads // loads, 1), k.threads > k.target.threads
+    if large and isinstance(k.target.dialect, Glsl):
+        ahead = min(ahead, TUNING.large_steps)
     # Staging a row is worth sharing between several rounds.
-    groups_per_unit = 1 if k.threads > k.target.threads else TUNING.groups_per_unit
+    groups_per_unit = k.target.large_group // k.threads if large else TUNING.groups_per_unit
     resident = max(k.target.units * groups_per_unit // row_tiles, 1)
     rounds = ceil_div(all_lines, len(dtypes) * columns * runs * resident) if tile.inline else 1
-    return columns, max(most_loads // loads, 1), rounds
+    return columns, ahead, rounds
 
 
 def _spread(target: Target) -> int:

@@ -71,14 +71,15 @@ def test_large_groups_change_no_bit(depth):
     norm, x, found = ct.constant(normal(depth, seed=1)), normal(1, depth), []
 
     def layer(x):
-        h = ct.rms_norm(x, norm)
-        return [ct.silu(ct.linear(h, gate)) * ct.linear(h, up), ct.linear(h, third), ct.linear(x, up)]
+        h, apart = ct.rms_norm(x, norm), ct.rms_norm(x, norm, eps=0.5)
+        gated = [ct.silu(ct.linear(each, gate)) * ct.linear(each, up) for each in (h, apart)]
+        return [*gated, ct.linear(h, third), ct.linear(x, up)]
 
-    for large_group in (0, 256):
+    for large_group, threads in ((0, {64}), (256, {128, 256})):
         generator = gpu_shaped_device()._generator
         generator.target = replace(generator.target, threads=64, units=4, large_group=large_group)
         nodes = ct.jit(layer, generator.device, certified=False).plan(x).graph.nodes
-        assert {launch.kernel.threads for node in nodes for launch in generator.launches(node)} == {large_group or 64}
+        assert {launch.kernel.threads for node in nodes for launch in generator.launches(node)} == threads
         found.append(run(generator.device, layer, x))
     for small, large in zip(*found, strict=True):
         np.testing.assert_array_equal(small, large)
