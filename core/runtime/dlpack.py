@@ -1,6 +1,7 @@
 """Shares arrays with other libraries through DLPack, without a copy where the device's memory has an address."""
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from crosstie.core.contract.device import Buffer, Device, Region
 from crosstie.core.errors import DeviceUnavailable, TraceError, require
-from crosstie.core.graph import Storage, View, dense_strides
+from crosstie.core.graph import Shape, Storage, View, dense_strides
 from crosstie.core.graph.dtypes import ELEMENT_TYPES, DType, bf16, to_stored
 from crosstie.core.registry import find_device, present, stand_ins
 from crosstie.core.runtime.arrays import read, region_of
@@ -72,6 +73,21 @@ class _Memory:
         self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
 
 
+class _Exported(np.ndarray[Any, Any]):
+    """numpy builds its capsule and the deleter, and never touches the bytes."""
+
+    owner: Storage
+
+
+@functools.lru_cache(256)
+def _outline(address: int, nbytes: int, dtype: DType, shape: Shape, strides: Shape, offset: int) -> _Exported | None:
+    """An array there that owns nothing. None if it is reversed, since PyTorch aborts on a negative stride."""
+    if any(stride < 0 and length > 1 for length, stride in zip(shape, strides, strict=True)):
+        return None
+    view = View(Storage(nbytes), dtype, shape, tuple(map(abs, strides)), offset)
+    return view.numpy(np.asarray(_Memory(address, nbytes, None))).view(_Exported)
+
+
 def _address(tensor: Tensor) -> tuple[int, int, int] | None:
     """The DLPack device and the address of the array's storage, if another library can reach it."""
     storage = tensor.view.storage
@@ -104,19 +120,17 @@ def export(
         capsule = to_stored(read(tensor), view.dtype).__dlpack__(max_version=max_version)
         _described_by(capsule).code = _CODES[view.dtype]
         return capsule
-    # PyTorch aborts the process on a negative stride.
-    backward = any(stride < 0 and length > 1 for length, stride in zip(view.shape, view.strides, strict=True))
-    if backward and copy is False:
+    outline = _outline(place[2], view.storage.nbytes, *view[1:])
+    if outline is None and copy is False:
         raise BufferError("a reversed view goes to another library only as a copy")
-    if copy or backward:
+    if outline is None or copy:
         return export(tensor.copy(), stream=stream, max_version=max_version)
-    view = view._replace(strides=tuple(map(abs, view.strides)))
     if stream != _NO_SYNCHRONISATION:
         assert tensor.device is not None
         call_device(tensor.device, tensor.device.synchronize)
-    # numpy builds the capsule and its deleter, and never touches the bytes.
-    memory = np.asarray(_Memory(place[2], view.storage.nbytes, view.storage))
-    capsule = view.numpy(memory).__dlpack__(max_version=max_version)
+    exported = outline.view()
+    exported.owner = view.storage
+    capsule = exported.__dlpack__(max_version=max_version)
     described = _described_by(capsule)
     described.device_type, described.device_id, described.code = place[0], place[1], _CODES[view.dtype]
     return capsule
