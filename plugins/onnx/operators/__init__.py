@@ -8,6 +8,7 @@ from crosstie.plugins.onnx.operators import (
     casts,
     control,
     elementwise,
+    experts,
     fused,
     indexing,
     making,
@@ -21,6 +22,7 @@ from crosstie.plugins.onnx.operators import (
     sequences,
     shapes,
     signals,
+    stateful,
     windows,
 )
 
@@ -32,6 +34,7 @@ __all__ = [
     "casts",
     "control",
     "elementwise",
+    "experts",
     "fused",
     "indexing",
     "making",
@@ -45,5 +48,6 @@ __all__ = [
     "sequences",
     "shapes",
     "signals",
+    "stateful",
     "windows",
 ]

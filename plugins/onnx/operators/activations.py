@@ -7,6 +7,7 @@ from typing import Literal
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import widened_sum
 
 
 @operator("LeakyRelu")
@@ -52,6 +53,12 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 @operator("BiasGelu", domains=[MICROSOFT])
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return ct.gelu(x + bias)
+
+
+@operator("BiasSplitGelu", domains=[MICROSOFT])
+def gated_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    total, half = widened_sum(x, bias), x.shape[-1] // 2
+    return (total[..., :half] * ct.gelu(total[..., half:])).astype(x.dtype)
 
 
 @operator("FastGelu", domains=[MICROSOFT])

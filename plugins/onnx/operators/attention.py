@@ -1,15 +1,19 @@
 """Attention and rotary positions: the standard's, and onnxruntime's."""
 
 import math
-from typing import Literal
+from typing import Literal, Required, TypedDict, Unpack
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx.errors import supported
+from crosstie.plugins.onnx.errors import require, supported
 from crosstie.plugins.onnx.graphs import Run
+from crosstie.plugins.onnx.operators.quantised import integer_matmul_to_float
 from crosstie.plugins.onnx.operators.shapes import pieces
 from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import Known, Value
+
+_HIDDEN = -10000.0
+"""What onnxruntime's masks add to a score, unless a node says otherwise."""
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -19,6 +23,12 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
 
 def _joined_heads(x: Tensor) -> Tensor:
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
+
+
+def _unpacked_heads(x: Tensor) -> list[Tensor]:
+    """[batch, tokens, heads, parts, size] as that many of [batch, tokens, heads * size]."""
+    require(x.ndim == 5, "without a key or a value, the last input must pack them in five axes")
+    return [part.reshape(*x.shape[:2], -1) for part in ct.moveaxis(x, 3, 0)]
 
 
 def _after(past: Tensor | None, new: Tensor) -> Tensor:
@@ -74,13 +84,15 @@ def multi_head_attention(
     past_values: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = -10000.0,
+    mask_filter_value: float = _HIDDEN,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    supported(k is not None and v is not None, "a packed q, k and v")
     supported(mask is None or len(mask) == len(q), "a mask of starts and ends")
-    assert k is not None and v is not None
+    if k is None:
+        q, k, v = _unpacked_heads(q)
+    elif v is None:
+        k, v = _unpacked_heads(k)
     if bias is not None:
         size = q.shape[2]
         q = q + bias[:size]
@@ -95,6 +107,36 @@ def multi_head_attention(
     return _joined_heads(result).astype(q.dtype), keys, items
 
 
+class SelfAttention(TypedDict, total=False):
+    num_heads: Required[int]
+    do_rotary: Literal[0]
+    past_present_share_buffer: Literal[0]
+    mask_filter_value: float
+    qkv_hidden_sizes: list[int]
+    scale: float
+    unidirectional: int
+
+
+def _self_attention(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    added: Tensor | None,
+    outputs: int,
+    settings: SelfAttention,
+) -> Value:
+    q, k, v = pieces(projected, settings.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3, 2)
+    past_keys, past_values = (None, None) if past is None else past
+    result, *present = multi_head_attention(
+        q, k, v, None, mask, added, past_keys, past_values,
+        num_heads=settings["num_heads"],
+        mask_filter_value=settings.get("mask_filter_value", _HIDDEN),
+        scale=settings.get("scale", 0.0),
+        unidirectional=settings.get("unidirectional", 0),
+    )  # fmt: skip
+    return result if outputs == 1 else (result, ct.stack(present))
+
+
 @operator("Attention", domains=[MICROSOFT])
 def projected_attention(
     x: Tensor,
@@ -105,22 +147,29 @@ def projected_attention(
     added: Tensor | None = None,
     *,
     outputs: int,
-    num_heads: int,
-    do_rotary: Literal[0] = 0,
-    past_present_share_buffer: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
-    qkv_hidden_sizes: list[int] | None = None,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-) -> Tensor | tuple[Tensor, Tensor]:
+    **settings: Unpack[SelfAttention],
+) -> Value:
     projected = (x @ weights + (0 if bias is None else bias)).astype(x.dtype)
-    q, k, v = pieces(projected, qkv_hidden_sizes or [weights.shape[1] // 3] * 3, 2)
-    past_keys, past_values = (None, None) if past is None else past
-    result, *present = multi_head_attention(
-        q, k, v, None, mask, added, past_keys, past_values,
-        num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale, unidirectional=unidirectional,
-    )  # fmt: skip
-    return result if outputs == 1 else (result, ct.stack(present))
+    return _self_attention(projected, mask, past, added, outputs, settings)
+
+
+@operator("QAttention", domains=[MICROSOFT], converts=True)
+def quantised_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    outputs: int,
+    **settings: Unpack[SelfAttention],
+) -> Value:
+    projected = integer_matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _self_attention(projected, mask, past, None, outputs, settings)
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int, run: Run) -> Tensor:
@@ -164,16 +213,21 @@ def group_query_attention(
     sin: Tensor | None = None,
     position_ids: Tensor | None = None,
     added: Tensor | None = None,
+    sinks: Tensor | None = None,
     *,
     run: Run,
     num_heads: int,
     kv_num_heads: int,
+    causal: Literal[1] = 1,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    qk_output: Literal[0] = 0,
     do_rotary: int = 0,
     local_window_size: int = -1,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
-    softcap: Literal[0] = 0,
-    smooth_softmax: Literal[0, -1] = -1,
+    softcap: float = 0.0,
+    smooth_softmax: int = -1,
 ) -> tuple[Tensor, ...]:
     """The new tokens end at each sequence's last position, unless they are its first, which are padded at the end."""
     if k is None or v is None:
@@ -193,7 +247,21 @@ def group_query_attention(
     cells, own = ct.arange(length), positions[:, None, :, None]
     seen = (cells <= own) & (cells > own - local_window_size) if local_window_size > 0 else cells <= own
     mask = ct.where(seen, 0.0 if added is None else ct.pad(added, [0, 0, 0, (0, length - added.shape[3])]), -math.inf)
-    return _joined_heads(ct.attention(q, keys, items, mask, scale=scale or None)).astype(q.dtype), keys, items
+    if sinks is None and smooth_softmax == 1:
+        sinks = ct.zeros(num_heads)
+    return _joined_heads(_attended(q, keys, items, mask, scale, softcap, sinks)).astype(q.dtype), keys, items
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+    """A cap squashes the scores. A head's sink is one more score, whose share of the attention goes to no value."""
+    if not cap and sinks is None:
+        return ct.attention(q, k, v, mask, scale=scale or None)
+    grouped, length = (*k.shape[:2], -1), k.shape[2]
+    scores = (q.reshape(*grouped, q.shape[3]) @ k.mT).reshape(*q.shape[:3], length) * (scale or q.shape[3] ** -0.5)
+    scores = (cap * ct.tanh(scores / cap) if cap else scores) + mask
+    if sinks is not None:
+        scores = ct.concat([scores, ct.broadcast_to(sinks[:, None, None], (*q.shape[:3], 1))], -1)
+    return (ct.softmax(scores)[..., :length].reshape(*grouped, length) @ v).reshape(*q.shape[:3], v.shape[3])
 
 
 def _stored(past: Tensor | None, new: Tensor, positions: Tensor, length: int) -> Tensor:

@@ -2,7 +2,10 @@
 
 import functools
 import math
+from statistics import NormalDist
 from typing import Any, Literal
+
+import numpy as np
 
 import crosstie as ct
 from crosstie import Tensor
@@ -18,7 +21,7 @@ from crosstie.plugins.onnx.values import Known
 GgufFormat: Any = Literal[*(f"gguf:{dtype.name.lower()}" for dtype in FORMATS)]
 
 
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
+def unpacked(packed: Tensor, bits: int) -> Tensor:
     """Along the last axis, lowest bits first."""
     codes = packed[..., None] >> ct.arange(0, 8, bits, dtype=ct.u8) & ((1 << bits) - 1)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
@@ -38,6 +41,7 @@ def matmul_n_bits(
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """`accuracy_level` is the least precision that the model accepts, and f32 meets each."""
     packed, scales = _in_columns(packed, N), _in_columns(scales, N).astype(ct.f32)
@@ -78,6 +82,37 @@ def _times_blocks(rows: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, b
     return ct.sum(total, (0, 1))[None] if single else total
 
 
+def _normal_floats() -> list[float]:
+    """NF4's 16 values: evenly spaced quantiles of the normal distribution, 7 below zero and 8 above, scaled to 1."""
+    outermost = 1 - (1 / 32 + 1 / 30) / 2
+    shares = [*np.linspace(1 - outermost, 0.5, 8), *np.linspace(0.5, outermost, 9)[1:]]
+    return [NormalDist().inv_cdf(share) / NormalDist().inv_cdf(outermost) for share in shares]
+
+
+_SMALL_FLOATS = [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+
+
+@operator("MatMulBnb4", domains=[MICROSOFT])
+def matmul_four_bit_floats(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """A byte's high half comes first, and a block may run on from one row of the weights to the next."""
+    table = ct.constant(_normal_floats() if quant_type else _SMALL_FLOATS, ct.f32)
+    codes = ct.stack([packed >> 4, packed & 15], -1).ravel()
+    blocks = ct.pad(codes, [(0, scales.size * block_size - codes.size)]).reshape(scales.size, block_size)
+    weights = (ct.gather(table, blocks) * scales.reshape(-1, 1)).ravel()[: N * K].reshape(N, K)
+    return (x @ (weights.T if transB else weights)).astype(x.dtype)
+
+
 @operator("GatherBlockQuantized", domains=[MICROSOFT], converts=True)
 def gather_blocks(
     table: Tensor,
@@ -95,10 +130,8 @@ def gather_blocks(
     rows = checked(indices, len(table), run)
     codes, factors, offsets = table[rows], scales[rows], None if zeros is None else zeros[rows]
     if not isinstance(table, values.Narrow):
-        codes = _unpacked(codes, bits)
-        offsets = (
-            ct.full((), 2 ** (bits - 1)) if offsets is None else _unpacked(offsets, bits)[..., : factors.shape[-1]]
-        )
+        codes = unpacked(codes, bits)
+        offsets = ct.full((), 2 ** (bits - 1)) if offsets is None else unpacked(offsets, bits)[..., : factors.shape[-1]]
     return dequantise(codes, factors, offsets, axis=-1, block_size=block_size)
 
 

@@ -1,16 +1,30 @@
-"""A product with its activation, as onnxruntime's optimiser saves it."""
+"""A product or a sum with what follows it, as onnxruntime's optimiser saves them."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, Unpack
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx.operators.activations import hard_sigmoid, leaky_relu
+from crosstie.plugins.onnx.operators.activations import elu, hard_sigmoid, leaky_relu, selu, softsign, thresholded_relu
 from crosstie.plugins.onnx.operators.products import gemm
 from crosstie.plugins.onnx.operators.windows import ConvWindow, convolved
 from crosstie.plugins.onnx.table import MICROSOFT, operator
+from crosstie.plugins.onnx.values import widened_sum
 
-Activation = Literal["", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Clip"]
+Activation = Literal[
+    "",
+    "Relu",
+    "Tanh",
+    "Sigmoid",
+    "LeakyRelu",
+    "HardSigmoid",
+    "Clip",
+    "Elu",
+    "Selu",
+    "Softplus",
+    "Softsign",
+    "ThresholdedRelu",
+]
 _ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {
     "": ct.positive,
     "Relu": ct.relu,
@@ -19,11 +33,16 @@ _ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {
     "LeakyRelu": leaky_relu,
     "HardSigmoid": hard_sigmoid,
     "Clip": lambda x, alpha, beta: ct.clip(x, alpha, beta),
+    "Elu": elu,
+    "Selu": selu,
+    "Softplus": ct.softplus,
+    "Softsign": softsign,
+    "ThresholdedRelu": thresholded_relu,
 }
 
 
 def _activated(x: Tensor, activation: Activation, parameters: Sequence[float | None]) -> Tensor:
-    named = zip(("alpha", "beta"), parameters, strict=False)
+    named = zip(("alpha", "beta", "gamma"), parameters, strict=False)
     return _ACTIVATIONS[activation](x, **{name: each for name, each in named if each is not None})
 
 
@@ -51,10 +70,16 @@ def fused_gemm(
     activation: Activation = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
     product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(product, activation, [activation_alpha, activation_beta])
+    return _activated(product, activation, [activation_alpha, activation_beta, activation_gamma])
+
+
+@operator("BiasAdd", domains=[MICROSOFT])
+def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return widened_sum(x, bias, skip).astype(x.dtype)

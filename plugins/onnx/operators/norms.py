@@ -1,12 +1,15 @@
 """Normalisations. Their statistics are in f32 or better, which every `stash_type` of a float allows."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
+from crosstie.plugins.onnx.operators.quantised import dequantise
+from crosstie.plugins.onnx.operators.windows import by_channels
 from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import Value, widened, widened_sum
 
@@ -84,16 +87,50 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Tensor, ...]:
-    chosen = (
-        (words, ids),
-        (positions, ct.arange(ids.shape[1]) if position_ids is None else position_ids),
-        (segments, segment_ids),
+    rows = _rows([words, positions, segments], ids, position_ids, segment_ids, run)
+    total = widened_sum(*rows)
+    return (
+        ct.layer_norm(total, gamma, beta, eps=epsilon).astype(words.dtype),
+        _lengths(ids, mask),
+        total.astype(words.dtype),
     )
-    total = widened_sum(
-        *(table[checked(rows, len(table), run)] for table, rows in chosen if table is not None and rows is not None)
+
+
+def _rows(
+    tables: Sequence[Tensor | None], ids: Tensor, position_ids: Tensor | None, segment_ids: Tensor | None, run: Run
+) -> list[Tensor | None]:
+    """Of the tables of words, positions and segments."""
+    chosen = zip(
+        tables, (ids, ct.arange(ids.shape[1]) if position_ids is None else position_ids, segment_ids), strict=True
     )
-    lengths = ct.zeros(len(ids), ct.i32) if mask is None else ct.count_nonzero(mask, 1)
-    return ct.layer_norm(total, gamma, beta, eps=epsilon).astype(words.dtype), lengths, total.astype(words.dtype)
+    return [None if table is None or rows is None else table[checked(rows, len(table), run)] for table, rows in chosen]
+
+
+def _lengths(ids: Tensor, mask: Tensor | None) -> Tensor:
+    return ct.zeros(len(ids), ct.i32) if mask is None else ct.count_nonzero(mask, 1)
+
+
+@operator("QEmbedLayerNormalization", domains=[MICROSOFT], converts=True)
+def quantised_embed_layer_norm(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    *factors: Tensor,
+    run: Run,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor]:
+    """`factors` are the scales of the three tables, gamma and beta, and then their zero points."""
+    codes = [*_rows([words, positions, segments], ids, None, segment_ids, run), gamma, beta]
+    *rows, weight, bias = (
+        None if each is None else dequantise(each, scale, zero)
+        for each, scale, zero in zip(codes, factors[:5], factors[5:], strict=True)
+    )
+    return ct.layer_norm(widened_sum(*rows), weight, bias, eps=epsilon), _lengths(ids, mask)
 
 
 @operator("BatchNormalization")
@@ -130,6 +167,39 @@ def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: Stash = 1
 ) -> Tensor:
     return ct.group_norm(x, num_groups, scale, bias, eps=epsilon).astype(x.dtype)
+
+
+@operator("GroupNorm", domains=[MICROSOFT])
+def activated_group_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    *,
+    activation: Literal[0, 1],
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    normed = by_channels(lambda picture: ct.group_norm(picture, groups, gamma, beta, eps=epsilon), x, channels_last)
+    return (ct.silu(normed) if activation else normed).astype(x.dtype)
+
+
+@operator("SkipGroupNorm", domains=[MICROSOFT])
+def skip_group_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    skip: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal[0, 1],
+    groups: int,
+    channels_last: Literal[1] = 1,
+    epsilon: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    total = widened_sum(x, skip[:, None, None] if skip.ndim == 2 else skip, bias)
+    normed = activated_group_norm(total, gamma, beta, activation=activation, groups=groups, epsilon=epsilon)
+    return normed.astype(x.dtype), total.astype(x.dtype)
 
 
 @operator("LpNormalization")

@@ -30,7 +30,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else widened(x) * factor
 
 
-@operator("FusedMatMul", domains=[MICROSOFT])
+@operator("FusedMatMul", "TransposeMatMul", domains=[MICROSOFT])
 def fused_matmul(
     a: Tensor,
     b: Tensor,

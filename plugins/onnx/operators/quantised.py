@@ -1,7 +1,8 @@
 """Linear quantisation, and the operators that compute on quantised arrays."""
 
 from collections.abc import Callable
-from typing import Literal, Unpack
+from functools import partial
+from typing import Unpack
 
 from onnx import TensorProto
 
@@ -10,7 +11,7 @@ from crosstie import Tensor
 from crosstie.plugins.onnx import values
 from crosstie.plugins.onnx.operators.activations import leaky_relu
 from crosstie.plugins.onnx.operators.casts import converted, integer_limits
-from crosstie.plugins.onnx.operators.windows import ConvWindow, PoolWindow, average_pool, convolved
+from crosstie.plugins.onnx.operators.windows import ConvWindow, PoolWindow, average_pool, by_channels, convolved
 from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import widened
 
@@ -30,7 +31,9 @@ def centred(x: Tensor, zero: Tensor | None, axis: int = 1, block_size: int = 0) 
 
 
 def _rounded(x: Tensor, zero: Tensor | int, code: int) -> Tensor:
-    return values.as_type(ct.clip(ct.round(x) + zero, *integer_limits(code)).astype(values.dtype_for(code)), code)
+    """A NaN gets the least code, as in onnxruntime. A mask of minus infinity has an infinite scale, and gives one."""
+    (low, high), steps = integer_limits(code), ct.round(x) + zero
+    return values.as_type(ct.where(steps > low, ct.minimum(steps, high), low).astype(values.dtype_for(code)), code)
 
 
 @operator("QuantizeLinear", domains=("", MICROSOFT), converts=True)
@@ -137,7 +140,7 @@ def integer_conv(
     return convolved(centred(x, x_zero), centred(weight, weight_zero, 0), None, window)
 
 
-@operator("QLinearConv")
+@operator("QLinearConv", domains=("", MICROSOFT))
 def linear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -148,10 +151,15 @@ def linear_conv(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
+    *,
+    channels_last: int = 0,
     **window: Unpack[ConvWindow],
 ) -> Tensor:
-    sums = convolved(centred(x, x_zero), centred(weight, weight_zero, 0), bias, window)
-    return _rounded(sums * _spread(x_scale * weight_scale / scale, sums, 1), zero, values.code_of(zero))
+    def steps(picture: Tensor) -> Tensor:
+        sums = convolved(picture, centred(weight, weight_zero, 0), bias, window)
+        return sums * _spread(x_scale * weight_scale / scale, sums, 1)
+
+    return _rounded(by_channels(steps, centred(x, x_zero), channels_last), zero, values.code_of(zero))
 
 
 def _like(numbers: Tensor, scale: Tensor, zero: Tensor | None, x: Tensor) -> Tensor:
@@ -225,13 +233,12 @@ def linear_average_pool(
     scale: Tensor,
     zero: Tensor | None = None,
     *,
-    channels_last: Literal[0] = 0,
+    channels_last: int = 0,
     count_include_pad: int = 0,
     **window: Unpack[PoolWindow],
 ) -> Tensor:
-    return _like(
-        average_pool(dequantise(x, x_scale, x_zero), count_include_pad=count_include_pad, **window), scale, zero, x
-    )
+    pool = partial(average_pool, count_include_pad=count_include_pad, **window)
+    return _like(by_channels(pool, dequantise(x, x_scale, x_zero), channels_last), scale, zero, x)
 
 
 @operator("QLinearConcat", domains=[MICROSOFT])

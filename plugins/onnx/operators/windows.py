@@ -1,7 +1,8 @@
 """Convolutions and pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from crosstie.plugins.onnx.errors import require
 from crosstie.plugins.onnx.graphs import Run
 from crosstie.plugins.onnx.operators.indexing import checked
 from crosstie.plugins.onnx.operators.shapes import pairs
-from crosstie.plugins.onnx.table import operator
+from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import Known, ints, widened
 
 
@@ -69,6 +70,16 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack
     return convolved(x, weight, bias, window).astype(x.dtype)
 
 
+def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int = 1) -> Tensor:
+    """Apply a function that wants the channels second, to an array that may have them last."""
+    return ct.moveaxis(function(ct.moveaxis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+
+@operator("NhwcConv", domains=[MICROSOFT])
+def channels_last_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack[ConvWindow]) -> Tensor:
+    return by_channels(partial(conv, weight=ct.moveaxis(weight, -1, 1), bias=bias, **window), x)
+
+
 @operator("ConvTranspose")
 def conv_transpose(
     x: Tensor,
@@ -107,6 +118,11 @@ def max_pool(
         places = ct.gather(ct.arange(cells).reshape(x.shape[:1:-1]).T.ravel(), places)
     planes = ct.arange(math.prod(x.shape[:2]), dtype=ct.i64).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
     return largest, planes * cells + places
+
+
+@operator("NhwcMaxPool", domains=[MICROSOFT])
+def channels_last_max_pool(x: Tensor, **window: Unpack[PoolWindow]) -> Tensor:
+    return by_channels(lambda picture: ct.max_pool(picture, **_pooling(picture, window)), x)
 
 
 @operator("AveragePool")

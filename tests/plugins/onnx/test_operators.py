@@ -38,7 +38,7 @@ def recurrent(gates, directions=2, hidden=3):
     )
 
 
-def grouped_attention(tokens, past, last, **attributes):
+def grouped_attention(tokens, past, last, more=(), **attributes):
     arrays = [floats(len(last), tokens, size) for size in (64, 32, 32)] + [
         floats(len(last), 2, past, 16) for _ in range(2)
     ]
@@ -47,7 +47,7 @@ def grouped_attention(tokens, past, last, **attributes):
         np.int32(past + tokens),
         *([floats(20, 8), floats(20, 8)] if attributes.get("do_rotary") else []),
     ]
-    return one_node(MS + "GroupQueryAttention", arrays, 3, num_heads=4, kv_num_heads=2, **attributes)
+    return one_node(MS + "GroupQueryAttention", [*arrays, *more], 3, num_heads=4, kv_num_heads=2, **attributes)
 
 
 def n_bits(bits, zeros, rows=(2, 3)):
@@ -58,6 +58,39 @@ def n_bits(bits, zeros, rows=(2, 3)):
     )  # fmt: skip
 
 
+def four_bit_floats(quant_type):
+    arrays = [floats(2, 3, 9), rng.integers(0, 256, 32).astype(np.uint8), abs(floats(4))]
+    return one_node(MS + "MatMulBnb4", arrays, fixed=[1, 2], K=9, N=7, block_size=16, quant_type=quant_type)
+
+
+def mixture(activation, **attributes):
+    width = 12 if activation == "swiglu" else 6
+    arrays = [floats(2, 3, 8), floats(6, 4), floats(4, width, 8), floats(4, width), floats(4, 8, 6), floats(4, 8)]
+    return one_node(MS + "MoE", arrays, k=2, activation_type=activation, **attributes)
+
+
+def quantised_mixture(tokens, bits, block=0, zeros=False):
+    def layer(outputs):
+        packed = rng.integers(0, 256, (4, outputs, 32 * bits // 8)).astype(np.uint8)
+        return packed, floats(4, outputs, *[32 // block] if block else []) / 2**bits, floats(4, outputs)
+
+    arrays = [floats(tokens, 32), floats(tokens, 4), *layer(64), *layer(32)]
+    arrays += [None, None, None, codes(4, 64, bits // 4), codes(4, 32, bits // 4)] if zeros else []
+    attributes = SWIGLU | {"normalize_routing_weights": 1} | ({"block_size": block} if block else {})
+    return one_node(MS + "QMoE", arrays, k=2, activation_type="swiglu", expert_weight_bits=bits, **attributes)
+
+
+def linear_attention(heads, key_heads, past, decays, betas, **attributes):
+    arrays = [
+        floats(2, 5, 4 * heads),
+        floats(2, 5, 4 * key_heads) / 2,
+        floats(2, 5, 12),
+        floats(2, 4, 4, 3) if past else None,
+    ]
+    arrays += [-abs(floats(2, 5, decays)) if decays else None, abs(floats(2, 5, betas)) / 2]
+    return one_node(MS + "LinearAttention", arrays, 2, q_num_heads=heads, kv_num_heads=4, **attributes)
+
+
 def linear_softmax(opset):
     model, feed = one_node(MS + "QLinearSoftmax", [*quantised(2, 3, 2), scale(1 / 256), np.uint8(0)], axis=1)
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", opset))
@@ -66,6 +99,7 @@ def linear_softmax(opset):
 
 X, IMAGE = floats(2, 3, 8), floats(1, 2, 5, 6)
 BOTH_WAYS = {"direction": "bidirectional", "hidden_size": 3}
+SWIGLU = {"swiglu_fusion": 1, "swiglu_limit": 2.0, "activation_alpha": 1.7, "activation_beta": 1.0}
 CASES = {
     "softmax 11": one_node("Softmax", [X], opset=11),
     "clip 7": one_node("Clip", [X], opset=7, min=-0.5),
@@ -188,6 +222,81 @@ CASES = {
     "mean of nothing": one_node("ReduceMean", [floats(0, 3), [0]], fixed=[1]),
     "mean of large integers": one_node("ReduceMean", [np.int64([2**40, 2**40, -1])]),
     "resized bytes": one_node("Resize", [np.uint8([[0, 255, 0]]), None, np.float32([1, 2])], fixed=[2], mode="linear"),
+    "quantised mask": one_node("QuantizeLinear", [np.float32([0, -np.inf] * 8), np.float32(np.inf), np.int8(0)]),
+    "grouped attention with a cap": grouped_attention(3, 2, [4], softcap=1.5),
+    "grouped attention, smooth": grouped_attention(3, 0, [2, 2], smooth_softmax=1),
+    "grouped attention with sinks": grouped_attention(1, 6, [6, 6], [*[None] * 4, floats(4)], local_window_size=3),
+    "quantised attention": one_node(
+        MS + "QAttention",
+        [
+            codes(2, 3, 8),
+            codes(8, 24),
+            floats(24),
+            scale(),
+            abs(floats(24)) / 99,
+            np.int32([3, 2]),
+            np.uint8(30),
+            codes(24),
+        ],
+        num_heads=2,
+    ),
+    "quantised embed norm": one_node(
+        MS + "QEmbedLayerNormalization",
+        [
+            np.int32([[1, 2, 0]]),
+            np.int32([[0, 1, 1]]),
+            *(codes(n, 8) for n in (3, 4, 2)),
+            codes(8),
+            codes(8),
+            np.int32([[1, 1, 0]]),
+            *abs(floats(5)),
+            *codes(5),
+        ],
+        2,
+    ),
+    "linear conv, channels last": one_node(
+        MS + "QLinearConv",
+        [*quantised(1, 5, 6, 2), *quantised(4, 2, 2, 3), scale(0.0713), np.uint8(99)],
+        channels_last=1,
+        pads=[1, 0, 0, 1],
+    ),
+    "linear pool, channels last": one_node(
+        MS + "QLinearAveragePool",
+        [*quantised(1, 4, 5, 2), scale(0.031), np.uint8(9)],
+        kernel_shape=[3, 3],
+        channels_last=1,
+    ),
+    "max pool, channels last": one_node(
+        MS + "NhwcMaxPool", [codes(1, 4, 5, 2)], kernel_shape=[2, 3], pads=[1, 1, 0, 0]
+    ),
+    "fp4": four_bit_floats(0),
+    "nf4": four_bit_floats(1),
+    **{
+        f"fused gemm with {name}": one_node(MS + "FusedGemm", [X[0], X[1].T], activation=name, **more)
+        for name, more in (
+            ("Elu", {"activation_alpha": 0.7}),
+            ("Selu", {"activation_alpha": 0.7, "activation_gamma": 1.2}),
+            ("ThresholdedRelu", {"activation_alpha": 0.7}),
+            ("Softplus", {}),
+            ("Softsign", {}),
+        )
+    },
+    **{f"experts with {name}": mixture(name) for name in ("relu", "gelu", "silu", "identity")},
+    "experts with swiglu": mixture("swiglu", normalize_routing_weights=1, **SWIGLU),
+    "4-bit experts": quantised_mixture(5, 4),
+    "4-bit experts in blocks, for one token": quantised_mixture(1, 4, 16, zeros=True),
+    "8-bit experts in blocks": quantised_mixture(5, 8, 16, zeros=True),
+    "causal conv": one_node(MS + "CausalConvWithState", [X, floats(3, 1, 4)], 2),
+    "causal conv with a past": one_node(
+        MS + "CausalConvWithState",
+        [X[..., :1], floats(3, 1, 3), floats(3), floats(2, 3, 4)],
+        2,
+        activation="silu",
+        dilation=2,
+    ),
+    "linear attention with few keys": linear_attention(2, 2, True, 4, 4),
+    "linear attention with many queries": linear_attention(8, 4, True, 16, 1, scale=0.3),
+    "linear attention without decay": linear_attention(4, 4, False, 0, 4, update_rule="delta"),
 }
 
 
@@ -300,3 +409,59 @@ def test_a_function_takes_attributes_and_defaults():
         "(float[n] x) => (float[n] y) { t = own.leaky(x) y = own.leaky<slope = 0.25>(t) }", functions=functions
     )
     assert [found.tolist() for found, _ in both(model, {"x": np.float32([-8, 1])})] == [[-1, 1]]
+
+
+PICTURE, GAMMA, BETA, PACKED = floats(2, 3, 5, 4), floats(4), floats(4), floats(2, 3, 2, 3, 4)
+
+
+def standard(op, *inputs, **attributes):
+    """As onnxruntime computes it."""
+    return both(*one_node(op, inputs, opset=23, **attributes))[0][1]
+
+
+def channels_last(op, x, *others, **attributes):
+    return np.moveaxis(standard(op, np.moveaxis(x, 3, 1), *others, **attributes), 1, 3)
+
+
+def normed(x):
+    return channels_last("GroupNormalization", x, GAMMA, BETA, num_groups=2)
+
+
+def attended(q):
+    k, v = (PACKED[:, :, :, part].reshape(2, 3, 8) for part in (1, 2))
+    return standard("Attention", q.reshape(2, 3, 8), k, v, q_num_heads=2, kv_num_heads=2)
+
+
+FOR_GPUS = {
+    "conv": (
+        one_node(MS + "NhwcConv", [PICTURE, PICTURE[:, :2, :3, :2]], group=2, pads=[1, 0, 0, 1]),
+        lambda x, w: channels_last("Conv", x, np.moveaxis(w, 3, 1), group=2, pads=[1, 0, 0, 1]),
+    ),
+    "group norm": (
+        one_node(MS + "GroupNorm", [PICTURE, GAMMA, BETA], groups=2, activation=1),
+        lambda x, *_: normed(x) / (1 + np.exp(-normed(x))),
+    ),
+    "skip group norm": (
+        one_node(MS + "SkipGroupNorm", [PICTURE, GAMMA, BETA, floats(2, 4), floats(4)], groups=2, activation=0),
+        lambda x, gamma, beta, skip, bias: normed(x + skip[:, None, None] + bias),
+    ),
+    "gated gelu": (
+        one_node(MS + "BiasSplitGelu", [X, floats(8)]),
+        lambda x, bias: (x + bias)[..., :4] * standard("Gelu", (x + bias)[..., 4:]),
+    ),
+    "bias add": (one_node(MS + "BiasAdd", [X, floats(8), X * X]), lambda x, bias, skip: x + bias + skip),
+    "packed q, k and v": (
+        one_node(MS + "MultiHeadAttention", [PACKED], num_heads=2),
+        lambda x: attended(x[:, :, :, 0]),
+    ),
+    "packed k and v": (
+        one_node(MS + "MultiHeadAttention", [X, PACKED[:, :, :, 1:]], num_heads=2),
+        lambda q, _: attended(q),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_an_operator_that_onnxruntime_has_only_for_gpus_agrees_with_standard_ones(name):
+    (model, feed), expected = FOR_GPUS[name]
+    assert distance(InferenceSession(model, "reference").run(None, feed)[0], expected(*feed.values())) < 1e-5
