@@ -39,6 +39,18 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Number) -> Tensor:
     return addmm(x, ct.swapaxes(a, 0, 1).reshape(a.shape[1], terms), b.reshape(terms, b.shape[2]), **factors)
 
 
+def _rows_in_groups(x: Any, weights: Any, ends: Any = None, bias: Any = None, *_: Any, **options: Any) -> bool:
+    return (x.ndim, weights.ndim) == (2, 3) and ends is not None and bias is None
+
+
+@operator("_grouped_mm", "transformers.grouped_mm_fallback", when=_rows_in_groups)
+def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, out_dtype: Any = None) -> Tensor:
+    """Each run of rows meets its own matrix, as in a mixture of experts. Rows past the last run give zeros."""
+    groups = ct.count_nonzero(ct.arange(len(x))[:, None] >= ends, 1, keepdims=True)
+    products = ct.expert_linear(x[:, None], weights.mT, groups)[:, 0]
+    return ct.where(groups < len(weights), products, 0)
+
+
 @operator("_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None, *, out: Out) -> Tensor:
     return vector_norm(a[..., None, :] - b[..., None, :, :], p, -1, out=out)

@@ -114,6 +114,15 @@ def test_nearest_cells_are_those_of_a_contiguous_tensor_in_any_layout(shape):
     torch.testing.assert_close(compiled(resized)(x.movedim(1, -1).contiguous().movedim(-1, 1)), resized(x))
 
 
+def test_rows_are_counted_and_multiplied_in_groups_as_in_a_mixture_of_experts():
+    def mixed(x, weights, ids):
+        counts = torch.histc(ids, bins=4, min=0, max=3)
+        return counts, torch._grouped_mm(x, weights.mT, counts.cumsum(0, dtype=torch.int32))[:5].float()
+
+    arrays = torch.randn(6, 16).bfloat16(), torch.randn(4, 8, 16).bfloat16(), torch.tensor([0.0, 0, 2, 3, 3, 4])
+    torch.testing.assert_close(compiled(mixed)(*arrays), mixed(*arrays), rtol=1e-2, atol=1e-2)
+
+
 def test_topk_ranks_a_nan_above_infinity():
     def ranked(x):
         return [x.to(dtype).topk(k, largest=top).indices for dtype in types for top, k in ((True, 3), (False, 4))]
