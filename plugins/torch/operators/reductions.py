@@ -94,9 +94,14 @@ def cumprod(x: Tensor, dim: int, *, dtype: Any = None, out: Out) -> Tensor:
     return ct.cumulative_prod(with_an_axis(x).astype(out.dtype), dim)
 
 
-@operator("histc", when=lambda x, bins=100, low=0, high=0: bins > 0 and -math.inf < low < high < math.inf)
-def histogram(x: Tensor, bins: int, low: Number, high: Number) -> Tensor:
-    values, counts = (widened(x) if x.dtype.floating else x).ravel(), ct.zeros(bins, ct.i32)
+def _given_its_range(x: Any, bins: int = 100, low: Number = 0, high: Number = 0) -> bool:
+    """In 16 bits, PyTorch's own rounding decides the bins."""
+    return bins > 0 and -math.inf < low < high < math.inf and x.dtype.itemsize >= 4
+
+
+@operator("histc", when=_given_its_range)
+def histogram(x: Tensor, bins: int = 100, low: Number = 0, high: Number = 0) -> Tensor:
+    values, counts = x.ravel(), ct.zeros(bins, ct.i32)
     places = (values - low) * bins / (high - low) if x.dtype.floating else (values - low) * bins // (high - low)
     inside = (values >= low) & (values <= high)
     ct.scatter(counts, ct.where(inside, ct.minimum(places, bins - 1), -1).astype(ct.i32), 1, accumulate="add")
