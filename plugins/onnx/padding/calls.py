@@ -19,6 +19,7 @@ from crosstie.plugins.onnx.padding.varying import (
     only_if,
     shape_of,
 )
+from crosstie.plugins.onnx.table import Takes
 from crosstie.plugins.onnx.values import Value
 
 
@@ -30,10 +31,12 @@ class Call:
     run: Run
 
     def operands(self) -> list[Value]:
-        """The inputs as the longest member has them."""
+        """The inputs as the program holds them. Those that the operator reads in Python are the longest member's."""
+        assert self.step.operator
+        ways = self.step.operator.takes(len(self.inputs)) or []
         return [
-            self.members.known(value)[0] if name in self.step.known else self.members.array(value)
-            for name, value in zip(self.step.inputs, self.inputs, strict=True)
+            self.members.known(value)[0] if way is Takes.KNOWN else self.members.array(value)
+            for way, value in zip(ways, self.inputs, strict=True)
         ]
 
     def tensor(self, value: Value) -> Tensor:
@@ -49,8 +52,8 @@ class Call:
         """The results of a step that keeps the padding as it should be by itself."""
         return [on_a_device(*each) for each in zip(self.apply(), shapes, strict=False)]
 
-    def on_the_host(self) -> list[Value] | None:
-        """The results of a step that the host can do for each member."""
+    def by_the_host(self) -> list[Value] | None:
+        """The results of the step, done for each member in turn. None if that takes a device."""
         if self.step.takes_tensors or any(isinstance(each, Padded | Tensor) for each in self.inputs):
             return None
         results = []

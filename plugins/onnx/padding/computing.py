@@ -1,11 +1,13 @@
 """The rules of operators that compute. One that adds along a padded axis first clears the padding."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 import crosstie as ct
 from crosstie import Tensor
@@ -16,25 +18,39 @@ from crosstie.plugins.onnx.padding.varying import (
     broadcast,
     fixed,
     on_a_device,
+    on_the_host,
     only_if,
+    same_for_all,
     shape_of,
+    typed_like,
     varies,
 )
-from crosstie.plugins.onnx.values import Value, ints
+from crosstie.plugins.onnx.values import Narrow, Value, ints
 
 
 def _single(*factors: Value) -> None:
     only_if(all(set(shape_of(each)) <= {1} for each in factors), "it has several scales or zero points")
 
 
+def _by_column(*factors: Value) -> None:
+    for shape in map(shape_of, factors):
+        only_if(set(shape[:-1]) <= {1} and not varies(*shape), "it has a scale, a zero point or a bias for each row")
+
+
 @rule("""
     Abs Neg Floor Ceil Round Sign Sqrt Reciprocal Exp Log Sin Cos Tanh Erf IsNaN IsInf Not And Or Xor
-    Sub Mul Div Mod Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual Where Clip Identity Dropout
+    Sub Mul Div Mod Pow Max Min Sum Mean Equal Less LessOrEqual Greater GreaterOrEqual Where Clip Identity
     BitwiseAnd BitwiseOr Relu LeakyRelu PRelu Elu Selu Sigmoid HardSigmoid Softplus Softsign Gelu gelu
     com.microsoft.Gelu com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.QuickGelu
 """)
 def on_single_elements(call: Call, *operands: Value, **attributes: Any) -> list[Value]:
     return call.giving(broadcast(*map(shape_of, operands)))
+
+
+@rule("Dropout")
+def dropout(call: Call, x: Value, *settings: Value, **attributes: Any) -> list[Value]:
+    same_for_all(*settings)
+    return call.giving(shape_of(x))
 
 
 @rule("Add")
@@ -46,8 +62,10 @@ def add(call: Call, a: Value, b: Value) -> list[Value]:
 
 @rule("Cast CastLike")
 def cast(call: Call, x: Value, like: Value = None, **attributes: Any) -> list[Value]:
-    zeroed = call.apply(x.zeroed)[0] if isinstance(x, Padded) and x.zeroed is not None else None
-    return [on_a_device(call.apply()[0], shape_of(x), zeroed=zeroed)]
+    (result,) = call.apply()
+    # A narrow type may have no zero.
+    keeps_zeros = isinstance(x, Padded) and x.zeroed is not None and not isinstance(result, Narrow)
+    return [on_a_device(result, shape_of(x), zeroed=call.apply(x.zeroed)[0] if keeps_zeros else None)]
 
 
 @rule("QuantizeLinear DequantizeLinear")
@@ -77,6 +95,7 @@ def skip_norm(call: Call, *operands: Value, **attributes: Any) -> list[Value]:
 def _hidden(call: Call, scores: Value, axes: Sequence[int]) -> Tensor:
     """With minus infinity as the padding of these axes."""
     x = call.tensor(scores)
+    only_if(x.dtype.floating and not isinstance(x, Narrow), "its type may have no infinity")
     terms = scores.terms if isinstance(scores, Padded) and scores.terms else (x, ct.constant(0.0, x.dtype))
     product, mask = sorted(terms, key=lambda each: -each.size)
     return product + call.members.filled(mask, shape_of(scores), axes, -math.inf)
@@ -125,13 +144,15 @@ def gemm(
     call: Call, a: Value, b: Value, c: Value = None, *, transA: int = 0, transB: int = 0, **rest: Any
 ) -> list[Value]:
     left, right = (shape_of(x)[:: -1 if turned else 1] for x, turned in ((a, transA), (b, transB)))
+    only_if(len(left) == len(right) == 2, "it takes more than matrices")
     fixed(left[-1])
     return call.giving(broadcast(_product_shape(left, right), shape_of(c)))
 
 
 def _integer_product(call: Call, a: Value, b: Value, of_a: Sequence[Value], of_b: Sequence[Value]) -> list[Value]:
     _single(*of_a)
-    fixed(*(length for each in (b, *of_b) for length in shape_of(each)))
+    _by_column(*of_b)
+    fixed(*shape_of(b))
     return call.giving(_product_shape(shape_of(a), shape_of(b)))
 
 
@@ -154,9 +175,15 @@ def dynamic_matmul(call: Call, a: Value, b: Value, *rest: Value) -> list[Value]:
 
 @rule("com.microsoft.MatMulNBits")
 def matmul_n_bits(call: Call, x: Value, *weights: Value, N: int, **attributes: Any) -> list[Value]:
-    *rows, depth = shape_of(x)
+    (*rows, depth), bias = shape_of(x), weights[4:]
+    _by_column(*bias)
     fixed(depth, *(length for each in weights for length in shape_of(each)))
     return call.giving((*rows, N))
+
+
+def _with_exact_padding(call: Call, x: Value, axes: Sequence[int]) -> Tensor:
+    """Padding that was computed may differ from the last entry in its rounding, and must not win a search by that."""
+    return call.members.repadded(call.tensor(x), shape_of(x), axes)
 
 
 @rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceSumSquare")
@@ -164,20 +191,23 @@ def reduce(
     call: Call, x: Value, axes: Value = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> list[Value]:
     shape, members, op = shape_of(x), call.members, call.step.op
-    only_if(isinstance(axes, np.ndarray | list | None), "its axes vary")
-    listed = [] if axes is None else [each % len(shape) for each in ints(axes)]
+    same_for_all(axes)
+    listed = () if axes is None else normalize_axis_tuple(ints(axes), len(shape))
     reduced = listed if listed or noop_with_empty_axes else range(len(shape))
     left = tuple(1 if at in reduced else each for at, each in enumerate(shape) if keepdims or at not in reduced)
     lengths = tuple(shape[each] for each in reduced)
-    if op in ("ReduceMax", "ReduceMin") or not varies(*lengths):
+    if 0 in shape or not varies(*lengths):
         return call.giving(left)
+    if op in ("ReduceMax", "ReduceMin"):
+        return [on_a_device(call.apply(_with_exact_padding(call, x, reduced))[0], left)]
     zeroed = members.filled(call.tensor(x), shape, reduced, 0)
     if op != "ReduceMean":
         return [on_a_device(call.apply(zeroed)[0], left)]
     only_if(zeroed.dtype.floating, "it takes a mean of integers")
     total = ct.sum(zeroed.astype(zeroed.dtype.compute), list(reduced), bool(keepdims))
     count = members.length(tuple(map(math.prod, members.shapes(lengths))))
-    return [on_a_device((total / count.astype(total.dtype)).astype(zeroed.dtype), left)]
+    mean = (total / count.astype(total.dtype)).astype(zeroed.dtype)
+    return [on_a_device(typed_like(mean, zeroed), left)]
 
 
 @rule("ArgMax ArgMin")
@@ -185,14 +215,13 @@ def find(call: Call, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_
     shape = shape_of(x)
     axis = range(len(shape))[axis]
     only_if(not (select_last_index and varies(shape[axis])), "it would find the padding")
-    # Padding that was computed may differ from the last entry in its rounding, and must not win by that.
-    (places,) = call.apply(call.members.repadded(call.tensor(x), shape, [axis]))
+    (places,) = call.apply(_with_exact_padding(call, x, [axis]))
     return [on_a_device(places, (*shape[:axis], *([1] if keepdims else []), *shape[axis + 1 :]))]
 
 
 @rule("CumSum")
 def running_sum(call: Call, x: Value, axis: Value, **attributes: Any) -> list[Value]:
-    only_if(isinstance(axis, np.ndarray), "its axis varies")
+    same_for_all(axis)
     shape, axes = shape_of(x), ints(axis)
     (sums,) = call.apply(call.members.filled(call.tensor(x), shape, axes, 0))
     return [on_a_device(call.members.repadded(sums, shape, axes), shape)]
@@ -204,5 +233,8 @@ def triangle(call: Call, x: Value, k: Value = None, *, upper: int = 1) -> list[V
     rows, columns = (
         members.chosen([np.arange(n, dtype=np.int32) for n in members.lengths(each)]) for each in shape[-2:]
     )
-    above = columns - rows[:, None] - (0 if k is None else call.tensor(k).reshape())
-    return [on_a_device(ct.where(above >= 0 if upper else above <= 0, array, ct.zeros((), array.dtype)), shape)]
+    offsets = [0 if each is None else operator.index(each.item()) for each in members.known(k)]
+    within = np.clip(offsets, -array.shape[-2], array.shape[-1]).astype(np.int32)
+    diagonal = rows[:, None] + call.tensor(on_the_host(list(within)))
+    kept = ct.where(columns >= diagonal if upper else columns <= diagonal, array, ct.zeros((), array.dtype))
+    return [on_a_device(typed_like(kept, array), shape)]

@@ -20,8 +20,10 @@ from crosstie.plugins.onnx.padding.varying import (
     on_a_device,
     on_the_host,
     only_if,
+    same_for_all,
     shape_of,
     true_part,
+    typed_like,
     varies,
 )
 from crosstie.plugins.onnx.values import Value, ints
@@ -57,14 +59,15 @@ def reshape(call: Call, x: Value, *operands: Value, **attributes: Any) -> list[V
     if before == after:
         return call.giving(shape)
     # The padding moves, as when a batch and its tokens become one axis. So each member takes its rows anew.
+    only_if(0 not in shape, "it is empty")
     width = math.gcd(*(sizes[0] for _, sizes in (before[-1], after[-1])))
-    only_if(0 < math.prod(longest(shape)) <= width * _ROWS_MOVED, "it would move too many rows")
+    only_if(math.prod(longest(shape)) <= width * _ROWS_MOVED, "it would move too many rows")
     source, target = _in_rows(shape_of(x), width), _in_rows(shape, width)
     rows = np.arange(math.prod(longest(source)), dtype=np.int32).reshape(longest(source))
     places = [true_part(rows, source, each).reshape(of_member(target, each)) for each in members.numbers]
     array = call.tensor(x)
     moved = ct.take(array.reshape(-1, width), members.chosen(places), 0).reshape(longest(shape))
-    return [on_a_device(type(array)(moved.view), shape)]
+    return [on_a_device(typed_like(moved, array), shape)]
 
 
 @rule("Transpose")
@@ -102,7 +105,7 @@ def tile(call: Call, x: Value, repeats: Value) -> list[Value]:
 @rule("Split")
 def split(call: Call, x: Value, lengths: Value = None, *, axis: int = 0, **attributes: Any) -> list[Value]:
     fixed(shape_of(x)[axis])
-    only_if(isinstance(lengths, np.ndarray | None), "its pieces vary")
+    same_for_all(lengths)
     return call.giving(*call.rehearsed_shapes())
 
 
@@ -118,7 +121,7 @@ def sliced(call: Call, x: Value, *bounds: Value, **attributes: Any) -> list[Valu
             each.step == 1 and each.stop == whole[axis] for each, whole in zip(chosen, shapes, strict=True)
         )
         if len(set(chosen)) == 1 or (to_the_end and len({each.start for each in chosen}) == 1):
-            array = type(array)(array[(*[slice(None)] * axis, keys[0][axis])].view)
+            array = typed_like(array[(*[slice(None)] * axis, keys[0][axis])], array)
         else:
             array = members.taken(array, chosen, axis)
     return [on_a_device(array, shape)]
@@ -133,6 +136,7 @@ def concat(call: Call, *parts: Value, axis: int) -> list[Value]:
     (whole,) = call.apply()
     (total,) = joined([[sum(each)] for each in zip(*lengths, strict=True)])
     if any(len(set(each)) > 1 for each in lengths[:-1]):
+        # Padding lies between the parts, so each member takes its true entries.
         starts = list(itertools.accumulate((each[0] for each in lengths[:-1]), initial=0))
         places = [
             [place for start, length in zip(starts, each, strict=True) for place in range(start, start + length)]

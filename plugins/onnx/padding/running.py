@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx import values
-from crosstie.plugins.onnx.errors import OnnxError
-from crosstie.plugins.onnx.graphs import Graph, NeedsTheHost, Scope, Step
+from crosstie.plugins.onnx.graphs import Graph, Scope, Step
 from crosstie.plugins.onnx.padding import computing, moving  # noqa: F401  (they fill the table of rules)
 from crosstie.plugins.onnx.padding.calls import RULES, Call
 from crosstie.plugins.onnx.padding.varying import (
@@ -40,8 +39,10 @@ _STEPS = {8: 2, 16: 4, 128: 8, math.inf: 16}
 
 class _Member(NamedTuple):
     family: tuple[tuple[str, Shape], ...]
+    """The name and shape of each input."""
     family_size: int
     number: int
+    """It is shorter than the longest by so much."""
 
 
 def _changes(before: Shapes, now: Shapes) -> dict[Axis, int]:
@@ -55,17 +56,20 @@ def _changes(before: Shapes, now: Shapes) -> dict[Axis, int]:
 
 
 def _member(shapes: Shapes, axes: list[Axis]) -> _Member | None:
+    """Of the family in which these axes vary together. None if there is no such family."""
     lengths = [shapes[name][axis] for name, axis in axes if axis < len(shapes.get(name, ()))]
     # An axis of one broadcasts and can be squeezed, so a model may treat it in another way.
     if len(lengths) < len(axes) or min(lengths, default=0) < 2:
         return None
     step = next(step for limit, step in _STEPS.items() if lengths[0] <= limit)
     padding = -lengths[0] % step
-    count = min(step, min(lengths) + padding - 1)
+    count = min(step, min(lengths) + padding - 1)  # The shortest member stops at a length of two.
+    if count == 1:
+        return None
     family = {name: list[Any](shape) for name, shape in shapes.items()}
     for (name, axis), length in zip(axes, lengths, strict=True):
         family[name][axis] = tuple(length + padding - number for number in range(count))
-    return _Member(tuple((name, tuple(shape)) for name, shape in family.items()), count, padding) if count > 1 else None
+    return _Member(tuple((name, tuple(shape)) for name, shape in family.items()), count, padding)
 
 
 def _traced(step: Step, scope: Scope, members: Members, run: Tracing) -> dict[str, Value]:
@@ -73,12 +77,22 @@ def _traced(step: Step, scope: Scope, members: Members, run: Tracing) -> dict[st
         return step(scope, run)
     only_if(step.operator and not step.captured, f"{step.title} is a function or has a subgraph")
     call = Call(step, step.operands(scope), members, run)
-    results = call.on_the_host()
+    results = call.by_the_host()
     if results is None:
         only_if(step.op in RULES, f"{step.title} has no rule")
         results = RULES[step.op](call, *call.inputs, **step.attributes)
     only_if(not any(step.outputs[len(results) :]), f"{step.title} has an output with no rule")
     return dict(zip(step.outputs, results, strict=False))
+
+
+class _WithoutSeeds(Tracing):
+    """A run that turns out to need its own program must not have used up a seed."""
+
+    def __init__(self) -> None:
+        super().__init__(draws=ct.zeros(2, ct.i64))
+
+    def seed(self, fixed: float | None) -> Tensor:
+        raise CannotPad("it draws random numbers")
 
 
 class _Program:
@@ -89,17 +103,14 @@ class _Program:
         self._jitted = runner.compiled(self._trace)
         self._results: dict[str, Value] = {}
         self.refusal = ""
+        """Why the family cannot be padded, once that is known."""
 
-    def _trace(self, arrays: Scope, which: Tensor, draws: Tensor) -> tuple[Scope, Tensor | None]:
-        graph, members, run = self._graph, Members(self._count, which), Tracing(draws.astype(ct.i64))
+    def _trace(self, arrays: Scope, which: Tensor) -> tuple[Scope, Tensor | None]:
+        graph, members, run = self._graph, Members(self._count, which), _WithoutSeeds()
         given = {name: on_a_device(array, self._shapes[name]) for name, array in arrays.items()}
         scope = graph.constants | starting(graph, (), {}) | given
-        try:
-            for step in graph.steps:
-                scope |= _traced(step, scope, members, run)
-        except (OnnxError, NeedsTheHost, ValueError, IndexError) as error:
-            # Perhaps only another member is at fault. If this one is, its own program will say so.
-            raise CannotPad(repr(error)) from error
+        for step in graph.steps:
+            scope |= _traced(step, scope, members, run)
         self._results = {name: scope[name] for name in graph.outputs}
         outputs = {name: members.array(each) for name, each in self._results.items() if not isinstance(each, Listed)}
         computed, _ = apart(outputs)
@@ -108,14 +119,17 @@ class _Program:
     def __call__(self, feed: Mapping[str, NDArray[Any]], member: int) -> list[Value] | None:
         if self.refusal:
             return None
-        arrays = {name: self._runner.on_device(padded_to(feed[name], longest(self._shapes[name]))) for name in feed}
         try:
-            computed, checks = self._jitted(arrays, np.array(member, np.int32), self._runner.draws())
-        except CannotPad as refusal:
-            self.refusal = str(refusal)
+            arrays = {name: self._runner.on_device(padded_to(feed[name], longest(self._shapes[name]))) for name in feed}
+            computed, checks = self._jitted(arrays, np.array(member, np.int32))
+        except Exception as error:
+            # The cause may be another member, or a device that lacks the ops or the memory that padding takes. If it is
+            # this run, its own program will say so.
+            self.refusal = repr(error)
             return None
         if checks is not None and not all(checks.tolist()):
             return None
+        self._runner.draws()  # The seeds of later runs depend on how many came before.
         return [_output(self._results[name], computed.get(name), member) for name in self._graph.outputs]
 
 
@@ -151,7 +165,7 @@ class PaddingRunner:
     @np.errstate(all="ignore")
     def outputs(self, graph: Graph, feed: Scope) -> list[Value] | None:
         """None if the run needs a program of its own."""
-        if not all(isinstance(each, np.ndarray) for each in feed.values()):
+        if not graph.steps or not all(isinstance(each, np.ndarray) for each in feed.values()):
             return None
         feed = dict(sorted(feed.items()))
         member = self._member_for({name: each.shape for name, each in feed.items()})

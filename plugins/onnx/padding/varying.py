@@ -39,11 +39,11 @@ class Padded:
 
     array: Tensor
     shape: Shape
-    # These two keep attention in the form that devices run as one kernel.
+    # Devices run `softmax(product + mask) @ values` as one kernel. These two let the rules keep that form.
     terms: tuple[Tensor, Tensor] | None = None
-    """What it is the sum of."""
+    """What it is the sum of, so that a softmax can hide the padding in the mask."""
     zeroed: Tensor | None = None
-    """The same, with zeros as the padding of its last axis."""
+    """The same array with zeros as the padding of its last axis, as a softmax leaves it and a product needs it."""
 
 
 def varies(*lengths: Length) -> bool:
@@ -52,6 +52,10 @@ def varies(*lengths: Length) -> bool:
 
 def fixed(*lengths: Length) -> None:
     only_if(not varies(*lengths), "it works along an axis that varies")
+
+
+def same_for_all(*settings: Value) -> None:
+    only_if(not any(isinstance(each, Listed | Padded | Tensor) for each in settings), "it has a setting that may vary")
 
 
 def longest(shape: Shape) -> tuple[int, ...]:
@@ -85,15 +89,20 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(each.pop() for each in choices)
 
 
+def typed_like(array: Tensor, source: Tensor) -> Tensor:
+    """crosstie's functions forget that an array is of one of ONNX's narrow types."""
+    return values.as_type(array, values.code_of(source))
+
+
 def on_the_host(arrays: Sequence[Any]) -> Value:
     """One value, from each member's."""
     arrays = list(map(np.asarray, arrays))
     return arrays[0] if len({(each.shape, each.tobytes()) for each in arrays}) == 1 else Listed(arrays)
 
 
-def on_a_device(array: Tensor, shape: Shape, **forms: Any) -> Value:
+def on_a_device(array: Tensor, shape: Shape, zeroed: Tensor | None = None) -> Value:
     only_if(array.shape == longest(shape), f"an array of {array.shape} should have the shape {longest(shape)}")
-    return Padded(array, shape, **forms) if varies(*shape) else array
+    return Padded(array, shape, zeroed=zeroed) if varies(*shape) else array
 
 
 def padded_to(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
@@ -141,23 +150,25 @@ class Members:
         return value.array if isinstance(value, Padded) else value
 
     def length(self, length: Length) -> Tensor:
+        """The running member's."""
         return self.chosen([np.array(each, np.int32) for each in self.lengths(length)])
 
     def filled(self, x: Tensor, shape: Shape, axes: Iterable[int], fill: float) -> Tensor:
         """With this number as the padding of these axes. x may be one that broadcasts to the shape."""
         for axis in axes:
             if isinstance(lengths := shape[axis], tuple):
-                true = self.chosen([np.arange(lengths[0]) < each for each in lengths])
-                x = ct.where(true.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))), x, fill)
+                is_true = self.chosen([np.arange(lengths[0]) < each for each in lengths])
+                later_axes = [1] * (len(shape[axis:]) - 1)
+                x = typed_like(ct.where(is_true.reshape(-1, *later_axes), x, ct.constant(fill, x.dtype)), x)
         return x
 
     def taken(self, x: Tensor, places: Sequence[Iterable[int]], axis: int) -> Tensor:
         """Each member takes its own places along the axis."""
         indices = self.chosen([np.fromiter(each, np.int32) for each in places])
-        return values.as_type(ct.take(x, indices, axis), values.code_of(x))
+        return typed_like(ct.take(x, indices, axis), x)
 
     def repadded(self, x: Tensor, shape: Shape, axes: Iterable[int]) -> Tensor:
-        """For a result that is right in its true entries alone."""
+        """With a copy of the last true entry as the padding of these axes, whatever was there."""
         for axis in axes:
             if isinstance(lengths := shape[axis], tuple):
                 x = self.taken(x, list(map(range, lengths)), axis)

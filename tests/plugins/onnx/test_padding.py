@@ -1,10 +1,12 @@
 """A padded program must give what a program for the exact shapes gives."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import crosstie as ct
 from tests.plugins.onnx.models import InferenceSession, helper, parsed
 
 # isort: split
@@ -13,7 +15,9 @@ from crosstie.plugins.onnx.padding import running, varying
 from crosstie.plugins.onnx.padding.calls import RULES
 from crosstie.plugins.onnx.running import Runner
 
+OUTPUT = running._output
 LENGTHS = (5, 11, 9, 24, 3, 18, 4)
+FEW_LENGTHS = (5, 12, 9)
 NUMBERS = {"zero": 0, "one": 1, "two": 2, "back": -1}
 LISTS = {"at0": [0], "at1": [1], "at2": [2], "last": [-1], "far": [2**40], "before": [-(2**40)], "four": [4]}
 PRELUDE = """
@@ -46,10 +50,9 @@ def exact_runs(monkeypatch):
 @pytest.fixture(autouse=True)
 def padding_repeats_the_last_entry(monkeypatch):
     """The steps that follow any output would rely on that."""
-    output = running._output
 
     def checked(traced, computed, member):
-        true = output(traced, computed, member)
+        true = OUTPUT(traced, computed, member)
         if isinstance(traced, varying.Padded) and computed is not None:
             whole = values.to_numpy(computed)
             assert_close(
@@ -62,15 +65,20 @@ def padding_repeats_the_last_entry(monkeypatch):
 
 def assert_close(found, expected):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    scale = max(abs(expected[np.isfinite(expected)].astype(float)), default=0)
+    found, expected = found.astype(float), expected.astype(float)
+    scale = max(abs(expected[np.isfinite(expected)]), default=0)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5 * scale)
+
+
+def feeds_of(lengths, batch=2):
+    rng = np.random.default_rng(1)
+    return [{"x": rng.normal(size=(batch, length, 4)).astype(np.float32)} for length in lengths]
 
 
 def compare(model, exact_runs, feeds=None):
     """Gives how many runs were not padded. The first never is."""
     padded, exact = (InferenceSession(model, "reference", strict=True, padding=each) for each in (True, False))
-    rng = np.random.default_rng(1)
-    for feed in feeds or [{"x": rng.normal(size=(2, length, 4)).astype(np.float32)} for length in LENGTHS]:
+    for feed in feeds or feeds_of(LENGTHS):
         for found, expected in zip(padded.run(None, feed), exact.run(None, feed), strict=True):
             assert_close(found, expected)
     return exact_runs.count(padded._runner)
@@ -166,6 +174,112 @@ def test_a_padded_program_gives_the_exact_ones_results(body, exact_runs):
 @pytest.mark.parametrize("body", NOT_PADDED)
 def test_what_padding_would_change_is_not_padded(body, exact_runs):
     assert compare(model_of(body), exact_runs) == len(LENGTHS)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "least = Constant<value_int=-9223372036854775807>() y = Trilu(square, least)",
+        "small = Cast<to=22>(square) y = Trilu(small)",
+        "small = Cast<to=17>(x) y = CumSum(small, one)",
+        "positive = Greater(x, half) y = ReduceSum(positive, at1)",
+        f"{ATTENTION} h = Cast<to=24, saturate=0>(p) f = Cast<to=1>(h) y = MatMul(f, x)",
+        "y = Dropout(x, half)",
+    ],
+)
+def test_rare_types_and_values_are_padded_rightly(body, exact_runs):
+    assert compare(model_of(body, opset=24), exact_runs, feeds_of(FEW_LENGTHS)) == 1
+
+
+def test_one_value_may_be_both_the_data_and_the_shape(exact_runs):
+    assert compare(model_of("y = Expand(ns, ns)"), exact_runs, feeds_of([5, 4100])) == 1
+
+
+def test_the_mean_of_an_empty_batch_is_zero(exact_runs):
+    assert compare(model_of("y = ReduceMean(x)"), exact_runs, feeds_of(FEW_LENGTHS, batch=0)) == 1
+
+
+def test_a_softmax_of_integers_is_not_padded(exact_runs):
+    assert compare(model_of("y = Softmax(steps)"), exact_runs, feeds_of(FEW_LENGTHS)) == len(FEW_LENGTHS)
+
+
+TWELVE_ROWS = "e = Constant<value_ints=[12]>() rows = Slice(table, at0, e)"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceSum(n, last)",
+        "y = ReduceMean(x, four)",
+        "twice = Concat<axis=0>(at1, at1) y = ReduceMean(x, twice)",
+        "y = Concat(x, x)",
+        "odd = Mod(n, two) training = Cast<to=9>(odd) y = Dropout(x, half, training)",
+        f'{TWELVE_ROWS} y = com.microsoft.DynamicQuantizeMatMul(x, codes, b, "", rows)',
+        f"""{TWELVE_ROWS} s = Slice(b, at1, far) bias = Slice(rows, at1, far, at1) r = Gather(x, zero)
+        y = com.microsoft.MatMulNBits<K=4, N=3, block_size=16>(r, nibbles, s, "", "", bias)""",
+    ],
+)
+def test_a_wrong_run_fails_as_it_does_without_padding(body):
+    """Some of these are right for the family's longest member, of 12."""
+    messages = []
+    for padding in (True, False):
+        session = InferenceSession(model_of(body), "reference", padding=padding)
+        for feed in feeds_of([5, 9]):
+            with pytest.raises(ct.Error) as raised:
+                session.run(None, feed)
+            messages.append(repr(raised.value))
+    assert messages[:2] == messages[2:]
+
+
+@pytest.mark.parametrize("noise", ["RandomNormalLike<seed=1.0>(x)", "RandomUniform<seed=1.0, shape=[4]>()"])
+def test_padding_does_not_change_the_numbers_that_a_seed_gives(noise):
+    model = model_of(f"y = Tanh(x) z = {noise}", outputs="y, z")
+    padded, exact = (InferenceSession(model, "reference", padding=each) for each in (True, False))
+    for feed in feeds_of(FEW_LENGTHS):
+        for names in (["y"], ["z"]):
+            assert_close(padded.run(names, feed)[0], exact.run(names, feed)[0])
+
+
+@pytest.mark.parametrize("body", ["m = ReduceMax(x, at1) y = Equal(x, m)", "y = ArgMax<axis=1>(x)"])
+def test_padding_that_is_rounded_up_is_not_the_largest(body, exact_runs, monkeypatch):
+    def rounded_up(array, shape):
+        whole = varying.padded_to(array, shape)
+        whole[:, array.shape[1] :] += 1e-6
+        return whole
+
+    monkeypatch.setattr(running, "padded_to", rounded_up)
+    monkeypatch.setattr(running, "_output", OUTPUT)
+    assert compare(model_of(body), exact_runs, [{"x": np.ones((2, n, 4), np.float32)} for n in (5, 9)]) == 1
+
+
+@pytest.mark.parametrize("error", [ct.PlanError, ct.OutOfMemory])
+def test_a_device_that_cannot_run_the_padded_program_gets_the_exact_one(error, exact_runs, monkeypatch):
+    call = ct.Jitted.__call__
+
+    def refusing(self, *args):
+        if isinstance(getattr(self.__wrapped__, "__self__", None), running._Program):
+            raise error("refused")
+        return call(self, *args)
+
+    monkeypatch.setattr(ct.Jitted, "__call__", refusing)
+    assert compare(model_of("y = Softmax<axis=1>(x)"), exact_runs, feeds_of(FEW_LENGTHS)) == len(FEW_LENGTHS)
+
+
+def test_threads_share_a_family_and_may_change_their_results(exact_runs):
+    model = model_of("y = Softmax<axis=1>(x)", outputs="y, steps, x, b")
+    padded, exact = (InferenceSession(model, "reference", padding=each) for each in (True, False))
+    feeds = feeds_of([9, 10, 11, 12])
+    expected = [exact.run(None, feed) for feed in feeds]
+
+    def check(at):
+        for found, wanted in zip(padded.run(None, feeds[at]), expected[at], strict=True):
+            assert_close(found, wanted)
+            found[...] = 0
+
+    padded.run(None, *feeds_of([5]))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, [0, 1, 2, 3] * 3))
+    assert exact_runs.count(padded._runner) == 1
 
 
 @pytest.mark.parametrize("axis", ["", "<axis=2>", "<axis=0>"])
