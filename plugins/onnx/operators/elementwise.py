@@ -10,7 +10,7 @@ import numpy as np
 import crosstie as ct
 from crosstie import Tensor
 from crosstie.plugins.onnx.table import operator
-from crosstie.plugins.onnx.values import Array, Value, widened_sum
+from crosstie.plugins.onnx.values import Array, Value, to_tensor, widened_sum
 
 _ON_ARRAYS = {
     "Abs": "abs", "Neg": "negative", "Floor": "floor", "Ceil": "ceil", "Sqrt": "sqrt", "Not": "logical_not",
@@ -68,6 +68,8 @@ def modulo(a: Array, b: Array, *, xp: Any, fmod: int = 0) -> Value:
 def power(base: Array, exponent: Array, *, xp: Any) -> Value:
     if _is_integer(base) and isinstance(exponent, float) and exponent.is_integer() and exponent >= 0:
         exponent = int(exponent)  # f32 would lose the low digits of the result.
+    if xp is np and _is_integer(base) and np.any(exponent < 0):
+        return power(to_tensor(base), to_tensor(exponent), xp=ct)  # numpy refuses these.
     return xp.pow(base, exponent).astype(base.dtype)
 
 

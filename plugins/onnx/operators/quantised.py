@@ -67,7 +67,8 @@ def dequantise(
 
 @operator("DynamicQuantizeLinear")
 def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = ct.minimum(ct.min(x), 0), ct.maximum(ct.max(x), 0)
+    seen = x if x.size else ct.zeros(1, x.dtype)
+    low, high = ct.minimum(ct.min(seen), 0), ct.maximum(ct.max(seen), 0)
     scale = ct.where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, 0, TensorProto.UINT8)
     return _rounded(x / scale, zero, TensorProto.UINT8), scale, zero

@@ -14,6 +14,9 @@ from crosstie.plugins.onnx.errors import require
 from crosstie.plugins.onnx.table import operator
 from crosstie.plugins.onnx.values import Array, Known, Value, ints
 
+_NO_END = (2**31 - 1, 2**63 - 1)
+"""onnxruntime takes a slice that ends at one of these as far as it goes, backward too."""
+
 
 @operator("Identity")
 def identity(x: Value) -> Value:
@@ -102,7 +105,7 @@ def slices(
     axes_and_steps = range(count) if axes is None else ints(axes), [1] * count if steps is None else ints(steps)
     for start, end, axis, step in zip(ints(starts), ints(ends), *axes_and_steps, strict=True):
         # Going backward from before the start, ONNX begins at the first element, where Python takes none.
-        key[axis] = slice(max(start, -shape[axis]), end, step)
+        key[axis] = slice(max(start, -shape[axis]), None if end in _NO_END else end, step)
     return tuple(key)
 
 

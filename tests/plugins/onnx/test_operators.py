@@ -297,6 +297,9 @@ CASES = {
     "linear attention with few keys": linear_attention(2, 2, True, 4, 4),
     "linear attention with many queries": linear_attention(8, 4, True, 16, 1, scale=0.3),
     "linear attention without decay": linear_attention(4, 4, False, 0, 4, update_rule="delta"),
+    "slice backward to no end": one_node("Slice", [X, [-2], [2**63 - 1], [2], [-2]]),
+    "nothing quantised": one_node("DynamicQuantizeLinear", [floats(0, 3)], 3),
+    "negative powers of known integers": one_node("Pow", [[1, -1, 2, 3], [-2, -3, -1, 2]], fixed=[0, 1]),
 }
 
 
