@@ -51,6 +51,18 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, 
     return ct.where(groups < len(weights), products, 0)
 
 
+@operator("linalg_solve_triangular", when=lambda a, b, unitriangular=False, **_: unitriangular)
+def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool) -> Tensor:
+    """With ones on the diagonal, as in the delta rule. Each turn joins the inverses of two blocks on the diagonal."""
+    size = a.shape[-1]
+    rows, columns = np.indices((size, size))
+    inverse, block = ct.eye(size, dtype=a.dtype.compute), 1
+    while block < size:
+        joining = ((rows ^ columns) // block == 1) & (rows < columns if upper else rows > columns)
+        inverse, block = inverse - inverse @ ct.where(joining, a, 0) @ inverse, 2 * block
+    return inverse @ b if left else b @ inverse
+
+
 @operator("_cdist_forward")
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None, *, out: Out) -> Tensor:
     return vector_norm(a[..., None, :] - b[..., None, :, :], p, -1, out=out)

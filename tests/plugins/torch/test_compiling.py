@@ -123,6 +123,15 @@ def test_rows_are_counted_and_multiplied_in_groups_as_in_a_mixture_of_experts():
     torch.testing.assert_close(compiled(mixed)(*arrays), mixed(*arrays), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_triangle_with_a_unit_diagonal_is_solved(upper):
+    def solved(a, b):
+        return torch.linalg.solve_triangular(a, b, upper=upper, left=upper, unitriangular=True)
+
+    a, b = torch.linspace(-1, 1, 2 * 11 * 11).reshape(2, 11, 11).mT / 3, torch.randn(11, 11)
+    assert_same(compiled(solved)(a, b), solved(a, b))
+
+
 def test_topk_ranks_a_nan_above_infinity():
     def ranked(x):
         return [x.to(dtype).topk(k, largest=top).indices for dtype in types for top, k in ((True, 3), (False, 4))]
