@@ -31,8 +31,6 @@ from crosstie.backends.openvino.library import ov
 from crosstie.backends.openvino.lowering import LOWERINGS
 from crosstie.backends.ops import L2Norm, LayerNorm, Linear, MapReduce, OverCache, RmsNorm, Softmax
 
-ACTIVATION_GROUP = 32
-"""Against quantised weights, activations are rounded to 8 bits in groups of this many."""
 _LONGEST_ROW = 2**16
 _EXIT_SECONDS, _POLL_SECONDS = 30, 3
 
@@ -74,7 +72,7 @@ class OpenVinoDevice(HostMemory, GraphDevice):
         wanted: dict[str, Any] = {
             **precision,
             "KV_CACHE_PRECISION": "f16",
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": weights.ACTIVATION_GROUP,
             "PERFORMANCE_HINT": "LATENCY",
             "ENABLE_CPU_PINNING": False,
             "TBB_PARTITIONER": "STATIC",  # a decode step is many small ops, too short to gain from work stealing
@@ -86,8 +84,9 @@ class OpenVinoDevice(HostMemory, GraphDevice):
             wanted["INFERENCE_NUM_THREADS"] = int(threads)
         supported = self._core.get_property(self.target, "SUPPORTED_PROPERTIES")
         settings = {name: value for name, value in wanted.items() if name in supported}
-        # The processor's compiler of elementwise subgraphs gets some chains of `Select` wrong: sigmoid(1) gave 0.5.
-        return settings | {"SNIPPETS_MODE": "DISABLE"} if self.target == "CPU" else settings
+        # Its compiler of fused kernels has been tested only on x86.
+        untested = self.target == "CPU" and self._core.get_property("CPU", "DEVICE_ARCHITECTURE") != "intel64"
+        return settings | {"SNIPPETS_MODE": "DISABLE"} if untested else settings
 
     def kernels(self, node: Node) -> Sequence[str] | Refusal:
         if type(node.op) not in LOWERINGS and not isinstance(node.op, OverCache):

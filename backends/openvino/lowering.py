@@ -7,7 +7,7 @@ import numpy as np
 
 from crosstie.backends import Node, Op, View, ops
 from crosstie.backends.dtypes import i32
-from crosstie.backends.openvino import pooling, products, scalars, sums, weights
+from crosstie.backends.openvino import dense_attention, extremes, pooling, products, scalars, sums, views, weights
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of
 from crosstie.backends.openvino.memory import Memory
 from crosstie.backends.openvino.scalars import INFINITY
@@ -40,17 +40,10 @@ def _copy(node: Node, spec: ops.Copy, memory: Memory) -> None:
     memory.put(node.outputs[0], memory.fetch(node.inputs[0]))
 
 
-def _nan_in_row(x: Value, axis: int = -1) -> Value:
-    """NaN for a row that holds one, else 0."""
-    return op.reduce_sum(op.select(scalars.is_nan(x), x, floats(0)), integers([axis]), True)
-
-
 def _extreme(x: Value, reduce: Callable[..., Value], start: float) -> Value:
-    """OpenVINO starts from the largest finite number, and drops NaNs."""
     axis = 0 if shape_of(x)[1] <= _SHORT_ROW else 1
     x = x if axis else op.transpose(x, integers([1, 0]))
-    any_other = op.reduce_logical_or(op.not_equal(x, floats(start)), integers([axis]), True)
-    return op.add(op.select(any_other, reduce(x, integers([axis]), True), floats(start)), _nan_in_row(x, axis))
+    return extremes.mended(extremes.along(axis, reduce)(x), x, extremes.along(axis), start, start)
 
 
 def _integer_extreme(x: Value, reduce: Callable[..., Value], start: int) -> Value:
@@ -63,6 +56,10 @@ def _integer_extreme(x: Value, reduce: Callable[..., Value], start: int) -> Valu
 
 def _reduce(node: Node, spec: ops.Reduce, memory: Memory) -> None:
     (source,), (target,) = node.inputs, node.outputs
+    stored, is_flipped = views.as_stored(source)
+    if is_flipped and spec.kind == "sum" and source.dtype.floating and source.shape[-1] <= sums.LONGEST_ROW:
+        memory.put(target, reshape(op.reduce_sum(memory.load(stored), integers([-2]), True), target.shape))
+        return
     x, exact = reshape(memory.load(source), (-1, source.shape[-1])), source.dtype.compute is i32
     if spec.kind == "sum" and exact:
         value = op.gather(op.cum_sum(x, integers(1)), integers(source.shape[-1] - 1), integers(1))
@@ -146,14 +143,9 @@ def _layer_norm(node: Node, spec: ops.LayerNorm, memory: Memory) -> None:
     memory.put(node.outputs[0], op.add(op.multiply(normed, weight), bias))
 
 
-def _softmax_of(x: Value) -> Value:
-    sees = op.reduce_logical_or(op.not_equal(x, floats(-INFINITY)), _last_axis(), True)
-    return op.add(op.select(sees, op.softmax(x, -1), floats(0)), _nan_in_row(x))
-
-
 def _softmax(node: Node, spec: ops.Softmax, memory: Memory) -> None:
     (source,), (target,) = node.inputs, node.outputs
-    memory.put(target, reshape(_softmax_of(reshape(memory.load(source), (-1, source.shape[-1]))), target.shape))
+    memory.put(target, reshape(extremes.softmax(reshape(memory.load(source), (-1, source.shape[-1]))), target.shape))
 
 
 def _linear(node: Node, spec: ops.Linear, memory: Memory) -> None:
@@ -209,21 +201,6 @@ def _rope(node: Node, spec: ops.Rope, memory: Memory) -> None:
     memory.put(node.outputs[0], result if turned.all() else op.select(ov.op.Constant(turned), result, x))
 
 
-def _attention(node: Node, spec: ops.Attention, memory: Memory) -> None:
-    q, k, v = node.inputs[:3]
-    (batch, heads, tokens, size), (key_heads, length) = q.shape, k.shape[1:3]
-    grouped = (batch, key_heads, heads // key_heads * tokens)
-    scores = op.matmul(reshape(memory.load(q), (*grouped, size)), memory.load(k), False, True)
-    scores = op.multiply(reshape(scores, (batch, heads, tokens, length)), floats(spec.scale))
-    if node.inputs[3:]:
-        scores = op.add(scores, memory.load(node.inputs[3], repeats=False))
-    if spec.causal:
-        seen = op.less_equal(integers(np.arange(length)), integers(np.arange(length - tokens, length)[:, None]))
-        scores = op.select(seen, scores, floats(-INFINITY))
-    mixed = op.matmul(_softmax_of(reshape(scores, (*grouped, length))), memory.load(v), False, False)
-    memory.put(node.outputs[0], reshape(mixed, node.outputs[0].shape))
-
-
 LOWERINGS: dict[type[Op], Callable[[Node, Any, Memory], None]] = {
     ops.Map: _map,
     ops.Copy: _copy,
@@ -245,7 +222,7 @@ LOWERINGS: dict[type[Op], Callable[[Node, Any, Memory], None]] = {
     ops.Embed: _embed,
     ops.Dequantize: _dequantize,
     ops.Rope: _rope,
-    ops.Attention: _attention,
+    ops.Attention: dense_attention.attend,
 }
 
 

@@ -89,10 +89,10 @@ class Memory:
         self.feeds.append(Feed(op.parameter(list(source.shape), element), source))
         return self.feeds[-1].parameter
 
-    def number(self, value: float) -> Value:
+    def number(self, value: float, rank: int = 0) -> Value:
         """A float that the model is given as an input."""
-        source = np.array(value, np.float32)
-        return self.once(("number", source.tobytes()), lambda: self.feed(source, ov.Type.f32))
+        source = np.full((1,) * rank, value, np.float32)
+        return self.once(("number", source.tobytes(), rank), lambda: self.feed(source, ov.Type.f32))
 
     def load(self, view: View, *, repeats: bool = True) -> Value:
         """The view in its compute type. Without `repeats`, a broadcast axis has one element."""
@@ -115,8 +115,12 @@ class Memory:
         """Write a value of the compute type `source`, which is broadcast and rounded to fit."""
         value = scalars.cast(value, source, view.dtype)
         if view.dtype in (u8, i8, boolean):
-            value = op.convert(scalars.cast(value, view.dtype.compute, i32), ELEMENTS[view.dtype])
-        self.put(view, spread(value, view.shape))
+            wide = spread(value, view.shape)
+            self.put(view, op.convert(scalars.cast(wide, view.dtype.compute, i32), ELEMENTS[view.dtype]))
+            # OpenVINO converts integers one at a time, so a reader of the same view is spared the way there and back.
+            self._made["load", self.version(view)] = wide
+        else:
+            self.put(view, spread(value, view.shape))
 
     def put(self, view: View, value: Value, ids: Value | None = None, unrounded: Value | None = None) -> None:
         """Write a value that is already in its stored form."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from crosstie.backends import Node, View, ops
 from crosstie.backends.dtypes import f32
 from crosstie.backends.expr import arg, total
-from crosstie.backends.openvino.library import Value, floats, op, reshape
+from crosstie.backends.openvino.extremes import mended
+from crosstie.backends.openvino.library import Value, op, reshape
 from crosstie.backends.openvino.memory import Memory
-from crosstie.backends.openvino.scalars import INFINITY, is_nan
+from crosstie.backends.openvino.scalars import INFINITY
 from crosstie.backends.openvino.views import in_shape
 
 _LARGEST = ops.MapReduce(2, ("max",), (arg(0),), (total(),))
@@ -48,9 +49,4 @@ def max_pool(node: Node, spec: ops.MapReduce, memory: Memory) -> None:
     def pooled(values: Value) -> Value:
         return op.max_pool(values, windows.stride, windows.dilation, [0, 0], [0, 0], windows.size).output(0)
 
-    # OpenVINO starts from the lowest finite number and drops NaNs, so a second pool finds what else a window holds.
-    kinds = pooled(op.select(is_nan(x), floats(2), op.select(op.equal(x, floats(-INFINITY)), floats(0), floats(1))))
-    unusual = op.select(op.equal(kinds, floats(2)), floats(math.nan), floats(-INFINITY))
-    memory.put(
-        node.outputs[0], reshape(op.select(op.equal(kinds, floats(1)), pooled(x), unusual), node.outputs[0].shape)
-    )
+    memory.put(node.outputs[0], reshape(mended(pooled(x), x, pooled, -INFINITY, -INFINITY), node.outputs[0].shape))

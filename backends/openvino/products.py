@@ -1,10 +1,11 @@
 """Matrix products and convolutions. Their constant weights are OpenVINO's own constants, which it repacks."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from crosstie.backends import Node, Refusal, View, ops
+from crosstie.backends import Node, Refusal, View, expr, ops
 from crosstie.backends.dtypes import f32, i32, u8
 from crosstie.backends.openvino import scalars, sums, views
 from crosstie.backends.openvino.library import Value, integers, op, ov, reshape, shape_of, shared, spread
@@ -51,11 +52,7 @@ def weights(view: View, memory: Memory) -> Value:
 
 def matmul(node: Node, spec: ops.Matmul, memory: Memory) -> None:
     def operand(view: View, is_second: bool) -> tuple[Value, bool]:
-        flipped = view._replace(
-            shape=(*view.shape[:-2], *view.shape[:-3:-1]), strides=(*view.strides[:-2], *view.strides[:-3:-1])
-        )
-        is_flipped = flipped.rows_contiguous and not view.rows_contiguous
-        view = flipped if is_flipped else view
+        view, is_flipped = views.as_stored(view)
         if is_second and math.prod(views.without_repeats(view).shape[:-2]) == 1:
             view = view._replace(shape=view.shape[-2:], strides=view.strides[-2:])
         value = weights(view, memory) if is_second else memory.load(view, repeats=False)
@@ -95,16 +92,51 @@ def _in_integers(parts: list[Value]) -> Value:
     return total
 
 
-def bytes_product(node: Node, spec: ops.Contract, memory: Memory) -> None:
-    _, (a, b, operands) = ops.Contract.of(node)
+def _total_from_slabs(node: Node, spec: ops.Contract, memory: Memory) -> tuple[expr.Expr, list[Value]]:
+    """The result's formula and its totals, for any bytes and zeros."""
+    _, (a, b, _) = ops.Contract.of(node)
     (rows, of_a), (columns, of_b) = (
         memory.once(("slabs", memory.version(view)), lambda view=view: _signed_slabs(view, spec.batch, memory))  # type: ignore[misc]
         for view in (a, b)
     )
     products = _in_integers([op.matmul(x, y, False, True) for x, y in zip(rows, columns, strict=True)])
     moves = -128 * (a.dtype is u8), -128 * (b.dtype is u8)
-    formula = spec.epilogue(i32).substitute({-1: spec.less_zeros(moves)})
+    totals = [products, op.unsqueeze(of_a, integers(-1)), op.unsqueeze(of_b, integers(-2)), integers(a.shape[-1])]
+    return spec.epilogue(i32).substitute({-1: spec.less_zeros(moves)}), totals
+
+
+def _less_zero(view: View, zero: expr.Expr, operands: Sequence[View], memory: Memory) -> np.ndarray | None:
+    """The second factor less its zero, if both are constants."""
+    if not all(map(_is_fixed, [view, *(operands[index] for index in zero.reads)])):
+        return None
+    codes, *zeros = (
+        memory.partition.numpy(views.without_repeats(each)).mT if _is_fixed(each) else np.zeros(0)
+        for each in (view, *operands)
+    )
+    levels = codes.mT - expr.evaluate(zero, *zeros).astype(np.float32)
+    batch = levels.shape[:-2] if math.prod(levels.shape[:-2]) > 1 else ()
+    return np.broadcast_to(levels.reshape(*batch, *levels.shape[-2:]), (*batch, *view.shape[-2:]))
+
+
+def _total_in_floats(node: Node, spec: ops.Contract, memory: Memory) -> tuple[expr.Expr, list[Value]] | None:
+    """The same from one product in f32, if constant weights are so small that every sum is exact."""
+    _, (a, b, operands) = ops.Contract.of(node)
+    a_zero, b_zero = spec.zeros
+    given = [operands[index] for index in a_zero.reads]
+    stays_within_255 = a_zero is expr.const(0, i32) or (a_zero.op == "arg" and given[0].dtype is a.dtype)
+    levels = _less_zero(b, b_zero, operands, memory) if stays_within_255 else None
+    if levels is None or abs(levels).sum(-1, np.float64).max() * 255 > 2**24:
+        return None
+    x = op.convert(memory.load(a), ov.Type.f32)
+    if given:
+        x = op.subtract(x, op.convert(memory.load(given[0], repeats=False), ov.Type.f32))
+    product = op.matmul(x, _held(levels, memory), False, True)
+    formula = spec.epilogue(i32).replace({expr.cast(expr.total(0, i32), f32): expr.total(1, f32)})
+    return formula, [op.convert(product, ov.Type.i32), product]
+
+
+def bytes_product(node: Node, spec: ops.Contract, memory: Memory) -> None:
+    formula, totals = _total_in_floats(node, spec, memory) or _total_from_slabs(node, spec, memory)
     # The totals are the arguments from -1 down.
-    totals = [integers(a.shape[-1]), op.unsqueeze(of_b, integers(-2)), op.unsqueeze(of_a, integers(-1)), products]
-    arguments = [*(memory.load(view, repeats=False) for view in operands), *totals]
+    arguments = [*(memory.load(view, repeats=False) for view in node.inputs[2:]), *reversed(totals)]
     memory.store(node.outputs[0], scalars.translate(formula, arguments, memory.number), formula.dtype)

@@ -20,7 +20,8 @@ _SMALL_ERF = (1.12837902, -0.376115152, 0.112696084, -0.0262322534, 0.0040371576
 
 
 def is_nan(x: Value) -> Value:
-    return op.is_nan(x)
+    """With AVX2, OpenVINO's own IsNaN overwrites its operand, which the rest of a fused kernel then reads as 0."""
+    return op.not_equal(x, x)
 
 
 def clamp(ids: Value, length: int) -> Value:
@@ -270,11 +271,13 @@ def _bound(step: Expr) -> int | None:
 def translate(
     expr: Expr,
     arguments: Sequence[Value],
-    hidden: Callable[[float], Value],
+    hidden: Callable[[float, int], Value],
     *,
     epilogue: bool = False,
 ) -> Value:
     """`hidden` gives a number that OpenVINO cannot see. It would regroup the others: (x - a) * b as x * b - a * b."""
+    # A fused kernel keeps a convolution's layout only if all its inputs have one rank.
+    rank = max((len(each.shape) for each in arguments), default=0)
     done: dict[Expr, Value] = {}
     for step in expr.steps:
         operands = [done[operand] for operand in step.args]
@@ -295,8 +298,8 @@ def translate(
             done[step] = _BY_CONSTANT[step.op](operands[0], int(step.args[1].number) & 31)
         else:
             if step.dtype is f32 and step.op == "neg":
-                operands.append(hidden(-1.0))
+                operands.append(hidden(-1.0, rank))
             elif step.dtype is f32 and step.op in _REGROUPED:
-                operands = [done[each] if each.reads else hidden(float(evaluate(each))) for each in step.args]
+                operands = [done[each] if each.reads else hidden(float(evaluate(each)), rank) for each in step.args]
             done[step] = _FUNCTIONS[step.args[-1].dtype][step.op](*operands)
     return done[expr]

@@ -3,7 +3,7 @@
 from crosstie.backends.openvino.library import Value, integers, op, reshape, shape_of, zeros
 
 _BLOCK = 256
-_LONGEST_ROW = 1024
+LONGEST_ROW = 1024
 _DEEPEST_PRODUCT = 2**14
 
 
@@ -20,7 +20,7 @@ def _in_blocks(x: Value, block: int, axis: int = -1) -> Value:
 def total(x: Value) -> Value:
     """The sum of each row of floats, as a row of one."""
     leading = shape_of(x)[:-1]
-    while shape_of(x)[-1] > _LONGEST_ROW:
+    while shape_of(x)[-1] > LONGEST_ROW:
         # Two reductions in a row would be joined into one, but not with a reshape between them.
         x = op.reduce_sum(_in_blocks(x, _BLOCK), integers([-1]), True)
         x = reshape(x, (*leading, shape_of(x)[-2]))
@@ -30,7 +30,7 @@ def total(x: Value) -> Value:
 def running(x: Value) -> Value:
     """The running sums of each row of a matrix of floats."""
     rows, length = shape_of(x)
-    if length <= _LONGEST_ROW:
+    if length <= LONGEST_ROW:
         return op.cum_sum(x, integers(1))
     within = op.cum_sum(_in_blocks(x, _BLOCK), integers(2))
     ends = running(op.gather(within, integers(_BLOCK - 1), integers(2)))
@@ -48,7 +48,7 @@ def product(a: Value, b: Value, a_flipped: bool, b_flipped: bool) -> Value:
         return op.matmul(a, b, a_flipped, b_flipped)
 
     def batched(x: Value, depth_is_last: bool) -> Value:
-        blocks = _in_blocks(x, _LONGEST_ROW, -1 if depth_is_last else -2)
+        blocks = _in_blocks(x, LONGEST_ROW, -1 if depth_is_last else -2)
         return _moved(blocks, -2, -3) if depth_is_last else blocks
 
     parts = op.matmul(batched(a, not a_flipped), batched(b, b_flipped), a_flipped, b_flipped)

@@ -19,6 +19,14 @@ def without_repeats(view: View) -> View:
     )
 
 
+def as_stored(view: View) -> tuple[View, bool]:
+    """Matrices, flipped if that makes their rows contiguous, and whether they were."""
+    flipped = view._replace(
+        shape=(*view.shape[:-2], *view.shape[:-3:-1]), strides=(*view.strides[:-2], *view.strides[:-3:-1])
+    )
+    return (flipped, True) if flipped.rows_contiguous and not view.rows_contiguous else (view, False)
+
+
 def cells_of(view: View) -> Cells:
     """The place of each element in its storage, in order."""
     cells = np.array([view.offset // view.dtype.itemsize])
@@ -71,5 +79,8 @@ def viewed(whole: Value, view: View) -> Value:
     if tuple(lengths) != shape:
         value = op.slice(value, integers(firsts), integers(np.add(firsts, lengths)), integers([1] * len(shape)))
     if axes != sorted(axes):
-        value = op.transpose(reshape(value, tuple(lengths[: len(axes)])), integers(np.argsort(axes)))
+        # At the view's own rank, OpenVINO can cancel the transposition or join it to a product.
+        order = np.arange(len(view.shape))
+        order[sorted(axes)] = axes
+        value = op.transpose(in_shape(value, tuple(view.shape[axis] for axis in order)), integers(np.argsort(order)))
     return in_shape(value, view.shape)

@@ -1,5 +1,6 @@
 """Weights in the compressed form that OpenVINO's matrix products decode as they go: (code - zero) * scale."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstie.backends import FORMATS, Buffer, Constant, Format, View
+from crosstie.backends import FORMATS, Buffer, Constant, Format, View, system
 from crosstie.backends.dtypes import DType, f16, f32
 from crosstie.backends.openvino.library import Value, floats, integers, op, ov, reshape, shape_of, shared
 from crosstie.backends.openvino.memory import ELEMENTS, Memory
+from crosstie.backends.openvino.scalars import INFINITY, is_nan
 
 COMPRESSED, BY_CHANNEL = "openvino-compressed", "openvino-by-channel"
+ACTIVATION_GROUP = 32
+"""Against quantised weights, activations are rounded to 8 bits in groups of this many."""
 MAX_STACKED_BYTES = 2**22
+MIN_WEIGHTS_FOR_TWO_BYTES = 2**19
+"""A smaller product gains less than the splitting of its row costs."""
 _WEIGHTS_AT_ONCE = 2**18
 
 
@@ -107,24 +113,51 @@ def _in_f16(x: Value, weights: Value) -> Value:
     return op.convert(op.matmul(op.convert(x, ov.Type.f16), weights, False, True), ov.Type.f32)
 
 
+@functools.cache
+def _rounds_activations() -> bool:
+    return bool(system.processor_features() & {"avx_vnni", "avx512_vnni"})
+
+
+def _times_two_bytes(x: Value, weights: Value) -> Value:
+    """One row @ weights.T, with 16 bits for each activation.
+
+    OpenVINO rounds activations to 8 bits, and takes no longer over two rows than over one. So the first row is
+    x rounded in that way, and the second is the error of that.
+    """
+    groups = reshape(x, (1, -1, ACTIVATION_GROUP))
+    peak = op.reduce_max(op.abs(groups), integers([2]), True)
+    step = op.multiply(op.maximum(peak, floats(2.0**-100)), floats(1 / 127))
+    rounded = op.multiply(op.round(op.divide(groups, step), "half_to_even"), step)
+    rows = op.subtract(rounded, op.multiply(groups, floats([[[0]], [[1]]])))
+    # Rounding makes a number of a NaN, but an infinity in both rows makes a NaN of their products' difference.
+    rows = reshape(op.select(is_nan(rows), floats(INFINITY), rows), (2, -1))
+    return op.subtract(*op.split(op.matmul(rows, weights, False, True), integers(0), 2).outputs())
+
+
 def _times(
     x: Value, coding: Coding, on_processor: bool, scales: NDArray[Any], offsets: NDArray[Any], codes: NDArray[Any]
 ) -> Value:
     kind, groups = ov.Type.f32 if on_processor else ov.Type.f16, scales.shape[1]
     shape = codes.shape if coding.by_channel else (*scales.shape, coding.group)
     levels = op.convert(_constant(codes, coding.element, shape), kind)
-    # OpenVINO rounds activations only if the zero point is an integer. For one row of 8-bit codes, f32 is faster.
-    may_round = coding.nibbles or shape_of(x)[0] > 1 or not on_processor
+    # OpenVINO rounds activations only if the zero point is an integer. One row against 8-bit codes keeps more bits.
+    is_precise = on_processor and not coding.nibbles and shape_of(x)[0] == 1
+    is_large = codes.size >= MIN_WEIGHTS_FOR_TWO_BYTES
+    in_two_bytes = is_precise and is_large and coding.group == ACTIVATION_GROUP and _rounds_activations()
+    may_round = in_two_bytes or not is_precise
     if coding.zero:
         zero = ov.op.Constant(ov.Type.u8 if may_round else ov.Type.f32, ov.Shape([]), [coding.zero])
         levels = op.subtract(levels, op.convert(zero, kind) if may_round else zero)
     factors = scales.reshape(*shape[:-1], 1)
     weights = op.multiply(levels, _constant(factors, kind) if on_processor else ov.op.Constant(factors.astype("f2")))
     weights = weights if coding.by_channel else reshape(weights, (len(scales), groups * coding.group))
-    product = op.matmul(x, weights, False, True) if on_processor else _in_f16(x, weights)
+    if in_two_bytes:
+        product = _times_two_bytes(x, weights)
+    else:
+        product = op.matmul(x, weights, False, True) if on_processor else _in_f16(x, weights)
     if not offsets.size:
         # Rounding makes a number of a NaN.
-        return op.add(product, op.reduce_sum(op.multiply(x, floats(0)), integers(1), True)) if may_round else product
+        return product if is_precise else op.add(product, op.reduce_sum(op.multiply(x, floats(0)), integers(1), True))
     # A zero point cannot stand for the minimum of a group whose scale is 0, so minimums get a product of their own.
     sums = op.reduce_sum(reshape(x, (-1, groups, coding.group)), integers(2))
     return op.add(product, op.matmul(sums, _constant(offsets, ov.Type.f32), False, True))

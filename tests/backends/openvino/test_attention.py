@@ -144,3 +144,16 @@ def test_a_write_is_seen_through_a_table_that_goes_round(sequences):
         q, rows = (rng.standard_normal(shape, np.float32) for shape in ((sequences, 2, 1, SIZE), (cells.size, 1, SIZE)))
         found, expected = (steps[device](q, rows, caches[device], pages, positions, cells) for device in caches)
         np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=5e-3)
+
+
+@pytest.mark.parametrize("tokens", [4, 20])
+@pytest.mark.parametrize("unusual", [0, -np.inf, np.inf, np.nan])
+@pytest.mark.parametrize("source", ["query", "mask"])
+def test_only_a_query_whose_scores_are_all_minus_infinity_gives_zeros(on_both, source, unusual, tokens):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.uniform(0.1, 1, (1, 2, length, 16)).astype("f4") for length in (tokens, 30, 30))
+    mask = np.zeros((1, 2, tokens, 30), "f4")
+    (q if source == "query" else mask)[0, 1, 2] = unusual
+    found, expected = next(on_both(lambda *operands: [ct.attention(*operands)], q, k, v, mask))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert (found[0, 1, 2] == 0).all() == (unusual == -np.inf)

@@ -1,6 +1,10 @@
 """The functions that OpenVINO lacks, or would take through f32."""
 
 import operator
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +121,26 @@ def test_casts_to_integers_truncate(on_both):
         lambda x: [x.astype(ct.i32), (x * 1.5).astype(ct.i32) + 1, x.astype(ct.i32) * 0.5], x
     ):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_no_function_overwrites_an_operand_that_its_fused_kernel_still_needs():
+    x = np.linspace(0.1, 3, 40, dtype="f4")
+    unary = [ct.exp, ct.log, ct.log1p, ct.sqrt, ct.tanh, ct.erf, ct.floor, ct.sin, ct.cos, ct.isnan, ct.relu, abs]
+    binary = [ct.maximum, ct.minimum, operator.pow, operator.truediv, operator.lt, operator.le, operator.eq]
+
+    def function(x):
+        a, b = x * 2, x + 1
+        return [*(each(a) + a for each in unary), *(each(a, b) + a + b for each in binary)]
+
+    found, expected = (ct.jit(function, name, strict=True, check=False)(x) for name in ("openvino", "reference"))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_nor_does_one_with_only_avx2():
+    name = test_no_function_overwrites_an_operand_that_its_fused_kernel_still_needs.__name__
+    subprocess.run(
+        [sys.executable, "-c", f"from {__name__} import {name}; {name}()"],
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},
+        cwd=Path(__file__).parents[3],
+        check=True,
+    )

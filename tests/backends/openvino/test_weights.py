@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.core.graph.dtypes import Q4_0, Q4_1, Q8_0, QUANTISED_TYPES
+from crosstie.core.graph.dtypes import Q4_0, Q4_1, Q5_1, Q8_0, QUANTISED_TYPES
 from crosstie.core.graph.formats import FORMATS
 
 
@@ -53,3 +53,33 @@ def test_f32_products_keep_full_precision():
     identity = ct.constant(np.eye(64, dtype="f4"))
     x = np.full((16, 64), 1 + 2**-12, "f4")
     np.testing.assert_array_equal(ct.jit(lambda x: ct.linear(x, identity), "openvino", strict=True)(x), x)
+
+
+@pytest.mark.parametrize("dtype", [Q8_0, Q5_1], ids=str)
+def test_one_row_keeps_16_bits_against_a_large_matrix(dtype):
+    rng = np.random.default_rng(1)
+    raw = gguf.quantize(rng.normal(size=(1024, 512)).astype("f4"), gguf.GGMLQuantizationType[dtype.name])
+    weights, values = ct.constant(raw, dtype), gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype.name])
+    run, x = ct.jit(lambda x: ct.linear(x, weights), "openvino", strict=True), rng.normal(size=(1, 512)).astype("f4")
+    x[0, 32:64] = 0
+    for scale in (1, 1e-20, 1e20):
+        expected = (x * scale).astype("f8") @ values.T
+        np.testing.assert_allclose(run(x * scale), expected, atol=1e-4 * expected.std())
+    for place, unusual in [(3, np.nan), (40, np.nan), (511, np.inf)]:
+        found = np.asarray(run(np.where(np.arange(512) == place, unusual, x)))
+        assert np.isnan(found).all() if np.isnan(unusual) else not np.isfinite(found).any()
+
+
+@pytest.mark.parametrize("zero", [0, 200, 100_000])
+@pytest.mark.parametrize(("depth", "lowest"), [(300, -128), (2000, 100)])
+def test_products_of_bytes_are_exact(on_both, depth, lowest, zero):
+    rng = np.random.default_rng(0)
+    a, a_zero = rng.integers(200, 256, (2, 5, depth), np.uint8), rng.integers(0, 9, (5, 1), np.uint8)
+    b, b_zero = (ct.constant(rng.integers(*each), ct.i8) for each in [(lowest, 128, (depth, 7)), (-3, 3, 7)])
+
+    def function(a, a_zero):
+        weights = b.astype(ct.i32) - b_zero
+        return (a.astype(ct.i32) - a_zero) @ weights, ((a.astype(ct.i32) - zero) @ b.astype(ct.i32)).astype(ct.f32)
+
+    for found, expected in on_both(function, a, a_zero):
+        np.testing.assert_array_equal(found, expected)
