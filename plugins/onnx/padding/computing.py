@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import crosstie as ct
@@ -18,7 +17,6 @@ from crosstie.plugins.onnx.padding.varying import (
     broadcast,
     fixed,
     on_a_device,
-    on_the_host,
     only_if,
     same_for_all,
     shape_of,
@@ -205,7 +203,7 @@ def reduce(
         return [on_a_device(call.apply(zeroed)[0], left)]
     only_if(zeroed.dtype.floating, "it takes a mean of integers")
     total = ct.sum(zeroed.astype(zeroed.dtype.compute), list(reduced), bool(keepdims))
-    count = members.length(tuple(map(math.prod, members.shapes(lengths))))
+    count = members.number(map(math.prod, members.shapes(lengths)))
     mean = (total / count.astype(total.dtype)).astype(zeroed.dtype)
     return [on_a_device(typed_like(mean, zeroed), left)]
 
@@ -230,11 +228,8 @@ def running_sum(call: Call, x: Value, axis: Value, **attributes: Any) -> list[Va
 @rule("Trilu")
 def triangle(call: Call, x: Value, k: Value = None, *, upper: int = 1) -> list[Value]:
     array, shape, members = call.tensor(x), shape_of(x), call.members
-    rows, columns = (
-        members.chosen([np.arange(n, dtype=np.int32) for n in members.lengths(each)]) for each in shape[-2:]
-    )
+    rows, columns = map(members.places, shape[-2:])
     offsets = [0 if each is None else operator.index(each.item()) for each in members.known(k)]
-    within = np.clip(offsets, -array.shape[-2], array.shape[-1]).astype(np.int32)
-    diagonal = rows[:, None] + call.tensor(on_the_host(list(within)))
+    diagonal = rows[:, None] + members.number(max(-len(rows), min(each, len(columns))) for each in offsets)
     kept = ct.where(columns >= diagonal if upper else columns <= diagonal, array, ct.zeros((), array.dtype))
     return [on_a_device(typed_like(kept, array), shape)]

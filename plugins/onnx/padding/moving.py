@@ -1,16 +1,18 @@
 """The rules of operators that read a shape, or move elements."""
 
-import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import crosstie as ct
+from crosstie import Tensor
 from crosstie.plugins.onnx.operators.shapes import slices
 from crosstie.plugins.onnx.padding.calls import Call, rule
 from crosstie.plugins.onnx.padding.varying import (
     Length,
+    Members,
     Shape,
     broadcast,
     fixed,
@@ -22,6 +24,7 @@ from crosstie.plugins.onnx.padding.varying import (
     only_if,
     same_for_all,
     shape_of,
+    taken,
     true_part,
     typed_like,
     varies,
@@ -123,8 +126,20 @@ def sliced(call: Call, x: Value, *bounds: Value, **attributes: Any) -> list[Valu
         if len(set(chosen)) == 1 or (to_the_end and len({each.start for each in chosen}) == 1):
             array = typed_like(array[(*[slice(None)] * axis, keys[0][axis])], array)
         else:
-            array = members.taken(array, chosen, axis)
+            starts = members.number(each.start for each in chosen)
+            steps = members.number(each.step if len(each) > 1 else 0 for each in chosen)
+            array = taken(array, starts + steps * members.places(shape[axis]), axis)
     return [on_a_device(array, shape)]
+
+
+def _past_the_padding(members: Members, parts: Sequence[Sequence[int]], total: Length) -> Tensor:
+    """Where the true entries lie when padded parts are joined. Each part is given as its length for each member."""
+    wanted = places = members.places(total)
+    ends = np.cumsum(parts, axis=0)
+    for lengths, end in zip(parts[:-1], ends, strict=False):
+        padding = members.number(lengths[0] - each for each in lengths)
+        places = ct.where(wanted < members.number(end), places, places + padding)
+    return places
 
 
 @rule("Concat")
@@ -136,13 +151,7 @@ def concat(call: Call, *parts: Value, axis: int) -> list[Value]:
     (whole,) = call.apply()
     (total,) = joined([[sum(each)] for each in zip(*lengths, strict=True)])
     if any(len(set(each)) > 1 for each in lengths[:-1]):
-        # Padding lies between the parts, so each member takes its true entries.
-        starts = list(itertools.accumulate((each[0] for each in lengths[:-1]), initial=0))
-        places = [
-            [place for start, length in zip(starts, each, strict=True) for place in range(start, start + length)]
-            for each in zip(*lengths, strict=True)
-        ]
-        whole = members.taken(whole, places, axis)
+        whole = taken(whole, _past_the_padding(members, lengths, total), axis)
     shapes[0].insert(axis % whole.ndim, total)
     return [on_a_device(whole, tuple(shapes[0]))]
 
@@ -153,7 +162,7 @@ def _within(call: Call, indices: Value, length: Length) -> Value:
         return indices
     if isinstance(indices, np.ndarray) and np.all((indices >= 0) & (indices < min(length))):
         return indices
-    places, end = call.tensor(indices), call.members.length(length)
+    places, end = call.tensor(indices), call.members.number(length)
     call.run.check((places >= -end) & (places < end), "an index is out of range")
     return ct.where(places < 0, places + end, places)
 

@@ -94,6 +94,10 @@ def typed_like(array: Tensor, source: Tensor) -> Tensor:
     return values.as_type(array, values.code_of(source))
 
 
+def taken(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    return typed_like(ct.take(x, places, axis), x)
+
+
 def on_the_host(arrays: Sequence[Any]) -> Value:
     """One value, from each member's."""
     arrays = list(map(np.asarray, arrays))
@@ -122,6 +126,8 @@ class Members:
     def __init__(self, count: int, which: Tensor) -> None:
         self.numbers, self._which = range(count), which
         self._tables: dict[tuple[Any, ...], Tensor] = {}
+        self._places: dict[Length, Tensor] = {}
+        self._truths: dict[Length, Tensor] = {}
 
     def shapes(self, shape: Shape) -> list[tuple[int, ...]]:
         return [of_member(shape, member) for member in self.numbers]
@@ -149,27 +155,35 @@ class Members:
             return self.chosen(value.arrays)
         return value.array if isinstance(value, Padded) else value
 
-    def length(self, length: Length) -> Tensor:
-        """The running member's."""
-        return self.chosen([np.array(each, np.int32) for each in self.lengths(length)])
+    def number(self, numbers: Iterable[int]) -> Tensor:
+        """The running member's, from each member's."""
+        tensor: Tensor = values.to_tensor(self.array(on_the_host([np.int32(each) for each in numbers])))
+        return tensor
+
+    def places(self, length: Length) -> Tensor:
+        """Along an axis: 0, 1, 2 and so on, padded."""
+        if length not in self._places:
+            lengths = self.lengths(length)
+            self._places[length] = ct.minimum(ct.arange(lengths[0]), self.number(each - 1 for each in lengths))
+        return self._places[length]
+
+    def _is_true(self, lengths: tuple[int, ...]) -> Tensor:
+        if lengths not in self._truths:
+            self._truths[lengths] = ct.arange(lengths[0]) < self.number(lengths)
+        return self._truths[lengths]
 
     def filled(self, x: Tensor, shape: Shape, axes: Iterable[int], fill: float) -> Tensor:
         """With this number as the padding of these axes. x may be one that broadcasts to the shape."""
         for axis in axes:
             if isinstance(lengths := shape[axis], tuple):
-                is_true = self.chosen([np.arange(lengths[0]) < each for each in lengths])
                 later_axes = [1] * (len(shape[axis:]) - 1)
-                x = typed_like(ct.where(is_true.reshape(-1, *later_axes), x, ct.constant(fill, x.dtype)), x)
+                is_true = self._is_true(lengths).reshape(-1, *later_axes)
+                x = typed_like(ct.where(is_true, x, ct.constant(fill, x.dtype)), x)
         return x
-
-    def taken(self, x: Tensor, places: Sequence[Iterable[int]], axis: int) -> Tensor:
-        """Each member takes its own places along the axis."""
-        indices = self.chosen([np.fromiter(each, np.int32) for each in places])
-        return typed_like(ct.take(x, indices, axis), x)
 
     def repadded(self, x: Tensor, shape: Shape, axes: Iterable[int]) -> Tensor:
         """With a copy of the last true entry as the padding of these axes, whatever was there."""
         for axis in axes:
-            if isinstance(lengths := shape[axis], tuple):
-                x = self.taken(x, list(map(range, lengths)), axis)
+            if varies(shape[axis]):
+                x = taken(x, self.places(shape[axis]), axis)
         return x

@@ -140,6 +140,7 @@ PADDED = [
     "y = Slice(x, at0, far, at1, at2)",
     "y = Concat<axis=-1>(x, x)",
     "y = Concat<axis=1>(x, x)",
+    "r = ReduceMax(x, at1) e = Slice(x, at0, far, at1, at2) y = Concat<axis=1>(e, r, x, e)",
     "r = ReduceMax(x, at1) y = Concat<axis=1>(r, x)",
     "r = ReduceMax(x, at1) y = Concat<axis=1>(x, r)",
     "y = Gather<axis=1>(x, zero)",
@@ -193,6 +194,14 @@ def test_rare_types_and_values_are_padded_rightly(body, exact_runs):
 
 def test_one_value_may_be_both_the_data_and_the_shape(exact_runs):
     assert compare(model_of("y = Expand(ns, ns)"), exact_runs, feeds_of([5, 4100])) == 1
+
+
+def test_a_long_input_needs_no_long_tables(exact_runs, monkeypatch):
+    sizes, chosen = [], varying.Members.chosen
+    monkeypatch.setattr(varying.Members, "chosen", lambda self, each: sizes.append(each[0].size) or chosen(self, each))
+    model = model_of("c = Concat<axis=1>(x, x) s = Slice(c, at0, last, at1) y = Softmax<axis=1>(s)")
+    assert compare(model, exact_runs, feeds_of([5, 5000])) == 1
+    assert set(sizes) == {1}
 
 
 def test_the_mean_of_an_empty_batch_is_zero(exact_runs):
