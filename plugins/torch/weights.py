@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crosstie import Tensor
@@ -92,13 +93,21 @@ class _Weight:
         sample = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:stop:step]
         self.sample = sample if sample.is_cuda else np.from_dlpack(sample)  # numpy joins them several times as fast.
         self._stamp, self._seen = self._stamp_of(tensor), _read([self.sample])
+        self.holders: weakref.WeakSet[Instance] = weakref.WeakSet()
+        self._expired = False
 
     @staticmethod
     def _stamp_of(tensor: Any) -> Any:
         return tensor.data_ptr(), tensor._version, tensor.shape, tensor.stride(), tensor.dtype
 
     def matches(self, tensor: Any) -> bool:
-        return bool(self._stamp == self._stamp_of(tensor)) and self._seen == _read([self.sample])
+        return not self._expired and self._stamp == self._stamp_of(tensor) and self._seen == _read([self.sample])
+
+    def expire(self) -> None:
+        """It is out of date from now on, even if the tensor shows no change."""
+        self._expired = True
+        for instance in self.holders:
+            instance.expired = True
 
 
 _weights = WeakIdKeyDictionary()
@@ -108,8 +117,28 @@ _weights = WeakIdKeyDictionary()
 def _weight(tensor: Any) -> _Weight:
     weight: _Weight | None = _weights.get(tensor)
     if weight is None or not weight.matches(tensor):
+        if weight:
+            weight.expire()
         weight = _weights[tensor] = _Weight(tensor)
     return weight
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _expire_trained(groups: Sequence[Mapping[str, Any]]) -> None:
+    for group in groups:
+        for tensor in group["params"]:
+            if tensor.requires_grad and (weight := _weights.get(tensor)):
+                weight.expire()
+
+
+def _after_a_step(optimiser: Any, args: Any, kwargs: Any) -> None:
+    """A fused optimiser counts no versions, and may change so few rows of a table that the samples miss them."""
+    # This would split a step that is being compiled, but PyTorch splits a fused one anyway.
+    if not torch.compiler.is_compiling() or any(group.get("fused") for group in optimiser.param_groups):
+        _expire_trained(optimiser.param_groups)
+
+
+register_optimizer_step_post_hook(_after_a_step)
 
 
 class _Comparison:
@@ -133,7 +162,9 @@ class Instance:
     def __init__(self, given: Mapping[Buffer, Any], fixed: Container[Buffer], make_program: Callable[..., Any]) -> None:
         tensors = {buffer: tensor for buffer, tensor in given.items() if buffer in fixed}
         self.weights = {buffer: _weight(tensor) for buffer, tensor in tensors.items()}
-        self.changes = 0
+        self.changes, self.expired = 0, False
+        for weight in self.weights.values():
+            weight.holders.add(self)
         constants: dict[Buffer, Tensor] = {buffer: each.constant for buffer, each in self.weights.items()}
         self.program = functools.lru_cache(PROGRAMS_KEPT)(functools.partial(make_program, constants))
         self._is_fixed = [buffer in fixed for buffer in given]
@@ -149,7 +180,7 @@ class Instance:
         A write through `.data` or numpy leaves no mark on a tensor, so samples of the bytes are compared too.
         """
         fixed = weights if len(weights) == len(self.weights) else [*itertools.compress(weights, self._is_fixed)]
-        if _addresses(fixed) != self._addresses or _versions(fixed) != self._versions:
+        if self.expired or _addresses(fixed) != self._addresses or _versions(fixed) != self._versions:
             return None
         return _Comparison(self._samples)
 

@@ -50,14 +50,29 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("early", [False, True], ids=["compared first", "started early as on a GPU"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_seen(change):
+def test_a_change_is_seen(change, early, monkeypatch):
+    start = weights.Instances.run
+    monkeypatch.setattr(weights.Instances, "run", lambda self, given, work, _: start(self, given, work, early))
     model, x = network(), torch.randn(2, 64)
     run = compiled(model, "cpu")
     before = run(x)
     CHANGES[change](model)
     assert_same(run(x), model(x))
     assert not torch.allclose(before, model(x))
+
+
+@pytest.mark.parametrize("compile_the_step", [False, True])
+def test_a_fused_optimisers_step_on_one_row_is_seen(compile_the_step):
+    model, ids = nn.Embedding(5000, 16), torch.tensor([777])
+    with torch.enable_grad():
+        model(ids).sum().backward()
+    run, optimiser = compiled(lambda ids: model(ids) * 2, "cpu"), torch.optim.SGD(model.parameters(), 0.5, fused=True)
+    step = torch.compile(lambda: optimiser.step(), backend="eager") if compile_the_step else optimiser.step
+    for _ in range(weights.CHANGES_IN_A_ROW + 2):
+        assert_same(run(ids), model(ids) * 2)
+        step()
 
 
 def test_instances_keep_their_own_weights_for_all_shapes(made):
