@@ -118,7 +118,7 @@ class Step:
                 results = tuple(run.graph(self.body(inputs), inputs, {}))
         except Unsupported as error:
             raise Unsupported(f"{self.title}: {error}") from None
-        except (ValueError, IndexError, TypeError) as error:
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             raise InvalidInput(f"{self.title} cannot take {', '.join(map(_described, inputs))}: {error}") from error
         results = results if isinstance(results, tuple) else (results,)
         if missing := next(filter(None, self.outputs[len(results) :]), None):

@@ -165,6 +165,8 @@ class _Importer:
         if refused:
             self.lacking.update([] if defined else [f"{op} with {' and '.join(refused)}"])
             return replace(step, body=defined)
+        if missing := operator.missing(node.input, attributes):
+            raise InvalidModel(f"{step.title} lacks {' and '.join(missing)}")
         captured = tuple(name for each in attributes.values() if isinstance(each, Graph) for name in each.captured)
         return replace(step, op=op, operator=operator, attributes=attributes, body=defined, captured=captured)
 

@@ -9,7 +9,7 @@ import inspect
 import types
 import typing
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -28,6 +28,11 @@ class Takes(Enum):
     KNOWN = Known
     ARRAY = Array
     ANYTHING = None
+
+
+def _choices(parameter: inspect.Parameter) -> tuple[Any, ...]:
+    either = get_origin(parameter.annotation) in (typing.Union, types.UnionType)
+    return get_args(parameter.annotation) if either else (parameter.annotation,)
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,29 @@ class Operator:
         found: list[Takes] = []
         for each in self._parameters.values():
             if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL):
-                either = get_origin(each.annotation) in (typing.Union, types.UnionType)
-                choices = get_args(each.annotation) if either else (each.annotation,)
-                way = next((way for way in Takes if way.value in choices), Takes.ANYTHING)
+                way = next((way for way in Takes if way.value in _choices(each)), Takes.ANYTHING)
                 found += [way] * (count if each.kind is each.VAR_POSITIONAL else 1)
         return found[:count] if len(found) >= count else None
+
+    def missing(self, inputs: Sequence[str], attributes: Collection[str]) -> list[str]:
+        """What it needs and a node leaves out. An older opset may give an input as an attribute."""
+        found = []
+        for at, (name, each) in enumerate(self._parameters.items()):
+            if each.default is not each.empty or name in (*attributes, *_GIVEN):
+                continue
+            if each.kind is each.VAR_KEYWORD:
+                required = get_args(each.annotation)[0].__required_keys__
+                found += [f"its attribute {key}" for key in sorted(required) if key not in attributes]
+            elif each.kind is each.KEYWORD_ONLY:
+                found.append(f"its attribute {name}")
+            elif each.kind is each.VAR_POSITIONAL:
+                left_out = (
+                    [] if types.NoneType in _choices(each) else [n for n in range(at, len(inputs)) if not inputs[n]]
+                )
+                found += [f"input {n}" for n in left_out]
+            elif at >= len(inputs) or not (inputs[at] or types.NoneType in _choices(each)):
+                found.append(f"input {at} ({name})")
+        return found
 
     def refusals(self, attributes: dict[str, Any]) -> list[str]:
         """The attributes that it does not know, or not with that value."""

@@ -74,7 +74,12 @@ def scan(
 
 @operator("Scan", until=8, between_programs=True, converts=True)
 def batched_scan(
-    lengths: Value, *inputs: Value, run: Run, body: Subgraph, num_scan_inputs: int, directions: Sequence[int] = ()
+    lengths: Value | None,
+    *inputs: Value,
+    run: Run,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
 ) -> tuple[Value, ...]:
     supported(lengths is None, "sequence_lens")
     results = [

@@ -120,14 +120,14 @@ def quantised_embed_layer_norm(
     gamma: Tensor,
     beta: Tensor,
     mask: Tensor | None,
-    *factors: Tensor,
+    *factors: Tensor | None,
     run: Run,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor]:
     """`factors` are the scales of the three tables, gamma and beta, and then their zero points."""
     codes = [*_rows([words, positions, segments], ids, None, segment_ids, run), gamma, beta]
     *rows, weight, bias = (
-        None if each is None else dequantise(each, scale, zero)
+        None if each is None or scale is None else dequantise(each, scale, zero)
         for each, scale, zero in zip(codes, factors[:5], factors[5:], strict=True)
     )
     return ct.layer_norm(widened_sum(*rows), weight, bias, eps=epsilon), _lengths(ids, mask)

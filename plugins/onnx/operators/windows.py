@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Required, TypedDict, Unpack
 
 import numpy as np
 
@@ -20,17 +20,18 @@ from crosstie.plugins.onnx.values import Known, ints, widened
 class Window(TypedDict, total=False):
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
     dilations: list[int]
-    kernel_shape: list[int]
     pads: list[int]
     strides: list[int]
 
 
 class ConvWindow(Window, total=False):
     group: int
+    kernel_shape: list[int]
 
 
 class PoolWindow(Window, total=False):
     ceil_mode: int
+    kernel_shape: Required[list[int]]
 
 
 def _shared_out(total: int, window: Window) -> tuple[int, int]:
@@ -160,11 +161,15 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 
 @operator("MaxUnpool")
 def max_unpool(
-    x: Tensor, places: Tensor, output_shape: Known | None = None, *, run: Run, **window: Unpack[Window]
+    x: Tensor,
+    places: Tensor,
+    output_shape: Known | None = None,
+    *,
+    run: Run,
+    kernel_shape: list[int],
+    **window: Unpack[Window],
 ) -> Tensor:
-    axes = zip(
-        x.shape[2:], window["kernel_shape"], _steps(window, x.ndim - 2)[0], _pads(window, x.ndim - 2), strict=True
-    )
+    axes = zip(x.shape[2:], kernel_shape, _steps(window, x.ndim - 2)[0], _pads(window, x.ndim - 2), strict=True)
     shape = (*x.shape[:2], *((n - 1) * move + size - sum(pair) for n, size, move, pair in axes))
     shape = shape if output_shape is None else tuple(ints(output_shape))
     result = ct.zeros(math.prod(shape), x.dtype)

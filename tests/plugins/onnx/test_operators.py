@@ -332,6 +332,11 @@ def test_the_steps_of_an_operator_may_pass_the_range_of_f16(op, inputs, expected
     ("case", "message"),
     [
         (one_node("RNN", [*recurrent(1)[:4], np.int32([5, 6, 1])], **BOTH_WAYS), "length is out of range"),
+        (one_node("Conv", [IMAGE, None]), r"Conv node 'out0' lacks input 1 \(weight\)"),
+        (one_node("Add", [None, X]), "lacks input 0"),
+        (one_node("MaxPool", [IMAGE]), "lacks its attribute kernel_shape"),
+        (one_node(MS + "MultiHeadAttention", [X, X, X]), "lacks its attribute num_heads"),
+        (one_node(MS + "MultiHeadAttention", [X, X, X], num_heads=0), "MultiHeadAttention node 'out0' cannot take"),
         (one_node("RNN", recurrent(1), hidden_size=3), "2 directions are not forward"),
         (one_node("RoiAlign", [IMAGE, np.float32([[0, 1, 4, 3.5]]), [1]]), "batch index is out of range"),
         (one_node(MS + "RotaryEmbedding", [X, [-1], floats(9, 2), floats(9, 2)]), "position is out of range"),

@@ -221,7 +221,6 @@ TWELVE_ROWS = "e = Constant<value_ints=[12]>() rows = Slice(table, at0, e)"
         "y = ReduceSum(n, last)",
         "y = ReduceMean(x, four)",
         "twice = Concat<axis=0>(at1, at1) y = ReduceMean(x, twice)",
-        "y = Concat(x, x)",
         "odd = Mod(n, two) training = Cast<to=9>(odd) y = Dropout(x, half, training)",
         f'{TWELVE_ROWS} y = com.microsoft.DynamicQuantizeMatMul(x, codes, b, "", rows)',
         f"""{TWELVE_ROWS} s = Slice(b, at1, far) bias = Slice(rows, at1, far, at1) r = Gather(x, zero)
