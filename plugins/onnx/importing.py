@@ -23,6 +23,7 @@ from crosstie.plugins.onnx.values import Value
 OLDEST_OPSET = 7
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_FOR_ONE_PROCESSOR = ". onnxruntime writes nchwc ops for one kind of processor; have it save at ORT_ENABLE_EXTENDED"
 _BODIES_KEPT = 32
 """For one node whose function depends on its inputs' types."""
 
@@ -73,7 +74,8 @@ class _Importer:
     def checked(self, graph: Graph) -> Graph:
         if self.lacking:
             listed = [f"{what} in {count} nodes" if count > 1 else what for what, count in sorted(self.lacking.items())]
-            raise Unsupported(f"the model needs what is not supported: {'; '.join(listed)}")
+            remedy = _FOR_ONE_PROCESSOR if any(".nchwc." in each for each in listed) else ""
+            raise Unsupported(f"the model needs what is not supported: {'; '.join(listed)}{remedy}")
         return graph
 
     def graph(self, proto: GraphProto, around: Collection[str]) -> Graph:

@@ -17,6 +17,7 @@ from crosstie.plugins.onnx.external_data import ExternalData
 from crosstie.plugins.onnx.values import Value
 
 Source = str | os.PathLike[str] | bytes | ModelProto
+_ORT_FORMAT = b"ORTM"
 _FLOATS_ON_THE_HOST = 16
 """Larger arrays of floats are weights, where integers may still be shapes and indices."""
 
@@ -27,6 +28,8 @@ def read_model(source: Source) -> tuple[ModelProto, Path | None]:
     name = path or "the model"
     try:
         data = path.read_bytes() if path else source
+        if isinstance(data, bytes) and data[4:8] == _ORT_FORMAT:
+            raise InvalidModel(f"{name} is in onnxruntime's own .ort format; give the .onnx file that it was made from")
         model = onnx.load_model_from_string(data) if isinstance(data, bytes) else data
     except OSError as error:
         raise InvalidModel(f"cannot read {name}: {error.strerror}") from None

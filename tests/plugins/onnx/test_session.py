@@ -240,3 +240,14 @@ def test_the_backend_interface():
         == [3, 2]
     )
     assert backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [np.int8([3])])[0].tolist() == [-3]
+
+
+def test_what_onnxruntime_saves_for_itself_is_refused_with_a_remedy(tmp_path):
+    peer = pytest.importorskip("onnxruntime")
+    options = peer.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "model.ort"), 3
+    peer.InferenceSession(parsed("(float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString(), options)
+    with pytest.raises(InvalidModel, match="give the .onnx file"):
+        InferenceSession(tmp_path / "model.ort", "reference")
+    with pytest.raises(Unsupported, match="ReorderInput.*ORT_ENABLE_EXTENDED"):
+        InferenceSession(parsed("(float[2] x) => (y) { y = com.microsoft.nchwc.ReorderInput(x) }"), "reference")
