@@ -9,7 +9,7 @@ from crosstie.backends.reference.device import ReferenceDevice
 from crosstie.conformance.evidence.identity import identity_of
 from crosstie.conformance.first_use.contract_cases import CONTRACT_CASES, PEER_CASES
 from crosstie.conformance.first_use.ledger import ledger_beside
-from crosstie.conformance.first_use.resemblance import likeness
+from crosstie.conformance.first_use.resemblance import likeness, views_within
 from crosstie.conformance.harness.peers import peer_of
 from crosstie.core.contract import certificates
 from crosstie.core.contract.device import Device
@@ -25,7 +25,7 @@ def _kind(node: Node) -> tuple[object, ...]:
     One node of each kind is checked, so it must tell apart all that the likeness does.
     """
     places: dict[Storage, int] = {}
-    views = [(places.setdefault(view.storage, len(places)), view.whole_constant, view[1:]) for view in node.views]
+    views = [(places.setdefault(v.storage, len(places)), v.whole_constant, v[1:]) for v in views_within(node)]
     return node.op, node.kernel, node.rules, node.invariant, *views, *[part.op for part in node.body]
 
 

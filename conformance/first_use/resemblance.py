@@ -10,6 +10,7 @@ from crosstie.core.contract.capabilities import VECTOR_BYTES, tags_of
 from crosstie.core.graph import Node, Op, Storage, View
 from crosstie.core.graph.dtypes import DType
 from crosstie.core.graph.expr import Expr
+from crosstie.core.graph.primitives import Fused
 
 _WIDEST_TILE = 64
 _FINE_FROM = 2**12
@@ -59,12 +60,18 @@ def _operand(view: View) -> tuple[object, ...]:
     return view.dtype, view.whole_constant, [*map(_length, view.shape)], view.size.bit_length(), walk, start
 
 
+def views_within(node: Node) -> list[View]:
+    """Its operands. A fused node's op says nothing of how its parts read each other, so theirs follow."""
+    parts = node.body if isinstance(node.op, Fused) else ()
+    return [view for part in (node, *parts) for view in part.views]
+
+
 def likeness(node: Node) -> str:
     """Equal for nodes with the same kernel and formula, whose operands agree in all that a kernel is apt to branch on.
 
     That is their types, ranks and layouts, which of them share memory, and each axis's magnitude and remainder.
     """
     places: dict[Storage, int] = {}
-    operands = [(places.setdefault(view.storage, len(places)), _operand(view)) for view in node.views]
+    operands = [(places.setdefault(view.storage, len(places)), _operand(view)) for view in views_within(node)]
     described = sorted(tags_of(node, node.kernel)), [_op(part.op) for part in (node, *node.body)], operands
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]

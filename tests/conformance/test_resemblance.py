@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.backends import ops
+from crosstie.backends import fuse, ops, rule
 from crosstie.conformance.certify import Options, run_suite
 from crosstie.conformance.first_use import checking
 from crosstie.conformance.first_use.ledger import Ledger
@@ -123,6 +123,21 @@ def test_fused_nodes_that_differ_only_in_their_bodies_are_each_checked():
     device.rules, device.fault = [map_into_sum], Fault("", None, "", has_a_sine, lambda kernel: kernel.write(0))
     np.testing.assert_allclose(ct.jit(function, device)(x)[0], np.sin(x).sum(-1), rtol=1e-6)
     assert certificates.disabled_on(device)
+
+
+def test_fused_nodes_that_differ_only_in_a_layout_inside_them_are_each_checked(checks):
+    @rule(ops.Reduce, example=map_into_sum.example)
+    def any_map_into_sum(node, graph):
+        return fuse("map_sum", [*graph.writers(node.inputs[0]), node], graph)
+
+    def function(x, y):
+        return ct.sum(ct.sin(x), -1), ct.sum(ct.sin(y).T, -1)
+
+    device = Good()
+    device.rules = [any_map_into_sum]
+    plan = ct.jit(function, device, rules_off=["maps_into_reduction"]).plan(*np.ones((2, 8, 8), np.float32))
+    assert [node.op.name for node in plan.graph.nodes] == ["fused", "fused"]
+    assert checks == [set(map(likeness, plan.graph.nodes))] and len(checks[0]) == 2
 
 
 def test_a_node_whose_operands_share_memory_is_checked_beside_one_whose_do_not(checks):
