@@ -11,6 +11,7 @@ from crosstie.conformance.first_use.lifted_nodes import LiftedNode, lift
 from crosstie.conformance.harness import attachments
 from crosstie.conformance.harness.catalogue import Case, Stage, catalogue, families, parse
 from crosstie.conformance.harness.launching import UNJUDGED, blamed_tags
+from crosstie.conformance.harness.trials import ORACLE_FAILED
 from crosstie.conformance.running.session import Options, Session, opener_of, repeating
 from crosstie.conformance.running.supervisor import CannotReopen, Opener, Pool, ProcessWorker, Worker
 from crosstie.core.contract import certificates
@@ -128,6 +129,8 @@ def check_nodes(device: Device, contract: Sequence[str], nodes: Mapping[str, Nod
                 del session.results[case.id]
             if result.outcome not in ("pass", "unsupported") and not result.message.startswith(UNJUDGED):
                 settled.discard(key)
+            if result.message.startswith(ORACLE_FAILED):
+                _warn_once(f"a node on {device} goes unchecked, since {result.message}")
     finally:
         for digest in cases:
             attachments.drop(digest)

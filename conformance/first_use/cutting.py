@@ -9,7 +9,10 @@ from crosstie.conformance.judging.oracle import unfused
 from crosstie.core import ops
 from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
-from crosstie.core.graph import Node, Role, Shape, Storage, View
+from crosstie.core.graph import Node, Op, Role, Shape, Storage, View
+from crosstie.core.ops.sequence.cached_attention import OverCache
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace
 
 _COMFORTABLE = 2**23
 """Elements of operands. The oracle holds each as a float64, so a larger node is cut down where its class allows."""
@@ -127,6 +130,41 @@ def _first_half(node: Node) -> Node | None:
     return half if all(view.size for view in half.views) and all(map(_shapes_agree, unfused(half))) else None
 
 
+def _smaller_pool(node: Node) -> Node | None:
+    """The node with fewer pages in the caches that are its largest operands. It may also see them as rows of cells."""
+    attention = next((part for part in unfused(node) if isinstance(part.op, OverCache)), None)
+    if attention is None or attention.inputs[1].size < max(view.size for view in node.views):
+        return None
+    pages = attention.inputs[1].shape[0]
+    fewer = _lighter(pages) if pages >= 16 else -(-pages // 2)
+    changed: dict[View, View] = {}
+    for storage in {view.storage for view in (*attention.inputs[1:3], *attention.inputs[5:])}:
+        smaller = Storage(storage.nbytes // pages * fewer, storage.role, storage.name)
+        for view in _by_storage(node).get(storage, ()):
+            if storage.constant or not view.whole or view.shape[0] % pages:
+                return None
+            changed[view] = View.dense(smaller, (view.shape[0] // pages * fewer, *view.shape[1:]), view.dtype)
+    return with_views(node, lambda view: changed.get(view, view))
+
+
+def _takes_its_shapes(node: Node) -> bool:
+    """One length may follow from another, as a table's pairs do from a head's size. A decomposition knows which."""
+    with Trace().recording():
+        results = node.op.decompose(*map(Tensor, node.inputs))
+    if results is None:
+        # A primitive's related lengths are equal, so they are cut together. Of any other op it cannot be told.
+        return type(node.op).oracle is Op.oracle
+    shapes = [each.shape for each in (results if isinstance(results, tuple) else (results,))]
+    return shapes == [view.shape for view in node.outputs]
+
+
+def _is_valid(node: Node) -> bool:
+    try:
+        return all(map(_takes_its_shapes, unfused(node)))
+    except Exception:  # A plugin's op may refuse shapes with any error.
+        return False
+
+
 def _class_of(node: Node) -> set[str]:
     """Its tags, but for those that cutting it down must lose. What they disable, they disable when longer too."""
     return {tag for tag in tags_of(node, node.kernel) if not tag.startswith(("extent:", "depth:"))}
@@ -147,7 +185,7 @@ def cut_down(node: Node, device: Device, spared: int = 0) -> Node:
         if candidate is None or weight_of(candidate) >= weight_of(node) or _class_of(candidate) != tags:
             return False
         offered = device.kernels(replace(candidate, kernel=""))
-        return not isinstance(offered, Refusal) and node.kernel in offered
+        return not isinstance(offered, Refusal) and node.kernel in offered and _is_valid(candidate)
 
     while weight_of(node) > _COMFORTABLE:
         views = sorted(node.views, key=lambda view: -view.size)
@@ -158,7 +196,8 @@ def cut_down(node: Node, device: Device, spared: int = 0) -> Node:
         # Halving the batch keeps all other lengths, so it comes first unless it would cut the spared one.
         half = [_first_half(node)]
         early, late = ([], half * (spared in order)) if node.outputs[0].shape[:1] == (spared,) else (half, [])
-        smaller = next(filter(alike, itertools.chain(early, candidates, late)), None)
+        pool = [_smaller_pool(node)] if not spared or spared in order else []
+        smaller = next(filter(alike, itertools.chain(pool, early, candidates, late)), None)
         if smaller is None:
             break
         node, spared = smaller, spared and longest_axis(smaller)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from crosstie.backends.reference.oracles import numbers
+from crosstie.conformance.errors import Unavailable
 from crosstie.conformance.judging import hostile
 from crosstie.conformance.judging.data import Array, poisoned
 from crosstie.conformance.judging.oracle import Decoded, Oracle, difference
@@ -17,10 +18,19 @@ from crosstie.core.graph import Bytes, Graph, Node, Storage, View
 from crosstie.core.graph.primitives import Copy, Gather, Scatter
 
 GUARD_BYTES = 256
+ORACLE_FAILED = "the oracle failed on"
 
 
 def _only_moves(node: Node) -> bool:
     return isinstance(node.op, Copy | Gather | Scatter) and node.inputs[0].dtype is node.outputs[0].dtype
+
+
+def _consult(oracle: Oracle, nodes: Sequence[Node]) -> None:
+    """An oracle's own error must not count against the device."""
+    try:
+        oracle.run(nodes)
+    except Exception as error:
+        raise Unavailable(f"{ORACLE_FAILED} {nodes[0].op.name}: {error!r}") from error
 
 
 @dataclass(eq=False)
@@ -91,7 +101,7 @@ class Trial:
         waiting: list[tuple[Node, View]] = []
         outputs = unjudged = 0
         for node in self.nodes:
-            oracle.run([node])
+            _consult(oracle, [node])
             waiting = [(node, view) for view in node.outputs] + waiting
             for writer, view in waiting:
                 if last_writer[view.storage] is node:
@@ -121,7 +131,7 @@ class Trial:
                 return f"against the known result, {fault}"
         if self.original and not self.by_nodes:
             oracle = Oracle({storage: memory.copy() for storage, memory in self.contents.items()}, self.decoded)
-            oracle.run(self.original.nodes)
+            _consult(oracle, self.original.nodes)
             kept = {view.storage for view in self.original.outputs} | self.contents.keys()
             results = [view for node in self.original.nodes for view in node.outputs if view.storage in kept]
             for view in results:

@@ -181,7 +181,7 @@ class Execution:
             self._at_risk(Risk(None, " ".join(sorted(common))))
             try:
                 verdicts = dict(zip(trials, attempt(self._device, trials, self._piecemeal), strict=True))
-            except (OutOfMemory, MemoryError):
+            except (Unavailable, OutOfMemory, MemoryError):
                 pass
             except Exception as error:
                 raise Interrupted(self._survive(error)) from None
@@ -235,7 +235,7 @@ class Execution:
         self._at_risk(risk)
         try:
             (verdict,) = attempt(self._device, [trial], piecemeal or self._piecemeal)
-        except (OutOfMemory, MemoryError) as error:
+        except (Unavailable, OutOfMemory, MemoryError) as error:
             return Verdict("not run", str(error))
         except Exception as error:
             return Verdict("crash", self._survive(error))

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,13 +10,29 @@ import crosstie as ct
 from crosstie.conformance.first_use.checking import check_nodes
 from crosstie.conformance.first_use.lifted_nodes import lift
 from crosstie.conformance.harness.traced import Bench
+from crosstie.conformance.judging.oracle import Oracle
 from crosstie.core.contract import certificates
 from crosstie.core.contract.capabilities import tags_of
-from crosstie.core.graph import Op
+from crosstie.core.graph import Node, Op, Role, Storage, View
 from crosstie.core.graph.dtypes import Q4_K
 from crosstie.core.tracing.emit import emit
+from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.trace import Trace
 from tests.conformance.faults import FAULTS
 from tests.conformance.planted import Fault, Good
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    name = "opaque"
+
+    def oracle(self, *inputs):
+        raise KeyError("a slip")
+
+
+def _operand(shape, dtype):
+    return Tensor(View.dense(Storage(math.prod(shape) * dtype.itemsize, Role.STATE), shape, dtype))
+
 
 CUT_TAGS = {"extent:over_4K", "depth:over_256"}
 SCRIPT = """
@@ -159,6 +176,58 @@ def test_a_large_batch_is_cut_down_and_still_passes(kind):
     assert smallest.outputs[0].size <= node.outputs[0].size // 2
     assert smallest.outputs[0].shape[1:] == node.outputs[0].shape[1:]
     assert check_nodes(device, (), {kind: node}) == {kind}
+
+
+def test_a_cut_keeps_lengths_that_follow_from_each_other():
+    """The rows are as many as a head has elements, and the table has half as many pairs."""
+    device, table = ct.find_device("cpu"), ct.constant(np.ones((8, 64, 2), "f4"))
+    step = ct.jit(lambda x, positions: ct.rope(x, table, positions), device, check=False)
+    (node,) = step.plan(np.zeros((128, 384, 128), "f4"), np.zeros(128, "i4")).graph.nodes
+    assert node.op.name == "rope"
+    for each in lift(node, device):
+        x, angles, _ = each.node.inputs
+        assert x.size < node.inputs[0].size and 2 * angles.shape[1] <= x.shape[-1]
+
+
+@pytest.mark.parametrize("pages", [256, 1025, 8192])
+def test_attention_over_a_large_pool_is_checked_on_fewer_pages(pages):
+    """The fused node sees each cache both as pages and as rows of cells, so no one length can be cut."""
+    device, shape = Good(), (pages, 64, 8, 128)
+    with Trace().recording() as trace:
+        q, k, v = (_operand(each, ct.f32) for each in ((1, 32, 128), (1, 8, 128), (1, 8, 128)))
+        caches, table = [_operand(shape, ct.f16) for _ in range(2)], _operand((4096, 64, 2), ct.f32)
+        ids, cells, page_table = (_operand(each, ct.i32) for each in ((1,), (1,), (1, 64)))
+        for cache, new in zip(caches, (ct.rope(k, table, ids), v), strict=True):
+            cache.reshape(-1, 8, 128)[cells] = new
+        result = ct.paged_attention(ct.rope(q, table, ids)[None], *caches, page_table, ids[None])
+    inputs = [each.view for each in (q, k, v, *caches, table, ids, cells, page_table)]
+    outputs = (result.view, *(cache.reshape(-1, 8, 128).view for cache in caches))
+    node = Node(Opaque(), tuple(inputs), outputs, device=device, kernel="plain", body=tuple(trace.nodes))
+    device.kernels = lambda node: ["plain"]
+    for each in lift(node, device):
+        small, _, _, keys = each.node.inputs[:4]
+        assert small.shape[-1] == 128 and keys.shape[1:] == shape[1:] and keys.size <= 2**25
+        bench = Bench(device, np.random.default_rng(0))
+        each.build(bench)
+        oracle = Oracle(bench.contents)
+        oracle.run(bench.routed)
+        assert np.isfinite(oracle.values(bench.routed[0].outputs[0])).all()
+    assert lift(node, device)[0].node.inputs[0].shape == q.shape
+
+
+def test_an_op_that_only_has_an_oracle_is_not_cut():
+    device = Good()
+    node = Node(Opaque(), (_operand((4096, 4096), ct.f32).view,), (_operand((4096, 2048), ct.f32).view,), kernel="k")
+    device.kernels = lambda node: ["k"]
+    assert [each.node.inputs[0].shape for each in lift(node, device)] == [(4096, 4096)]
+
+
+def test_an_error_in_an_oracle_is_reported_and_disables_nothing(capsys):
+    device = Good()
+    device.fault = Fault("copies", None, "op:opaque", lambda node: node.op.name == "opaque", lambda k: k.write(k.read(0)))
+    found = ct.jit(lambda x: emit(Opaque(), [x], x.shape, x.dtype), device)(np.ones(4, np.float32))
+    assert (np.asarray(found) == 1).all() and not certificates.load(device).disabled
+    assert "goes unchecked, since the oracle failed on opaque: KeyError('a slip')" in capsys.readouterr().err
 
 
 def test_a_lifted_node_keeps_the_rows_of_a_small_constant():
