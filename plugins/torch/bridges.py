@@ -11,9 +11,13 @@ from crosstie import Tensor
 from crosstie.plugins.torch.crossing import to_crosstie
 
 _ADDRESSES_KEPT = 256
+_HOST = (1, 0)
+"""As DLPack names it."""
 
 
 class Bridge:
+    """Results come back on the host, so a PyTorch that was built without CUDA can use `cuda` too."""
+
     def __init__(self, device: ct.Device) -> None:
         self._device = device
 
@@ -22,7 +26,7 @@ class Bridge:
 
     def give(self, arrays: Sequence[Tensor]) -> list[Any]:
         """None for an empty array."""
-        return [torch.from_dlpack(each) if each.size else None for each in arrays]
+        return [torch.from_dlpack(each.__dlpack__(dl_device=_HOST)) if each.size else None for each in arrays]
 
     def finish(self) -> None:
         """Follows every `take`, even if the call has failed."""
@@ -87,7 +91,7 @@ class GpuBridge(Bridge):
 
     def give(self, arrays: Sequence[Tensor]) -> list[Any]:
         if not all(each.size and each.device is self._device for each in arrays):
-            return super().give(arrays)
+            return [torch.from_dlpack(each) if each.size else None for each in arrays]
         return [torch._C._from_dlpack(each.__dlpack__(stream=-1)) for each in arrays]
 
     def finish(self) -> None:

@@ -224,7 +224,9 @@ def test_an_op_that_only_has_an_oracle_is_not_cut():
 
 def test_an_error_in_an_oracle_is_reported_and_disables_nothing(capsys):
     device = Good()
-    device.fault = Fault("copies", None, "op:opaque", lambda node: node.op.name == "opaque", lambda k: k.write(k.read(0)))
+    device.fault = Fault(
+        "copies", None, "op:opaque", lambda node: node.op.name == "opaque", lambda k: k.write(k.read(0))
+    )
     found = ct.jit(lambda x: emit(Opaque(), [x], x.shape, x.dtype), device)(np.ones(4, np.float32))
     assert (np.asarray(found) == 1).all() and not certificates.load(device).disabled
     assert "goes unchecked, since the oracle failed on opaque: KeyError('a slip')" in capsys.readouterr().err

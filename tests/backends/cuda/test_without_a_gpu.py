@@ -13,6 +13,9 @@ import crosstie.backends.cuda
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
+needs_emulator = pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
+)
 
 
 def python(*arguments):
@@ -31,9 +34,7 @@ def test_nvrtc_builds_every_kernel(chip):
     assert built - tuned, "the generator's kernels were left out"
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
-)
+@needs_emulator
 def test_the_gpu_tests_pass_under_the_emulator():
     files = [str(HERE / name) for name in ("test_device.py", "test_kernels.py", "../test_rebinding.py")]
     chosen = "not (torch or opencl or vulkan)"
@@ -41,9 +42,7 @@ def test_the_gpu_tests_pass_under_the_emulator():
     assert " passed" in summary and "skipped" not in summary
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
-)
+@needs_emulator
 def test_the_optional_types_compute_under_the_emulator():
     chosen = "cuda and (uint64 or f64 or optional or fmod)"
     tests = str(HERE.parents[1] / "core/test_types.py")
@@ -51,9 +50,7 @@ def test_the_optional_types_compute_under_the_emulator():
     assert " passed" in summary and "skipped" not in summary
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
-)
+@needs_emulator
 def test_the_generators_tiles_compute_under_the_emulator():
     tests = str(HERE.parent / "generator/test_tiles.py")
     summary = python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", "-k", "cuda", tests).splitlines()[-1]
@@ -89,10 +86,15 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert b".entry nothing" in compiler.build(source, "sm_990")
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("g++"), reason="the emulator needs g++ on x86-64"
-)
+@needs_emulator
 def test_fused_programs_compute_under_the_emulator():
     tests = str(HERE.parents[1] / "fusion")
     summary = python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", "-k", "cuda", tests).splitlines()[-1]
     assert " passed" in summary and "skipped" not in summary
+
+
+@needs_emulator
+def test_host_tensors_reach_cuda_from_any_build_of_pytorch():
+    pytest.importorskip("torch")
+    test = f"{HERE.parents[1]}/plugins/torch/test_models.py::test_a_resnet_agrees[cuda]"
+    assert "1 passed" in python("-m", "tests.backends.cuda.emulator", "-q", "-m", "slow", test)
