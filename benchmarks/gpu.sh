@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
 #
-# usage: gpu.sh [suite] [tests] [sanitizer] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable] [release]
+# usage: gpu.sh [suite] [tests] [sanitizer] [first_use] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable] [release]
 # By default it runs every part. It needs the cuda, vulkan, opencl, serve and onnx extras, pytest-xdist, aiohttp,
 # array-api-strict, expecttest, onnxruntime, onnxscript, torch and transformers. Logs and certificates go to $RESULTS,
 # and 60 GB of model files with random weights to $MODELS. Without git's history, $RELEASE names a checkout of ec8ffd9.
@@ -46,6 +46,21 @@ part_tests() {
 part_sanitizer() {
     compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
         python3 -m crosstie conform --device cuda --quick --in-process --no-shrink
+}
+
+part_first_use() {
+    # The benchmarks skip the first-use check. Here it meets real models' shapes, and must warn of nothing.
+    local cache warnings="$RESULTS/warnings.txt" failed=0
+    cache=$(mktemp -d)
+    : >"$warnings"
+    for model in llama-8b-Q4_K_M qwen35-9b-Q4_K qwen3moe-30b-Q4_K_M; do
+        models $model
+        for options in "cuda" "cuda --kv Q8_0 --parallel 64 --ctx 2048" "vulkan" "opencl"; do
+            CROSSTIE_CACHE=$cache crosstie bench "$MODELS/$model.gguf" -r 1 --device $options 2>>"$warnings" || failed=1
+        done
+    done
+    rm -r "$cache"
+    ! grep -E '^(warning|error)' "$warnings" && return $failed
 }
 
 part_speed() {
@@ -129,7 +144,7 @@ part_release() {
     done
 }
 
-[ $# -gt 0 ] || set -- suite tests sanitizer speed serving start splitting speculation copies onnx general models portable release
+[ $# -gt 0 ] || set -- suite tests sanitizer first_use speed serving start splitting speculation copies onnx general models portable release
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
 done
