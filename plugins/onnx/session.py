@@ -11,15 +11,23 @@ from onnx import TypeProto, ValueInfoProto, helper
 
 import crosstie as ct
 from crosstie.plugins.onnx import values
-from crosstie.plugins.onnx.errors import InvalidInput
+from crosstie.plugins.onnx.binding import IOBinding, OrtValue
+from crosstie.plugins.onnx.errors import InvalidInput, OnnxError
 from crosstie.plugins.onnx.graphs import Graph
 from crosstie.plugins.onnx.importing import import_model
 from crosstie.plugins.onnx.padding.running import PaddingRunner
+from crosstie.plugins.onnx.providers import Providers, chosen_device, provider_of
 from crosstie.plugins.onnx.reading import Source, read_model
 from crosstie.plugins.onnx.running import Runner
+from crosstie.plugins.onnx.settings import (
+    RunOptions,
+    SessionOptions,
+    report_unused,
+    unused_run_options,
+    unused_session_options,
+)
 from crosstie.plugins.onnx.values import Value
 
-_PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda", "OpenVINOExecutionProvider": "openvino"}
 _OUTPUT_CHOICES_KEPT = 16
 
 
@@ -42,6 +50,7 @@ class ModelMetadata:
     description: str
     version: int
     custom_metadata_map: dict[str, str]
+    graph_description: str = ""
 
 
 def _type_text(declared: TypeProto) -> str:
@@ -75,6 +84,7 @@ def _as_array(value: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _checked(name: str, value: Any, declared: TypeProto) -> Value:
+    value = value.array if isinstance(value, OrtValue) else value
     if declared.HasField("optional_type"):
         return None if value is None else _checked(name, value, declared.optional_type.elem_type)
     if declared.HasField("sequence_type"):
@@ -101,15 +111,10 @@ def _checked(name: str, value: Any, declared: TypeProto) -> Value:
     return array
 
 
-def _device_for(providers: Sequence[str | tuple[str, Any]]) -> str:
-    present = {listing.backend for listing in ct.devices() if listing.available}
-    for provider in [providers] if isinstance(providers, str) else providers:
-        name, settings = (provider, {}) if isinstance(provider, str) else provider
-        if settings:
-            raise ct.DeviceUnavailable(f"the settings of {name} are onnxruntime's; name a device with device=")
-        if _PROVIDERS.get(name) in present:
-            return _PROVIDERS[name]
-    raise ct.DeviceUnavailable(f"no device here stands for the providers {providers}; name one with device=")
+def _only(what: str, given: Any, other: Any) -> Any:
+    if other is not None:
+        raise OnnxError(f"give the {what} once, not both {given!r} and {other!r}")
+    return given
 
 
 class InferenceSession:
@@ -117,30 +122,52 @@ class InferenceSession:
 
     With `strict`, work that would have to leave the device is an error. `providers` are onnxruntime's names for
     devices. With `padding`, one program serves several lengths of input. Other keywords are options of `ct.jit`.
+
+    As in onnxruntime, the model may also be followed by `SessionOptions` and then by the providers.
     """
 
     def __init__(
         self,
         path_or_bytes: Source,
-        device: str | ct.Device | Sequence[str | ct.Device] | None = None,
-        strict: bool = False,
+        device: str | ct.Device | Sequence[str | ct.Device] | SessionOptions | None = None,
+        strict: bool | Providers | None = False,
         *,
-        providers: Sequence[str | tuple[str, Any]] | None = None,
+        providers: Providers | None = None,
         padding: bool = True,
+        sess_options: SessionOptions | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        in_their_order = not isinstance(device, str | ct.Device | Sequence | None) or isinstance(strict, Sequence)
-        if in_their_order or "sess_options" in options or "provider_options" in options:
-            raise ct.Error("onnxruntime's options do not apply; after the model, give device= or providers=")
+        if not isinstance(device, str | ct.Device | Sequence | None):
+            device, sess_options = None, _only("SessionOptions", device, sess_options)
+        if isinstance(strict, Sequence):
+            strict, providers = False, _only("providers", strict, providers)
+        unused = unused_session_options(sess_options)
+        if providers or provider_options:
+            _only("device or providers", providers or provider_options, device)
+            device, tuning = chosen_device(providers or [], provider_options)
+            unused |= tuning
         self._model, path = read_model(path_or_bytes)
         self._graph = import_model(self._model, path)
         self._giving = functools.lru_cache(_OUTPUT_CHOICES_KEPT)(self._graph.giving)
         self._declared = {each.name: each.type for each in self._model.graph.input}
-        self.devices = ct.find_devices(device or (_device_for(providers) if providers else None))
-        self._options = {"strict": strict, **options}
-        ct.jit(device=self.devices, **self._options)  # A wrong option is refused now, and not at the first run.
-        self._runner = Runner(self.devices, self._options)
-        self._padding = PaddingRunner(self._runner) if padding else None
+        self._options, self._pads = {"strict": bool(strict), **options}, padding
+        self._use(ct.find_devices(device or None))
+        report_unused(unused)
+
+    def _use(self, devices: tuple[ct.Device, ...]) -> None:
+        ct.jit(device=devices, **self._options)  # A wrong option is refused now, and not at the first run.
+        self.devices, self._runner = devices, Runner(devices, self._options)
+        self._padding = PaddingRunner(self._runner) if self._pads else None
+
+    def get_providers(self) -> list[str]:
+        """Those of the devices in use."""
+        return list(dict.fromkeys(map(provider_of, self.devices)))
+
+    def set_providers(self, providers: Providers, provider_options: Sequence[Mapping[str, Any]] | None = None) -> None:
+        device, unused = chosen_device(providers, provider_options)
+        self._use((device,))
+        report_unused(unused)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run needs."""
@@ -156,14 +183,44 @@ class InferenceSession:
     def get_modelmeta(self) -> ModelMetadata:
         model, custom = self._model, {each.key: each.value for each in self._model.metadata_props}
         return ModelMetadata(
-            model.producer_name, model.graph.name, model.domain, model.doc_string, model.model_version, custom
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.model_version,
+            custom,
+            model.graph.doc_string,
         )
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
         """The named outputs, or all of them, as numpy arrays. An input is numpy's array or crosstie's."""
+        report_unused(unused_run_options(run_options))
+        return [values.to_numpy(each) for each in self._results(output_names, input_feed)]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """The outputs are on the host."""
+        report_unused(unused_run_options(run_options))
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding()
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        report_unused(unused_run_options(run_options))
+        if not iobinding.places:
+            raise InvalidInput(f"no output is bound; bind any of {list(self._graph.outputs)}")
+        iobinding.deliver(self._results(list(iobinding.places), iobinding.inputs))
+
+    def _results(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Value]:
         graph, feed = self._graph_for(output_names), self._checked_feed(input_feed)
-        results = (self._padding and self._padding.outputs(graph, feed)) or self._runner.run(graph, feed)
-        return [values.to_numpy(each) for each in results]
+        return (self._padding and self._padding.outputs(graph, feed)) or self._runner.run(graph, feed)
 
     def plans(self, input_feed: Mapping[str, Any]) -> list[ct.Plan]:
         """Run the model, and give the plan of each program that does any work, in order."""

@@ -225,9 +225,8 @@ def test_providers_and_options_are_applied_or_refused():
     assert session.devices == ct.find_devices("cpu")
     with pytest.raises(ct.DeviceUnavailable, match="Tensorrt"):
         InferenceSession(look_up(), providers=["TensorrtExecutionProvider"])
-    for as_onnxruntime_takes_them in ([object()], [None, ["CUDAExecutionProvider"]]):
-        with pytest.raises(ct.Error, match="give device= or providers="):
-            InferenceSession(look_up(), *as_onnxruntime_takes_them)
+    with pytest.raises(ct.Error, match="give device= or providers="):
+        InferenceSession(look_up(), object())
     with pytest.raises(ct.PlanError, match="no rule"):
         InferenceSession(look_up(), "cpu", rules_off=["nonsense"])
 
