@@ -12,7 +12,7 @@ from onnx import TensorProto, TypeProto
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx import halves, values
 from crosstie.plugins.onnx.errors import InvalidInput, Unsupported
 from crosstie.plugins.onnx.table import Operator, Takes
 from crosstie.plugins.onnx.values import Value
@@ -128,13 +128,15 @@ class Step:
     def _by_operator(self, operator: Operator, inputs: list[Value], scope: Scope, run: Run) -> Any:
         if operator.between_programs and run.tracing:
             raise NeedsTheHost
-        operands, on_host, (tensors, known, either) = list(inputs), True, self._places
+        wide = halves.stays_wide(self.op, inputs)
+        operands = list(inputs if self.op in halves.CASTS else map(halves.widened if wide else halves.rounded, inputs))
+        on_host, (tensors, known, either) = True, self._places
         for at in either:
             on_host = on_host and not isinstance(inputs[at], Tensor)
         for at in tensors if on_host else tensors + either:
-            operands[at] = values.to_tensor(inputs[at])
+            operands[at] = values.to_tensor(operands[at])
         for at in known:
-            operands[at] = _known(inputs[at], run)
+            operands[at] = _known(operands[at], run)
         given, attributes = {"xp": np if on_host else ct, "outputs": len(self.outputs), "run": run}, {}
         for name in operator.given:
             attributes[name] = given[name]
@@ -143,7 +145,7 @@ class Step:
         results = operator.function(*operands, **attributes)
         if inputs and isinstance(inputs[0], values.Narrow) and not operator.converts:
             return _of_type(results, inputs[0])
-        return results
+        return halves.marked(self.op, results) if wide else results
 
 
 def _known(value: Value, run: Run) -> Value:

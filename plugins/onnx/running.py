@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx import halves, values
 from crosstie.plugins.onnx.errors import InvalidInput
 from crosstie.plugins.onnx.graphs import Graph, NeedsTheHost, Scope
 from crosstie.plugins.onnx.values import Value
@@ -112,6 +112,7 @@ class _Program:
             scope |= results
             made |= results
             stop += 1
+        made |= {name: halves.rounded(made[name]) for name in graph.outputs if name in made}
         computed, self.known = apart(
             {name: each for name, each in made.items() if graph.last_read.get(name, -1) >= stop}
         )

@@ -45,6 +45,12 @@ class Narrow(Tensor):
     code: ClassVar[int]
 
 
+class WideHalf(Tensor):
+    """An array that the model has as f16. It is held in f32, and has not been rounded."""
+
+    __slots__ = ()
+
+
 NARROW: dict[int, type[Narrow]] = {}
 for _name, _code in TensorProto.DataType.items():
     for _prefix, _dtype in _NARROW_KINDS.items():
@@ -67,6 +73,8 @@ def has_dtype(code: int) -> bool:
 
 
 def code_of(array: Value) -> int:
+    if isinstance(array, WideHalf):
+        return TensorProto.FLOAT16
     if isinstance(array, Tensor):
         return array.code if isinstance(array, Narrow) else _CODES[array.dtype]
     return helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -74,6 +82,8 @@ def code_of(array: Value) -> int:
 
 def as_type(array: Tensor, code: int) -> Tensor:
     """The same memory, as an array of this ONNX type."""
+    if code == TensorProto.FLOAT16 and array.dtype is ct.f32:
+        return WideHalf(array.view)
     return NARROW.get(code, Tensor)(array.view)
 
 

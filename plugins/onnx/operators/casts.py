@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx import halves, values
 from crosstie.plugins.onnx.errors import supported
 from crosstie.plugins.onnx.table import operator
 from crosstie.plugins.onnx.values import Value
@@ -78,6 +78,10 @@ def converted(x: Tensor, code: int, saturate: bool = True, rounding: Rounding = 
 
 @operator("Cast", converts=True)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: Rounding = "up") -> Value:
+    if isinstance(x, values.WideHalf) and to == TensorProto.FLOAT16:
+        return x
+    if to not in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16):
+        x = halves.rounded(x)
     if isinstance(x, np.ndarray) and values.numpy_computes(to):
         return x.astype(helper.tensor_dtype_to_np_dtype(to))
     return converted(values.to_tensor(x), to, bool(saturate), round_mode)

@@ -77,7 +77,7 @@ def fused_gemm(
     transB: int = 0,
 ) -> Tensor:
     product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(product, activation, [activation_alpha, activation_beta, activation_gamma])
+    return _activated(product, activation, [activation_alpha, activation_beta, activation_gamma]).astype(a.dtype)
 
 
 @operator("BiasAdd", domains=[MICROSOFT])

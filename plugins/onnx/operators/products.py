@@ -2,13 +2,14 @@
 
 import crosstie as ct
 from crosstie import Tensor
+from crosstie.plugins.onnx.halves import product_of
 from crosstie.plugins.onnx.table import MICROSOFT, operator
 from crosstie.plugins.onnx.values import widened
 
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return (a @ b).astype(a.dtype)
+    return product_of(a, a @ b)
 
 
 @operator("Gemm")
@@ -23,7 +24,7 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     product = _scaled((a.mT if transA else a) @ (b.mT if transB else b), alpha)
-    return (product if c is None or not beta else product + _scaled(c, beta)).astype(a.dtype)
+    return product_of(a, product if c is None or not beta else product + _scaled(c, beta))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -43,12 +44,12 @@ def fused_matmul(
 ) -> Tensor:
     a, b = (ct.moveaxis(x, 0, -2) if moved else x for x, moved in ((a, transBatchA), (b, transBatchB)))
     a, b = (x.mT if turned and x.ndim > 1 else x for x, turned in ((a, transA), (b, transB)))
-    return _scaled(a @ b, alpha).astype(a.dtype)
+    return product_of(a, _scaled(a @ b, alpha))
 
 
 @operator("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return ct.einsum(equation, *operands).astype(operands[0].dtype)
+    return product_of(operands[0], ct.einsum(equation, *operands))
 
 
 @operator("Det")

@@ -96,7 +96,7 @@ def _hidden(call: Call, scores: Value, axes: Sequence[int]) -> Tensor:
     only_if(x.dtype.floating and not isinstance(x, Narrow), "its type may have no infinity")
     terms = scores.terms if isinstance(scores, Padded) and scores.terms else (x, ct.constant(0.0, x.dtype))
     product, mask = sorted(terms, key=lambda each: -each.size)
-    return product + call.members.filled(mask, shape_of(scores), axes, -math.inf)
+    return typed_like(product.astype(x.dtype) + call.members.filled(mask, shape_of(scores), axes, -math.inf), x)
 
 
 @rule("Softmax LogSoftmax")

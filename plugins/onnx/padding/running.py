@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import crosstie as ct
 from crosstie import Tensor
-from crosstie.plugins.onnx import values
+from crosstie.plugins.onnx import halves, values
 from crosstie.plugins.onnx.graphs import Graph, Scope, Step
 from crosstie.plugins.onnx.padding import computing, moving  # noqa: F401  (they fill the table of rules)
 from crosstie.plugins.onnx.padding.calls import RULES, Call
@@ -113,7 +113,7 @@ class _Program:
             scope |= _traced(step, scope, members, run)
         self._results = {name: scope[name] for name in graph.outputs}
         outputs = {name: members.array(each) for name, each in self._results.items() if not isinstance(each, Listed)}
-        computed, _ = apart(outputs)
+        computed, _ = apart({name: halves.rounded(each) for name, each in outputs.items()})
         return computed, ct.stack([holds for holds, _ in run.checks]) if run.checks else None
 
     def __call__(self, feed: Mapping[str, NDArray[Any]], member: int) -> list[Value] | None:
