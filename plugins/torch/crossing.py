@@ -51,6 +51,8 @@ def to_crosstie(tensor: Any, device: ct.Device | None = None) -> Tensor:
     """It shares the memory if the device can use that. On CUDA, our stream then waits for PyTorch's current one."""
     if tensor.is_cuda and device and not device.dlpack_device:
         tensor = tensor.cpu()
+    if tensor.data_ptr() % tensor.itemsize:  # As from `torch.frombuffer` with an offset.
+        tensor = tensor.clone()
     with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
         return ct.from_dlpack(tensor.detach().resolve_neg(), device=device)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 
 import crosstie as ct
 from crosstie.plugins.torch import schemas
@@ -47,6 +48,8 @@ def backend(
     grad_modes = _grad_modes(graph)
 
     def call(*inputs: Any) -> Any:
+        if _has_tangents(inputs):
+            return _all_in_pytorch(graph, "gradients in forward mode", strict, *inputs)
         if runner.writes_shared_memory(*inputs):
             return _all_in_pytorch(graph, "a write to an input that overlaps another", strict, *inputs)
         results = tuple(run(*inputs))
@@ -78,6 +81,13 @@ def _settings(options: Mapping[str, Any], mode: str | None) -> tuple[ct.Device |
 def _all_in_pytorch(graph: Any, cause: str, strict: bool, *inputs: Any) -> Any:
     leave_to_pytorch([f"a whole graph, because of {cause}"], strict)
     return graph(*inputs)
+
+
+def _has_tangents(inputs: Sequence[Any]) -> bool:
+    """PyTorch does not capture a graph again for them."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in filter(torch.is_tensor, inputs)
+    )
 
 
 def _is_weight(value: Any) -> bool:

@@ -17,9 +17,7 @@ def with_gradients(
     alone = [
         isinstance(each, Ref) and users[each.buffer] == 1 and not each.buffer.is_input for each in recording.outputs
     ]
-    casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    for kind, dtype in casts:
-        graph = torch.autocast(kind, dtype)(graph)
+    graph = _in_the_present_modes(graph)
 
     class RecomputedInPyTorch(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
@@ -52,6 +50,19 @@ def with_gradients(
     def call(*inputs: Any) -> Any:
         with torch.enable_grad():
             return RecomputedInPyTorch.apply(*inputs)
+
+    return call
+
+
+def _in_the_present_modes(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever the modes are when `backward()` is called, the graph starts in those in which it was captured."""
+    for kind in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+        graph = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))(graph)
+    tracked = torch.is_grad_enabled()
+
+    def call(*inputs: Any) -> Any:
+        with torch.set_grad_enabled(tracked):
+            return graph(*inputs)
 
     return call
 

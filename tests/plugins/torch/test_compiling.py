@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import crosstie as ct
@@ -48,6 +49,13 @@ def test_a_float_that_varies_keeps_the_sign_of_zero(function):
 def test_host_tensors_cross_without_a_copy():
     x = torch.randn(4, 6)[1:, ::2]
     assert torch.from_dlpack(crossing.to_crosstie(x, ct.find_device("cpu"))).data_ptr() == x.data_ptr()
+
+
+def test_tensors_may_lie_at_any_address():
+    x, weight = (torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1).view(4, 4) for _ in range(2))
+    x.copy_(torch.randn(4, 4))
+    weight = nn.Parameter(weight.copy_(torch.randn(4, 4)))
+    assert_same(compiled(lambda x: x @ weight + weight, "cpu")(x), x @ weight + weight)
 
 
 @torch.library.custom_op("crosstie_tests::double_in_place", mutates_args=["x"])
@@ -299,6 +307,34 @@ def test_gradients_are_those_of_eager_pytorch():
         return model(x + doubled), x.argmax()
 
     torch.testing.assert_close(gradients(compiled(f)), gradients(f))
+
+
+def test_no_gradient_flows_through_what_ran_before_gradients_were_enabled():
+    def f(x):
+        fixed = x * x
+        with torch.enable_grad():
+            return fixed * x
+
+    x = torch.randn(5, requires_grad=True)
+    assert_same(*(torch.autograd.grad(each(x), x, torch.ones(5)) for each in (compiled(f), f)))
+
+
+@torch.enable_grad()
+def test_autocast_around_backward_leaves_the_forward_pass_as_it_was():
+    def f(x):
+        return (x.detach() @ x.detach()) * x
+
+    x = torch.randn(8, 8, requires_grad=True)
+    results = compiled(f)(x), f(x)
+    with torch.autocast("cpu"):
+        assert_same(*(torch.autograd.grad(each.sum(), x) for each in results))
+
+
+def test_tangents_are_not_lost():
+    run, x = compiled(lambda x: x.sin() * 2, strict=False), torch.randn(4)
+    run(x)
+    with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward mode"):
+        assert_same(forward_ad.unpack_dual(run(forward_ad.make_dual(x, torch.ones(4)))).tangent, x.cos() * 2)
 
 
 @torch.enable_grad()
