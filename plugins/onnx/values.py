@@ -120,7 +120,7 @@ def to_numpy(value: Value) -> Value:
     if isinstance(value, list):
         return [to_numpy(each) for each in value]
     if not isinstance(value, Tensor):
-        return None if value is None else np.array(value)
+        return None if value is None else np.array(value, order="C")
     numbers, code = np.asarray(value), code_of(value)
     if code == TensorProto.FLOAT8E8M0:
         numbers = np.maximum(numbers, np.float32(2.0**-127))  # Its least value is one that a device may flush.

@@ -35,7 +35,15 @@ def size(x: Value) -> Known:
 
 @operator("Reshape")
 def reshape(x: Value, shape: Known, *, allowzero: int = 0) -> Value:
-    return x.reshape([x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(ints(shape))])
+    lengths = ints(shape)
+    if not allowzero and 0 in lengths:
+        require(0 not in lengths[x.ndim :], f"a 0 in {lengths} stands for the length of an axis that the input lacks")
+        lengths = [n or x.shape[axis] for axis, n in enumerate(lengths)]
+    if 0 in lengths and -1 in lengths:
+        # Any length would fit, as in an empty batch. onnxruntime takes the one that the other axes leave.
+        rest, left_over = divmod(math.prod(filter(None, x.shape)), math.prod(n for n in lengths if n > 0))
+        lengths[lengths.index(-1)] = -1 if left_over else rest
+    return x.reshape(lengths)
 
 
 @operator("Flatten")

@@ -250,3 +250,17 @@ def test_what_onnxruntime_saves_for_itself_is_refused_with_a_remedy(tmp_path):
         InferenceSession(tmp_path / "model.ort", "reference")
     with pytest.raises(Unsupported, match="ReorderInput.*ORT_ENABLE_EXTENDED"):
         InferenceSession(parsed("(float[2] x) => (y) { y = com.microsoft.nchwc.ReorderInput(x) }"), "reference")
+
+
+def test_an_empty_batch_is_split_into_heads():
+    model = parsed("(float[b, 5, 8] x, int64[4] shape) => (y) { y = Reshape<allowzero = 1>(x, shape) }")
+    (y,) = InferenceSession(model, "cpu").run(None, {"x": np.zeros((0, 5, 8), np.float32), "shape": [0, 5, -1, 4]})
+    assert y.shape == (0, 5, 2, 4)
+    model = parsed("(float[n] x, int64[2] shape) => (y) { y = Reshape(x, shape) }")
+    with pytest.raises(InvalidInput, match="an axis that the input lacks"):
+        InferenceSession(model, "cpu").run(None, {"x": [], "shape": [1, 0]})
+
+
+def test_an_output_that_the_host_computes_is_in_row_major_order():
+    model = parsed("() => (y) { y = Transpose(places) }", places=IDS)
+    assert InferenceSession(model, "cpu").run(None, {})[0].flags.c_contiguous
