@@ -131,6 +131,18 @@ def matmul(call: Call, a: Value, b: Value) -> list[Value]:
     return [on_a_device(call.apply(_zeroed(call, a, -1), _zeroed(call, b, -2))[0], shape)]
 
 
+@rule("com.microsoft.FusedMatMul com.microsoft.TransposeMatMul")
+def fused_matmul(call: Call, a: Value, b: Value, *, transA: int = 0, transB: int = 0, **rest: Any) -> list[Value]:
+    only_if(not (rest.get("transBatchA") or rest.get("transBatchB")), "it moves a batch axis")
+    left, right = (
+        (*shape[:-2], *shape[-2:][::-1]) if turned else shape
+        for shape, turned in ((shape_of(a), transA), (shape_of(b), transB))
+    )
+    shape = _product_shape(left, right)
+    (product,) = call.apply(_zeroed(call, a, -2 if transA else -1), _zeroed(call, b, -1 if transB else -2))
+    return [on_a_device(product, shape)]
+
+
 @rule("guarded_attention")
 def guarded_attention(call: Call, scores: Value, v: Value) -> list[Value]:
     shape = _product_shape(shape_of(scores), shape_of(v))

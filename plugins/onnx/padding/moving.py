@@ -175,6 +175,13 @@ def gather(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value
     return [on_a_device(found, (*shape[:axis], *shape_of(indices), *shape[axis + 1 :]))]
 
 
+@rule("com.microsoft.GatherBlockQuantized")
+def gather_blocks(call: Call, table: Value, indices: Value, *factors: Value, **attributes: Any) -> list[Value]:
+    fixed(*(length for each in (table, *factors) for length in shape_of(each)))
+    (rows,), leading = call.apply(), shape_of(indices)
+    return [on_a_device(rows, (*leading, *rows.shape[len(leading) :]))]
+
+
 @rule("GatherElements")
 def gather_elements(call: Call, x: Value, indices: Value, *, axis: int = 0) -> list[Value]:
     source, shape = list(shape_of(x)), list(shape_of(indices))

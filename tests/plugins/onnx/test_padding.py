@@ -102,6 +102,11 @@ PADDED = [
     f"{ATTENTION} y = MatMul(xt, p)",
     f"{ATTENTION} bad = IsNaN(p) nil = Constant<value_float=0.0>() g = Where(bad, nil, p) y = MatMul(g, x)",
     "y = MatMul(xt, x)",
+    "y = com.microsoft.FusedMatMul<alpha=0.5, transA=1>(x, x)",
+    "y = com.microsoft.FusedMatMul<transB=1>(xt, xt)",
+    "y = com.microsoft.FusedMatMul<transA=1, transB=1>(xt, x)",
+    """i = ArgMax<axis=2>(x) s = Unsqueeze(b, at1)
+    y = com.microsoft.GatherBlockQuantized<bits=8, block_size=16>(codes, i, s)""",
     "r = Gather(x, zero) y = Gemm<transB=1>(r, w, b)",
     "r = Gather(xt, zero) y = Gemm<transA=1>(r, w)",
     "q, s, z = DynamicQuantizeLinear(x) y = MatMulInteger(q, codes, z)",
