@@ -84,6 +84,8 @@ class OrtValue:
                 f"an OrtValue of {self.data_type()}{self.shape()} cannot hold {new.data_type()}{new.shape()}"
             )
         self.array[...] = _moved(new.array, self.device)
+        # Reading an element waits for the write, which a library that shares the memory would not do.
+        np.asarray(self.array[(slice(1),) * self.array.ndim])
 
 
 class IOBinding:
@@ -146,6 +148,6 @@ class IOBinding:
         self._outputs = []
 
     def synchronize_inputs(self) -> None:
-        """There is nothing to wait for: whatever reads an array waits for the work that writes it."""
+        """There is nothing to wait for: a run has finished writing to the values that are bound when it returns."""
 
     synchronize_outputs = synchronize_inputs
