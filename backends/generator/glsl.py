@@ -37,6 +37,8 @@ class Glsl(Dialect):
     """It needs `int64` too, since kernels load and fold the bits of a double."""
     rounds_halves: bool = False
     """The driver's `packHalf2x16` is known to round to the nearest even number."""
+    hides_widening: bool = False
+    """The driver loses the sign of an `int` that it sees widened and then compared, as Mesa 22's lavapipe does."""
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -50,6 +52,7 @@ class Glsl(Dialect):
             "INT64": self.int64,
             "FLOAT64": f64 in self.dtypes,
             "ROUNDS_HALVES": self.rounds_halves,
+            "HIDES_WIDENING": self.hides_widening,
             "INTEGER_DOT": target.integer_dot,
             "SUBGROUP": target.subgroup,
         }

@@ -103,6 +103,7 @@ class VulkanDevice(Device):
             "int64" in features,
             "float64" in features,
             rounds_halves=adapter.driver.startswith("NVIDIA"),
+            hides_widening=adapter.driver.startswith("llvmpipe"),
         )
         tile = adapter.matrix_tile if "cooperative_matrix" in features else None
         self.capabilities = Capabilities(

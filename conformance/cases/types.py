@@ -103,6 +103,14 @@ def typed_cast(bench: Bench, source: DType = i64, n: int = 333) -> list[Tensor]:
     return [_mapped(expr.cast(expr.arg(0, source), target), x, dtype=target) for target in targets]
 
 
+@case("map", "Primitives", ({},), grid(source=[i8, i16, u32], target=[i64, u64]))
+def widened_keeps_its_sign(bench: Bench, source: DType = i32, target: DType = i64) -> list[Tensor]:
+    """A compiler that sees a cast beside its use may fold the two."""
+    x, wide = bench.random((300,), source, values="wide"), expr.cast(expr.arg(0, source), target)
+    formulas = wide < 0, wide < 2**31, expr.apply("abs", wide), *(expr.apply(f, wide, 3) for f in _FAMILIES["division"])
+    return [_mapped(formula, x) for formula in formulas]
+
+
 @case(
     "map",
     "Primitives",

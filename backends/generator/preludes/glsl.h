@@ -11,7 +11,11 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #define wide_t int64_t
 #define uwide_t uint64_t
+#ifdef HIDES_WIDENING
+#define I64(x) (int64_t(x) ^ int64_t(UNSEEN_ZERO))
+#else
 #define I64 int64_t
+#endif
 #define U64 uint64_t
 #define F64 double
 #define F64_MATH(name) name
