@@ -17,6 +17,11 @@ def with_gradients(
     alone = [
         isinstance(each, Ref) and users[each.buffer] == 1 and not each.buffer.is_input for each in recording.outputs
     ]
+    passed_through = {
+        at: recording.inputs.index(each.buffer)
+        for at, each in enumerate(recording.outputs)
+        if isinstance(each, Ref) and each.buffer.is_input and not each.views
+    }
     graph = _in_the_present_modes(graph)
 
     class RecomputedInPyTorch(torch.autograd.Function):  # type: ignore[misc]
@@ -49,7 +54,9 @@ def with_gradients(
 
     def call(*inputs: Any) -> Any:
         with torch.enable_grad():
-            return RecomputedInPyTorch.apply(*inputs)
+            results = RecomputedInPyTorch.apply(*inputs)
+        # Autograd would turn an input that is given back into such a view.
+        return [inputs[passed_through[at]] if at in passed_through else each for at, each in enumerate(results)]
 
     return call
 

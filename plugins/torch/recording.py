@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 import crosstie.plugins.torch.operators  # noqa: F401
@@ -44,10 +45,23 @@ def record(function: Callable[..., Any], inputs: Sequence[Any], fake_mode: Any, 
         fake_mode,
         fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
         enable_python_dispatcher(),
+        _IdleDropout(),
         recorder,
     ):
         outputs = function(*inputs)
     return Recording(given, recorder.first + recorder.steps, recorder.captured(outputs))
+
+
+class _IdleDropout(TorchFunctionMode):  # type: ignore[misc]
+    """Dropout that drops nothing gives the very tensor that it was given. PyTorch's decomposition makes a copy."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.nn.functional.dropout, torch.dropout):
+            given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+            if not given.get("training", given.get("train")) or given["p"] == 0:
+                return given["input"]
+        return function(*args, **kwargs)
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]

@@ -183,6 +183,21 @@ def test_writes_and_aliases_are_as_in_pytorch(device):
     assert_same((got, list(ours)), (want, theirs))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "dropout", [nn.Dropout().eval(), nn.Dropout(0), lambda x: torch.dropout(x, 0.5, False)], ids=["eval", "0", "op"]
+)
+def test_dropout_that_drops_nothing_gives_its_input(dropout, autocast):
+    def f(x):
+        y = x + 1
+        dropout(y).mul_(2)
+        return y
+
+    x = torch.randn(4)
+    with torch.autocast("cpu", enabled=autocast):
+        assert_same(compiled(f)(x), f(x))
+
+
 def test_a_result_is_never_its_input_or_an_earlier_result():
     x, run = torch.ones(3), compiled(lambda x: (x.clone(), x * 1, torch.ones(3), torch.ones(3)), "cpu")
     results = [x, *run(x), *run(x)]
@@ -307,6 +322,23 @@ def test_gradients_are_those_of_eager_pytorch():
         return model(x + doubled), x.argmax()
 
     torch.testing.assert_close(gradients(compiled(f)), gradients(f))
+
+
+@torch.enable_grad()
+def test_an_input_that_is_given_back_may_be_written_and_a_custom_backward_still_counts():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    x = torch.randn(4, requires_grad=True)
+    compiled(lambda x: functional.dropout(x, training=False))(x * 2).mul_(3).sum().backward()
+    assert_same(x.grad, torch.full((4,), 6.0))
+    assert_same(torch.autograd.grad(compiled(lambda x: Reversed.apply(x))(x).sum(), x)[0], -torch.ones(4))
 
 
 def test_no_gradient_flows_through_what_ran_before_gradients_were_enabled():
