@@ -1,9 +1,9 @@
 """f16 keeps f32's range between operators of arithmetic, as it does on onnxruntime's CPU provider."""
 
 import numpy as np
-import pytest
 
 from tests.plugins.onnx.models import InferenceSession, distance, onnx, parsed
+from tests.support.devices import on_devices
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {"w": RNG.normal(0, 200, (8, 8)).astype(np.float16), "two": np.float16(2)}
@@ -21,7 +21,7 @@ NORM = """(float16[1, n, 8] x) => (float16[1, n, 8] y, float[1, n, 8] sums) {
 }"""
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_devices("reference", "cpu", slow=("cuda", "vulkan", "opencl", "openvino"))
 def test_a_norm_of_numbers_past_the_largest_is_right_padded_or_not(device):
     session = InferenceSession(parsed(NORM, 17, **WEIGHTS), device, strict=True)
     for length in (9, 10):

@@ -5,6 +5,7 @@ import pytest
 
 import crosstie as ct
 from tests.plugins.onnx.models import parsed
+from tests.support.devices import on_devices
 
 import crosstie.plugins.onnx as ort  # isort: skip
 
@@ -86,13 +87,14 @@ def test_what_cannot_be_done_is_refused():
         ort.SessionOptions().intra_op_threads = 1
 
 
-def test_an_output_may_be_bound_to_its_own_input_on_a_device():
-    session, state = ort.InferenceSession(MODEL, "reference"), ort.OrtValue.ortvalue_from_numpy(X, "reference")
+@on_devices("reference", slow=("cuda", "vulkan", "opencl", "openvino"))
+def test_an_output_may_be_bound_to_its_own_input_on_a_device(device):
+    session, state = ort.InferenceSession(MODEL, device), ort.OrtValue.ortvalue_from_numpy(X, device)
     binding = session.io_binding()
     binding.bind_ortvalue_input("x", state)
     binding.bind_ortvalue_output("twice", state)
-    binding.bind_output("turned", "reference")
+    binding.bind_output("turned", device)
     for _ in range(2):
         session.run_with_iobinding(binding)
-    assert [each.device_name() for each in binding.get_outputs()] == ["reference"] * 2
+    assert [each.device_name() for each in binding.get_outputs()] == [device] * 2
     np.testing.assert_array_equal(binding.copy_outputs_to_cpu(), [4 * X, 2 * X.T])
