@@ -86,8 +86,8 @@ class Adapter:
         return bool(self.kind == vk.VK_PHYSICAL_DEVICE_TYPE_CPU)
 
     @property
-    def limits_loops(self) -> bool:
-        """Whether it may: see `loops.py`."""
+    def lavapipe(self) -> bool:
+        """Some of its releases have faults that are worked round, such as the one in `loops.py`."""
         return self.driver.startswith("llvmpipe")
 
     @property

@@ -103,7 +103,7 @@ class VulkanDevice(Device):
             "int64" in features,
             "float64" in features,
             rounds_halves=adapter.driver.startswith("NVIDIA"),
-            hides_widening=adapter.driver.startswith("llvmpipe"),
+            hides_widening=adapter.lavapipe,
         )
         tile = adapter.matrix_tile if "cooperative_matrix" in features else None
         self.capabilities = Capabilities(
@@ -154,7 +154,7 @@ class VulkanDevice(Device):
         if any(low < view.offset and high - low > BACKWARD_REACH for view in node.views for low, high in [view.span]):
             return Refusal(f"a reversed view covers more than {BACKWARD_REACH:,} bytes")
         kernels = self._generator.kernels(node)
-        return loops.within_limit(node, kernels) if self.adapter.limits_loops else kernels
+        return loops.within_limit(node, kernels) if self.adapter.lavapipe else kernels
 
     def layout(self, node: Node, index: int) -> str:
         return self._generator.layout(node, index)
@@ -184,7 +184,7 @@ class VulkanDevice(Device):
         pushed, constants = self._dialect.pack([0] * len(touched), launch.groups, launch.parameters)
         if (source := self._sources.get(launch.kernel)) is None:
             source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
-            source = loops.guarded(source) if self.adapter.limits_loops else source
+            source = loops.guarded(source) if self.adapter.lavapipe else source
             source = (
                 validation.watched(source, [each.written for each in touched]) if self.adapter.validated else source
             )

@@ -40,7 +40,7 @@ class Pipelines:
     def __init__(self, queue: Queue, compiler: Glslang) -> None:
         self._queue, self._compiler = queue, compiler
         self._built = cache.Recent[Program, Pipeline](MAX_KEPT)
-        self._guard = loops.LoopGuard(queue) if queue.adapter.limits_loops else None
+        self._guard = loops.LoopGuard(queue) if queue.adapter.lavapipe else None
         arguments = vk.VkPushConstantRange(_STAGE, 0, queue.adapter.push_bytes)
         sets = [validation.set_layout(queue)] if queue.adapter.validated else None
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=sets, pPushConstantRanges=[arguments])

@@ -11,7 +11,7 @@ from crosstie.core.contract.capabilities import Refusal, tags_of
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Node, Op, Role, Shape, Storage, View
 from crosstie.core.ops.sequence.cached_attention import OverCache
-from crosstie.core.tracing.tensor import Tensor
+from crosstie.core.tracing.emit import emit_decomposition
 from crosstie.core.tracing.trace import Trace
 
 _COMFORTABLE = 2**23
@@ -137,30 +137,25 @@ def _smaller_pool(node: Node) -> Node | None:
         return None
     pages = attention.inputs[1].shape[0]
     fewer = _lighter(pages) if pages >= 16 else -(-pages // 2)
+    views = _by_storage(node)
     changed: dict[View, View] = {}
     for storage in {view.storage for view in (*attention.inputs[1:3], *attention.inputs[5:])}:
         smaller = Storage(storage.nbytes // pages * fewer, storage.role, storage.name)
-        for view in _by_storage(node).get(storage, ()):
+        for view in views.get(storage, ()):
             if storage.constant or not view.whole or view.shape[0] % pages:
                 return None
             changed[view] = View.dense(smaller, (view.shape[0] // pages * fewer, *view.shape[1:]), view.dtype)
     return with_views(node, lambda view: changed.get(view, view))
 
 
-def _takes_its_shapes(node: Node) -> bool:
-    """One length may follow from another, as a table's pairs do from a head's size. A decomposition knows which."""
-    with Trace().recording():
-        results = node.op.decompose(*map(Tensor, node.inputs))
-    if results is None:
-        # A primitive's related lengths are equal, so they are cut together. Of any other op it cannot be told.
-        return type(node.op).oracle is Op.oracle
-    shapes = [each.shape for each in (results if isinstance(results, tuple) else (results,))]
-    return shapes == [view.shape for view in node.outputs]
-
-
 def _is_valid(node: Node) -> bool:
+    """One length may follow from another, as a table's pairs do from a head's size. A decomposition knows which.
+
+    A primitive's related lengths are equal, so they are cut together. Of an op with only an oracle it cannot be told.
+    """
     try:
-        return all(map(_takes_its_shapes, unfused(node)))
+        with Trace().recording():
+            return all(emit_decomposition(part) or type(part.op).oracle is Op.oracle for part in unfused(node))
     except Exception:  # A plugin's op may refuse shapes with any error.
         return False
 

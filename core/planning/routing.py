@@ -10,7 +10,7 @@ from crosstie.core.arrays import gather, scatter
 from crosstie.core.arrays.writes import write
 from crosstie.core.contract.capabilities import Refusal
 from crosstie.core.contract.device import Device
-from crosstie.core.errors import PlanError, TraceError
+from crosstie.core.errors import PlanError
 from crosstie.core.graph import Graph, Node, Role, Storage, View
 from crosstie.core.graph.dtypes import bf16, f16, f32
 from crosstie.core.graph.expansions import expanded
@@ -19,6 +19,7 @@ from crosstie.core.graph.primitives import Copy, Fused, Map, Matmul
 from crosstie.core.ops import Contract
 from crosstie.core.planning.emulation import in_basic_types, in_float_products
 from crosstie.core.planning.support import Support
+from crosstie.core.tracing.emit import emit_decomposition
 from crosstie.core.tracing.tensor import Tensor
 from crosstie.core.tracing.trace import Trace
 
@@ -102,13 +103,8 @@ def _decomposed(node: Node, trace: Trace) -> bool:
     if node.body:
         trace.nodes += [replace(part, kernel="") for part in node.body]
         return True
-    results = node.op.decompose(*map(Tensor, node.inputs))
-    if results is None:
+    if (results := emit_decomposition(node)) is None:
         return False
-    results = results if isinstance(results, tuple) else (results,)
-    found, promised = ([(each.shape, each.dtype) for each in side] for side in (results, node.outputs))
-    if found != promised:
-        raise TraceError(f"the decomposition of {node.op.name} gives {found}, but the op gives {promised}")
     for target, result in zip(node.outputs, results, strict=True):
         write(Tensor(target), result)
     return True

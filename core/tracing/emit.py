@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from crosstie.core.errors import TraceError
-from crosstie.core.graph import Op, Shape, View, views
+from crosstie.core.graph import Node, Op, Shape, View, views
 from crosstie.core.graph.dtypes import DType
 from crosstie.core.graph.expr import Expr
 from crosstie.core.graph.primitives import Map
@@ -44,3 +44,15 @@ def emit(op: Op, inputs: Sequence[Tensor], shape: Shape, dtype: DType) -> Tensor
 
 def emit_map(formula: Expr, operands: Sequence[Tensor], dtype: DType, shape: Shape) -> Tensor:
     return emit(Map(formula), [Tensor(views.broadcast(each.view, shape)) for each in operands], shape, dtype)
+
+
+def emit_decomposition(node: Node) -> tuple[Tensor, ...] | None:
+    """Record the node's op as simpler ops, and give their results. A primitive gives None."""
+    results = node.op.decompose(*map(Tensor, node.inputs))
+    if results is None:
+        return None
+    results = results if isinstance(results, tuple) else (results,)
+    found, promised = ([(each.shape, each.dtype) for each in side] for side in (results, node.outputs))
+    if found != promised:
+        raise TraceError(f"the decomposition of {node.op.name} gives {found}, but the op gives {promised}")
+    return results

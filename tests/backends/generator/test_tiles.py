@@ -28,7 +28,7 @@ def device(request, monkeypatch):
     if request.param == "opencl":
         return type(found)(1, found.handle, replace(found.generator.target, threads=256, software=False))
     if request.param == "vulkan":
-        if found.adapter.limits_loops:
+        if found.adapter.lavapipe:
             # Lavapipe takes a subgroup's barrier for the group's, though its subgroups run in step and need none.
             real, without = matrices.with_matrices, ("subgroupBarrier", "subgroupMemoryBarrierShared")
             monkeypatch.setattr(matrices, "with_matrices", lambda *arguments: real(*arguments).replace(*without))
