@@ -174,6 +174,8 @@ def cut_down(node: Node, device: Device, spared: int = 0) -> Node:
 
     Axes of the `spared` length are cut last, and only if the node is still too heavy.
     """
+    if weight_of(node) <= _COMFORTABLE or not _is_valid(node):
+        return node
     tags = _class_of(node)
 
     def alike(candidate: Node | None) -> bool:

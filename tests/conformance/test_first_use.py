@@ -222,6 +222,15 @@ def test_an_op_that_only_has_an_oracle_is_not_cut():
     assert [each.node.inputs[0].shape for each in lift(node, device)] == [(4096, 4096)]
 
 
+def test_a_large_op_that_cannot_be_judged_is_passed_over():
+    @dataclass(frozen=True)
+    class Bare(Op):
+        name = "bare"
+
+    device, views = Good(), [(_operand((4096, 2048), ct.f32).view,) for _ in range(2)]
+    assert check_nodes(device, (), {"bare": Node(Bare(), *views, kernel="plain")}) == {"bare"}
+
+
 def test_an_error_in_an_oracle_is_reported_and_disables_nothing(capsys):
     device = Good()
     device.fault = Fault(
