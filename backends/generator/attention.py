@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from crosstie.backends import Node, Refusal, ceil_div, power_of_two
-from crosstie.backends.dtypes import f32
+from crosstie.backends.dtypes import f32, u32
+from crosstie.backends.expr import const
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned
 from crosstie.backends.generator.dialects import Target
+from crosstie.backends.generator.elementwise import mapped
 from crosstie.backends.ops import OverCache
 
 MAX_HEAD_SIZE = 512
@@ -16,6 +18,9 @@ PROMPT_ROWS = 16
 """From this many rows on, there is enough work without splitting a row's cells."""
 _THREADS, _TILE, _MAX_TOGETHER = 128, 32, 4
 Arguments = Callable[[Builder, Node], None]
+Way = Literal["whole_rows", "last_joins", "split_cells"]
+"""A group takes all of a row's cells, or they are split, and joined by the last group or by another launch."""
+WAYS: tuple[Way, ...] = ("whole_rows", "last_joins", "split_cells")
 
 
 def is_prompt(node: Node) -> bool:
@@ -32,14 +37,16 @@ def _refuse_codes(node: Node) -> Refusal | None:
     return None
 
 
-def refuse(node: Node, target: Target, *, prompt: bool) -> Refusal | None:
+def refuse(node: Node, target: Target, *, way: Way) -> Refusal | None:
     if not target.dialect.grouped or max(target.threads, target.thread_limit) < _THREADS:
         return Refusal(f"the kernel needs groups of {_THREADS} threads")
     if node.inputs[1].dtype.integer and (refusal := _refuse_codes(node)):
         return refusal
     if node.inputs[0].shape[3] > MAX_HEAD_SIZE:
         return Refusal(f"the kernel holds heads of at most {MAX_HEAD_SIZE} elements")
-    return Refusal("the kernel is for prompts") if prompt and not is_prompt(node) else None
+    if way == "last_joins" and not target.dialect.groups_hand_over:
+        return Refusal("the kernel needs groups that see each other's results")
+    return Refusal("the kernel is for prompts") if way == "whole_rows" and not is_prompt(node) else None
 
 
 def read_attention_inputs(builder: Builder, node: Node) -> None:
@@ -53,7 +60,7 @@ def launches(
     node: Node,
     target: Target,
     *,
-    prompt: bool,
+    way: Way,
     arguments: Arguments = read_attention_inputs,
     template: str = "attention",
     **context: Any,
@@ -62,7 +69,7 @@ def launches(
     assert isinstance(node.op, OverCache)
     (q, keys, values, _, positions, *_), (y,) = node.inputs, node.outputs
     (sequences, tokens, heads, size), key_heads = q.shape, keys.shape[2]
-    splits = 1 if prompt else 2 if target.software else 32
+    splits = 1 if way == "whole_rows" else 2 if target.software else 32
     sharing = heads // key_heads
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
     span: dict[str, Any] = {
@@ -76,11 +83,14 @@ def launches(
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
     partials = scratch.take((sequences * tokens * heads, splits, size), f32)
     arguments(builder, node)
-    for name, view in ({"y": y} if prompt else {"statistics": statistics, "partials": partials}).items():
+    arrivals = scratch.take((sequences * tokens * key_heads * bundles,), u32)
+    parts = {"statistics": statistics, "partials": partials}
+    written = {"whole_rows": {"y": y}, "last_joins": {**parts, "arrivals": arrivals, "y": y}, "split_cells": parts}
+    for name, view in written[way].items():
         builder.write(name, view)
-    first = builder.launch(
+    attending = builder.launch(
         template,
-        sequences * tokens * key_heads * bundles * splits,
+        arrivals.size * splits,
         **span,
         **context,
         scale=node.op.scale,
@@ -92,17 +102,19 @@ def launches(
         teams=min(_THREADS // power_of_two(ceil_div(size, 4)), _TILE),
         whole={name: size % 8 == 0 and aligned(view) for name, view in (("q", q), ("keys", keys), ("values", values))},
     )
-    if prompt:
-        return [first]
+    if way == "whole_rows":
+        return [attending]
+    if way == "last_joins":
+        # The zeros depend on nothing, so they are written beside the launch before them.
+        return [mapped(target, const(0, u32), [], arrivals), attending]
     join = Builder(target, _THREADS)
     join.read("positions", positions)
     join.read("statistics", statistics)
     join.read("partials", partials)
     join.write("y", y)
-    return [first, join.launch("attention_join", ceil_div(y.size, _THREADS), **span, batch=min(splits, 8))]
+    return [attending, join.launch("attention_join", ceil_div(y.size, _THREADS), **span)]
 
 
 VARIANTS = tuple(
-    Variant(name, OverCache, partial(refuse, prompt=flag), partial(launches, prompt=flag), every_type=True)
-    for name, flag in (("whole_rows", True), ("split_cells", False))
+    Variant(way, OverCache, partial(refuse, way=way), partial(launches, way=way), every_type=True) for way in WAYS
 )

@@ -11,8 +11,8 @@ from crosstie.backends.generator.builder import Builder, Launch, Variant
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.ops import OverCache
 
-_OWN_ARRAYS = 2
-"""Those in which the kernel leaves its splits."""
+_OWN_ARRAYS: dict[attention.Way, int] = {"last_joins": 4, "split_cells": 2}
+"""Those that the kernel takes beside the node's inputs."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ def _halves(node: Node) -> tuple[Node, Node]:
     return writing, Node(node.op.attention, (queries, *node.inputs[:4]), (y,), node.invariant)
 
 
-def _refuse(node: Node, target: Target) -> Refusal | None:
-    if len(node.inputs) + _OWN_ARRAYS > target.dialect.max_arguments:
+def _refuse(node: Node, target: Target, *, way: attention.Way) -> Refusal | None:
+    if len(node.inputs) + _OWN_ARRAYS[way] > target.dialect.max_arguments:
         return Refusal(f"a kernel takes at most {target.dialect.max_arguments} arrays")
-    return attention.refuse(_halves(node)[1], target, prompt=False)
+    return attention.refuse(_halves(node)[1], target, way=way)
 
 
-def _build(node: Node, target: Target) -> Sequence[Launch]:
+def _build(node: Node, target: Target, *, way: attention.Way) -> Sequence[Launch]:
     assert isinstance(node.op, TokenAttention)
     writing, attending = _halves(node)
     parts = rope.parts_of(writing)
@@ -62,7 +62,7 @@ def _build(node: Node, target: Target) -> Sequence[Launch]:
     return attention.launches(
         attending,
         target,
-        prompt=False,
+        way=way,
         arguments=arguments,
         template="token_attention",
         parts=parts,
@@ -87,5 +87,7 @@ def token_into_attention(node: Node, graph: Surroundings) -> Proposal:
     return Replace([writing, node], [Node(TokenAttention(node.op, writing.op), inputs, outputs)])
 
 
-VARIANTS = (Variant("split_cells", TokenAttention, _refuse, _build),)
+VARIANTS = tuple(
+    Variant(way, TokenAttention, partial(_refuse, way=way), partial(_build, way=way)) for way in _OWN_ARRAYS
+)
 RULES = (token_into_attention,)

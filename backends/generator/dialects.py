@@ -69,6 +69,11 @@ class Dialect(ABC):
         """Whether groups start in order and keep running, so that one may wait for an earlier one's `POST`."""
         return False
 
+    @property
+    def groups_hand_over(self) -> bool:
+        """Whether a group can `RECEIVE` what another of its launch has sent. Neither waits for the other."""
+        return False
+
     @abstractmethod
     def prelude(self, target: Target) -> str:
         """What every kernel may use. `preludes/common.h` lists it."""

@@ -39,6 +39,8 @@ class Glsl(Dialect):
     """The driver's `packHalf2x16` is known to round to the nearest even number."""
     hides_widening: bool = False
     """The driver loses the sign of an `int` that it sees widened and then compared, as Mesa 22's lavapipe does."""
+    groups_hand_over: bool = False
+    """The driver is known to keep `coherent` memory in step between groups."""
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

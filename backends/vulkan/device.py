@@ -104,6 +104,7 @@ class VulkanDevice(Device):
             "float64" in features,
             rounds_halves=adapter.driver.startswith("NVIDIA"),
             hides_widening=adapter.lavapipe,
+            groups_hand_over=adapter.driver.startswith("NVIDIA") or adapter.lavapipe,
         )
         tile = adapter.matrix_tile if "cooperative_matrix" in features else None
         self.capabilities = Capabilities(

@@ -20,16 +20,6 @@ struct Fresh {
     signed char rows[2][FRESH][SIZE];
     Half scales[2][FRESH][SIZE / BLOCK];
 };
-
-DEVICE void start_cells(const Arguments& a, Span<16> span, Cells& cells) {
-    Transfer<16, 32>::each([&](int, int row, int element) {
-        start_copy(&cells.rows[0][row][element], span.at(a, a.keys, row, element));
-        start_copy(&cells.rows[1][row][element], span.at(a, a.values, row, element));
-    });
-    int value = lane_index() / 16, row = lane_index() % 16;
-    const Half* scales = value ? span.at(a, a.value_scales, row, 0) : span.at(a, a.key_scales, row, 0);
-    UNROLL for (int block = 0; block < SIZE / BLOCK; block += 2) start_word_copy(&cells.scales[value][row][block], scales + block);
-}
 #else
 using Cells = HalfCells<16>;
 constexpr int STAGES = 1;
@@ -37,9 +27,19 @@ constexpr int STAGES = 1;
 struct Fresh {
     Half rows[2][FRESH][SIZE];
 };
-
-DEVICE void start_cells(const Arguments& a, Span<16> span, Cells& cells) { Transfer<16, 32>().start(a, span, cells.places()); }
 #endif
+
+DEVICE void start_cells(const Arguments& a, Span<16> span, Cells& cells) {
+    Transfer<16, 32>::each([&](int, int row, int element) {
+        start_passing_copy(&cells.rows[0][row][element], span.at(a, a.keys, row, element));
+        start_passing_copy(&cells.rows[1][row][element], span.at(a, a.values, row, element));
+    });
+#if QUANTISED
+    int value = lane_index() / 16, row = lane_index() % 16;
+    const Half* scales = value ? span.at(a, a.value_scales, row, 0) : span.at(a, a.key_scales, row, 0);
+    UNROLL for (int block = 0; block < SIZE / BLOCK; block += 2) start_word_copy(&cells.scales[value][row][block], scales + block);
+#endif
+}
 
 struct Partial {
     float sums[HELD][SIZE], top[8], total[8];

@@ -117,6 +117,15 @@ DEVICE void start_copy(void* target, const void* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+// For bytes that are read once, which then do not push the others out of L2.
+DEVICE void start_passing_copy(void* target, const void* source) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(source), "l"(policy)
+                 : "memory");
+}
+
 DEVICE void start_word_copy(void* target, const void* source) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }

@@ -152,3 +152,13 @@ ARRAYS(Shorts, uint16_t, 2)
 #define STORE_u32(p, i, v) ELEMENT(p, Words, 4, i) = (v)
 #define STORE_u32x2(p, i, v) ELEMENT(p, Pairs, 8, i) = (v)
 #define STORE_u32x4(p, i, v) ELEMENT(p, Quads, 16, i) = (v)
+
+// Between the groups of a launch: SEND, FENCE and COUNT in one, and then COUNT, FENCE and RECEIVE in another.
+layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer CoherentWords { uint at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) coherent buffer CoherentPairs { uvec2 at[]; };
+#define RECEIVE_u32(p, i) CoherentWords(p##_first).at[i]
+#define RECEIVE_u32x2(p, i) CoherentPairs(p##_first).at[i]
+#define SEND_u32(p, i, v) RECEIVE_u32(p, i) = (v)
+#define SEND_u32x2(p, i, v) RECEIVE_u32x2(p, i) = (v)
+#define FENCE() memoryBarrierBuffer()
+#define COUNT(p, i) atomicAdd(RECEIVE_u32(p, i), 1u)

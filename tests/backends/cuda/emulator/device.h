@@ -131,6 +131,7 @@ inline void wait_for_phase(u32 barrier, u32 parity) {
     while (((Phased*)shared_pointer(barrier))->phase % 2 == parity) yield_thread();
 }
 inline void arrive_after_copies(u32 barrier) { end_copy_group(), finish_copies(0), arrive(barrier); }
+inline void start_passing_copy(void* target, const void* source) { start_copy(target, source); }
 inline void start_word_copy(void* target, const void* source) { *(u32*)target = *(const u32*)source; }
 inline void outlast_copies() {}
 inline void finish_pieces() {}
