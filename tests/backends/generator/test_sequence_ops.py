@@ -70,6 +70,28 @@ def test_an_attention_row_keeps_its_bits_at_any_row_count_and_context(device):
     assert np.array_equal(alone[0, 0], attend(q, keys, values, slots, positions)[0, 0])
 
 
+@pytest.mark.parametrize("device", ["vulkan", "vulkan-gpu-shapes"], indirect=True)
+def test_the_last_group_joins_splits_to_the_bits_of_a_second_launch(device):
+    """Each call leaves other splits in the scratch memory, so a group that read too early would be seen."""
+    keys, values = (ct.constant(normal(3, 1100, 2, 72, seed=seed, dtype=np.float16)) for seed in (1, 2))
+
+    def attend(q, positions):
+        return ct.cached_attention(q, keys, values, ct.constant([2, 0, 1]), positions)
+
+    steps = [
+        ct.jit(attend, device, certified=False, disable=disabled)
+        for disabled in ([], [ct.Disabled(frozenset({"kernel:last_joins"}), "to compare")])
+    ]
+    rng = np.random.default_rng(0)
+    calls = [(normal(3, 1, 10, 72, seed=n), np.int32([[-1], [n], [rng.integers(1100)]])) for n in range(100)]
+    kernels = [step.plan(*calls[0]).graph.nodes[-1].kernel for step in steps]
+    if kernels[0] != "last_joins" and not device.info.software and "NVIDIA" not in device.info.driver:
+        pytest.skip("its groups are not known to see each other's results")
+    assert kernels == ["last_joins", "split_cells"]
+    together, apart = ([np.array(step(*call)) for call in calls] for step in steps)
+    assert np.array_equal(together, apart)
+
+
 @pytest.mark.parametrize(("interleaved", "pairs", "normed"), [(True, 32, False), (False, 12, True)])
 def test_rope_and_the_cache_writes_are_one_launch(device, interleaved, pairs, normed):
     def layer(qkv, weight, table, keys, values, positions, cells):
