@@ -79,11 +79,18 @@ class OrtValue:
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
         new = data if isinstance(data, OrtValue) else OrtValue(data)
+        self._require_like(new)
+        self._write(_moved(new.array, self.device))
+
+    def _require_like(self, new: OrtValue) -> None:
         if (new.data_type(), new.shape()) != (self.data_type(), self.shape()):
             raise InvalidInput(
                 f"an OrtValue of {self.data_type()}{self.shape()} cannot hold {new.data_type()}{new.shape()}"
             )
-        self.array[...] = _moved(new.array, self.device)
+
+    def _write(self, array: Value) -> None:
+        """It is on the same device, and shares no memory with this one."""
+        self.array[...] = array
         # Reading an element waits for the write, which a library that shares the memory would not do.
         np.asarray(self.array[(slice(1),) * self.array.ndim])
 
@@ -131,7 +138,8 @@ class IOBinding:
             outputs.append(OrtValue(_moved(result, place.device if isinstance(place, OrtValue) else place)))
         for place, output in zip(self.places.values(), outputs, strict=True):
             if isinstance(place, OrtValue):
-                place.update_inplace(output)
+                place._require_like(output)
+                place._write(output.array)
             self._outputs.append(place if isinstance(place, OrtValue) else output)
 
     def get_outputs(self) -> list[OrtValue]:

@@ -87,6 +87,16 @@ def test_what_cannot_be_done_is_refused():
         ort.SessionOptions().intra_op_threads = 1
 
 
+def test_an_output_is_not_spread_over_a_value_of_another_shape():
+    session, into = ort.InferenceSession(MODEL, "reference"), ort.OrtValue(np.zeros((3, 2, 2), np.float32))
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_ortvalue_output("twice", into)
+    with pytest.raises(ort.OnnxError, match="cannot hold"):
+        session.run_with_iobinding(binding)
+    assert not into.numpy().any()
+
+
 @on_devices("reference", slow=("cuda", "vulkan", "opencl", "openvino"))
 def test_an_output_may_be_bound_to_its_own_input_on_a_device(device):
     session, state = ort.InferenceSession(MODEL, device), ort.OrtValue.ortvalue_from_numpy(X, device)
