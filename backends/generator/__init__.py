@@ -1,7 +1,6 @@
 """One kernel generator for C, CUDA C, OpenCL C and GLSL, for any backend. docs/generator.md is its guide."""
 
 from crosstie.backends import ceil_div, round_up
-from crosstie.backends.generator.attention import is_prompt, read_attention_inputs
 from crosstie.backends.generator.builder import (
     SCRATCH,
     Argument,
@@ -67,11 +66,9 @@ __all__ = [
     "element_name",
     "expanded_functions",
     "group_by_expert",
-    "is_prompt",
     "literal",
     "matrix_variants",
     "pitched",
-    "read_attention_inputs",
     "prelude_file",
     "refuse_optional_types",
     "refuse_grouping",

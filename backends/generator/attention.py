@@ -49,7 +49,7 @@ def refuse(node: Node, target: Target, *, way: Way) -> Refusal | None:
     return Refusal("the kernel is for prompts") if way == "whole_rows" and not is_prompt(node) else None
 
 
-def read_attention_inputs(builder: Builder, node: Node) -> None:
+def read_inputs(builder: Builder, node: Node) -> None:
     """Under the names that `attention_span.kernel` and `pages.kernel` use."""
     names = "q", "keys", "values", "pages", "positions", "keys_scales", "values_scales"
     for name, view in zip(names, node.inputs, strict=False):
@@ -61,7 +61,7 @@ def launches(
     target: Target,
     *,
     way: Way,
-    arguments: Arguments = read_attention_inputs,
+    arguments: Arguments = read_inputs,
     template: str = "attention",
     **context: Any,
 ) -> Sequence[Launch]:

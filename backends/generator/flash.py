@@ -20,6 +20,8 @@ _LONG = 2048
 """So many keys need enough groups to occupy the device, since each group passes over them all."""
 _MOST_SUMS = 128
 """That a thread keeps in registers."""
+LOWEST = literal(float(np.finfo(np.float32).min))
+"""The top score of a query that has seen nothing."""
 
 
 class Blocking(NamedTuple):
@@ -48,20 +50,18 @@ class Blocking(NamedTuple):
 
 
 class MatrixBlocking(NamedTuple):
-    """A subgroup has its own queries, and scores `scored` of a step's keys at a time."""
+    """On matrix hardware: a group's queries, the keys of a step, and the queries of each subgroup."""
 
     queries: int
     keys: int
     own_queries: int
-    scored: int
-    stages: int
     speed: float = 1.0
     unit: MatrixUnit = TENSOR_CORES
 
     def on(self, unit: MatrixUnit) -> "MatrixBlocking":
         """The same number of matrices, where they are not 16 by 16."""
-        queries, keys, own, scored = (each * unit.rows // 16 for each in self[:4])
-        return self._replace(queries=queries, keys=keys, own_queries=own, scored=scored, unit=unit)
+        queries, keys, own = (each * unit.rows // 16 for each in self[:3])
+        return self._replace(queries=queries, keys=keys, own_queries=own, unit=unit)
 
     @property
     def threads(self) -> int:
@@ -75,16 +75,12 @@ class MatrixBlocking(NamedTuple):
         return self.own_queries * (value_size + size // 2) // self.unit.lanes
 
     def shared_bytes(self, size: int, value_size: int) -> int:
-        staged = max(self.stages * self.keys * (size + value_size + 16), self.queries * (size + 8))
+        staged = max(self.keys * (size + value_size + 16), self.queries * (size + 8))
         return 2 * staged + 16 * self.queries // self.own_queries * self.unit.spare
 
 
 FULL_PRECISION = [Blocking(64, 32, 8), Blocking(32, 64, 16, 0.8), Blocking(32, 32, 16, 0.65), Blocking(16, 16, 16, 0.3)]
-ON_MATRICES = [
-    MatrixBlocking(128, 64, 32, 64, 1),
-    MatrixBlocking(64, 64, 16, 64, 1, 0.9),
-    MatrixBlocking(32, 32, 16, 32, 1, 0.4),
-]
+ON_MATRICES = [MatrixBlocking(128, 64, 32), MatrixBlocking(64, 64, 16, 0.9), MatrixBlocking(32, 32, 16, 0.4)]
 
 
 def _offered(unit: MatrixUnit | None) -> Sequence[Blocking | MatrixBlocking]:
@@ -119,7 +115,7 @@ def _refuse(unit: MatrixUnit | None, node: Node, target: Target) -> Refusal | No
     q, keys, values = node.inputs[:3]
     if unit and not (q.dtype is keys.dtype is values.dtype and q.dtype in unit.dtypes):
         return Refusal(f"its matrices need q, k and v all in {' or all in '.join(map(str, unit.dtypes))}")
-    if unit and not unit.rows == unit.columns == unit.depth:
+    if unit and not unit.square:
         return Refusal("it needs square matrices")
     if node.invariant:
         return Refusal("its rows must keep the bits that they would have alone")
@@ -177,7 +173,7 @@ def _flash(unit: MatrixUnit | None, node: Node, target: Target) -> list[Launch]:
         length=length,
         scale=node.op.scale,
         causal=node.op.causal,
-        lowest=literal(float(np.finfo(np.float32).min)),
+        lowest=LOWEST,
     )
     return [launch]
 

@@ -31,6 +31,7 @@ from crosstie.backends.generator import (
     copies,
     elementwise,
     flash,
+    matrix_prompt,
     matvec,
     packed_maps,
     packed_rows,
@@ -89,7 +90,7 @@ _MOST_SCRATCH_PER_ELEMENT = 512
 
 def matrix_variants(unit: MatrixUnit) -> list[Variant]:
     """The products and the attention of 16-bit floats, for a device that has matrix hardware."""
-    return [contraction.on_matrices(unit), flash.on_matrices(unit)]
+    return [contraction.on_matrices(unit), flash.on_matrices(unit), matrix_prompt.on_matrices(unit)]
 
 
 class Bound(NamedTuple):

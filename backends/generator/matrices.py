@@ -19,6 +19,10 @@ class MatrixUnit(NamedTuple):
     """Its `matrices.kernel` spells the instructions."""
 
     @property
+    def square(self) -> bool:
+        return self.rows == self.columns == self.depth
+
+    @property
     def spare(self) -> int:
         """The runs of 16 bytes that hold one matrix of sums, with one of padding for each row."""
         return self.rows * (self.columns // 4 + 1)

@@ -38,8 +38,8 @@ from crosstie.backends.generator import (
     pitched,
 )
 from crosstie.backends.generator import FOLDER as GENERATOR_FOLDER
-from crosstie.backends.ops import ExpertLinear, Linear, OverCache
-from crosstie.backends.vulkan import loops, matrices, matrix_attention, matrix_linear, validation
+from crosstie.backends.ops import ExpertLinear, Linear
+from crosstie.backends.vulkan import loops, matrices, matrix_linear, validation
 from crosstie.backends.vulkan.adapter import Adapter
 from crosstie.backends.vulkan.executable import Dispatch, Recording, RegionCopy, Step, Touch
 from crosstie.backends.vulkan.glslang import Glslang
@@ -62,11 +62,9 @@ def _matrix_variants(tile: matrices.Tile, lanes: int, bfloats: bool) -> list[Var
     kernels = [
         (Linear, matrix_linear.refuse, matrix_linear.build),
         (ExpertLinear, matrix_linear.refuse_experts, matrix_linear.build_experts),
-        (OverCache, matrix_attention.refuse, matrix_attention.build),
     ]
     return [
-        Variant("matrix", op, partial(refuse, tile), partial(build, tile), planes=op is not OverCache)
-        for op, refuse, build in kernels
+        Variant("matrix", op, partial(refuse, tile), partial(build, tile), planes=True) for op, refuse, build in kernels
     ] + matrix_variants(unit)
 
 

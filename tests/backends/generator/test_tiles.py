@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import crosstie as ct
-from crosstie.backends.generator import Generator, flash, tilings
+from crosstie.backends.generator import Generator, flash, matrix_prompt, tilings
 from crosstie.backends.vulkan import matrices
 from crosstie.core.graph.dtypes import Q4_K, Q8_0
 from tests.backends.generator.weights import random_weights
@@ -19,6 +19,7 @@ from tests.support.devices import require_device, require_feature
 from tests.support.effort import WHOLE
 
 pytestmark = pytest.mark.slow
+TILED_OPS = "matmul", "contract", "linear", "attention", "paged_attention"
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def normal(*shapes, dtype=np.float32):
 def agree(device, kernel, function, *arrays, within=2e-5):
     step = ct.jit(function, device, strict=True, certified=False)
     nodes = step.plan(*arrays).graph.nodes
-    assert {node.kernel for node in nodes if node.op.name in ("matmul", "contract", "linear", "attention")} == {kernel}
+    assert {node.kernel for node in nodes if node.op.name in TILED_OPS} == {kernel}
     for found, expected in zip(step(*arrays), ct.jit(function, "reference")(*arrays), strict=True):
         found, expected = np.asarray(found), np.asarray(expected)
         allowed = max(within, np.finfo(expected.dtype).eps) * abs(expected).max()
@@ -183,3 +184,28 @@ def test_every_blocking_on_matrices(device, monkeypatch, index):
     require_matrices(device)
     monkeypatch.setattr(flash, "ON_MATRICES", flash.ON_MATRICES[index : index + 1])
     agree(device, "matrix_flash", sampled(attentions, index), *heads(np.float16), within=1e-3)
+
+
+def prompts(page, size, **options):
+    """Three sequences: one deep in its context, one that starts, and one that is mostly padding."""
+    pages = np.random.default_rng(0).permutation(3 * 256 // page).reshape(3, -1)
+    positions = np.array([[200], [0], [70]]) + np.arange(45)
+    positions[2, 3:] = -1
+    q, keys, values = normal((3, 45, 6, size), *[(pages.size, page, 2, size)] * 2)
+    keys *= np.linspace(0.5, 4, page)[:, None, None]
+    caches = keys.astype(np.float16), values.astype(np.float16)
+    return lambda *arrays: [ct.paged_attention(*arrays, pages, positions, **options)], q, *caches
+
+
+@on_each(matrix_prompt.BLOCKINGS, "vulkan")
+def test_every_blocking_of_a_prompt(device, monkeypatch, index):
+    require_matrices(device)
+    monkeypatch.setattr(matrix_prompt, "BLOCKINGS", matrix_prompt.BLOCKINGS[index : index + 1])
+    agree(device, "matrix", *prompts(64, 48), within=2e-3)
+
+
+@on("cuda", "vulkan")
+@pytest.mark.parametrize(("page", "options"), [(8, {"window": 50}), (64, {"window": 150, "scale": -0.1})])
+def test_a_prompt_sees_only_its_window(device, page, options):
+    require_matrices(device)
+    agree(device, "matrix", *prompts(page, 32, **options), within=2e-3)

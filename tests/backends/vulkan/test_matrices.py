@@ -55,17 +55,6 @@ def test_experts_with_many_few_and_no_rows(dtype, rows_of_x):
     agree(lambda x: [ct.expert_linear(x, weights, ids)], (60, rows_of_x, 512))
 
 
-def test_attention_over_pages():
-    page, window = 8, 50
-    pages = np.random.default_rng(0).permutation(384 // page).reshape(2, -1)
-    positions = np.array([[150], [3]]) + np.arange(40)
-
-    def attend(q, keys, values):
-        return [ct.paged_attention(q, keys.astype(ct.f16), values.astype(ct.f16), pages, positions, window=window)]
-
-    agree(attend, (2, 40, 4, 64), (384 // page, page, 2, 64), (384 // page, page, 2, 64))
-
-
 @pytest.mark.parametrize("tile", [matrices.Tile(8, 8, 16), matrices.Tile(8, 16, 16)], ids=["Arc", "Xe2"])
 def test_intels_tiles_when_built_from_square_ones(monkeypatch, tile):
     square, real = matrices.Tile(8, 8, 8), matrices.with_matrices
