@@ -2,7 +2,7 @@
 
 usage: python benchmarks/first_call.py DEVICE BACKEND...     e.g. first_call.py cuda inductor crosstie
 The backend's part is all but PyTorch's tracing: its compile, and the first run of what that gives.
-MODELS=bert,vit chooses rows.
+ONLY=bert,vit chooses rows.
 """
 
 import multiprocessing
@@ -44,7 +44,7 @@ def first_call(name, device, backend, state):
 
 
 def main(device, *backends):
-    for name in os.environ.get("MODELS", "resnet50,bert,vit,whisper-encoder").split(","):
+    for name in os.environ.get("ONLY", "resnet50,bert,vit,whisper-encoder").split(","):
         for backend in backends:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ.update({cache: os.path.join(folder, cache) for cache in CACHES})

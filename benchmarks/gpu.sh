@@ -120,7 +120,6 @@ part_onnx() {
 part_general() { python3 benchmarks/general_speed.py cuda vulkan opencl; }
 
 part_models() {
-    unset MODELS # These two read it as a choice of rows.
     python3 benchmarks/torch_models.py cuda eager inductor crosstie && python3 benchmarks/first_call.py cuda inductor crosstie
 }
 

@@ -83,14 +83,18 @@ def launches(
     statistics = scratch.take((sequences * tokens * heads, splits, 2), f32)
     partials = scratch.take((sequences * tokens * heads, splits, size), f32)
     arguments(builder, node)
-    arrivals = scratch.take((sequences * tokens * key_heads * bundles,), u32)
-    parts = {"statistics": statistics, "partials": partials}
-    written = {"whole_rows": {"y": y}, "last_joins": {**parts, "arrivals": arrivals, "y": y}, "split_cells": parts}
-    for name, view in written[way].items():
-        builder.write(name, view)
+    row_groups, before = sequences * tokens * key_heads * bundles, []
+    if way != "whole_rows":
+        builder.write("statistics", statistics)
+        builder.write("partials", partials)
+    if way == "last_joins":
+        # The zeros depend on nothing, so they are written beside the launch before them.
+        before = [mapped(target, const(0, u32), [], builder.write("arrivals", scratch.take((row_groups,), u32)))]
+    if way != "split_cells":
+        builder.write("y", y)
     attending = builder.launch(
         template,
-        arrivals.size * splits,
+        row_groups * splits,
         **span,
         **context,
         scale=node.op.scale,
@@ -102,11 +106,8 @@ def launches(
         teams=min(_THREADS // power_of_two(ceil_div(size, 4)), _TILE),
         whole={name: size % 8 == 0 and aligned(view) for name, view in (("q", q), ("keys", keys), ("values", values))},
     )
-    if way == "whole_rows":
-        return [attending]
-    if way == "last_joins":
-        # The zeros depend on nothing, so they are written beside the launch before them.
-        return [mapped(target, const(0, u32), [], arrivals), attending]
+    if way != "split_cells":
+        return [*before, attending]
     join = Builder(target, _THREADS)
     join.read("positions", positions)
     join.read("statistics", statistics)

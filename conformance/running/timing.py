@@ -15,6 +15,8 @@ _LONG_LAUNCH = 0.1
 """In seconds. A device that takes this long is held back by neither its launches nor its memory."""
 _LEAST_SECONDS = 0.02
 _TIMINGS = 3
+_CLOCK_SECONDS = 0.75
+"""An idle GPU can take half a second of work to raise its clock."""
 
 
 def _with_own_data(storage: Storage) -> Storage:
@@ -38,14 +40,14 @@ def _seconds_a_launch(loaded: Loaded, launches: int) -> float:
     return (time.perf_counter() - start) / launches
 
 
-def _seconds_a_copy(device: Device, trial: Trial, copies: int, piecemeal: bool) -> float:
+def _seconds_a_copy(device: Device, trial: Trial, copies: int, piecemeal: bool, seconds: float = 0.0) -> float:
     loaded = Loaded(device, [_copy_of(trial) for _ in range(copies)], piecemeal)
     loaded.upload([trial.image()] * copies)
     _seconds_a_launch(loaded, 1)
     launches = 1
     while (first := _seconds_a_launch(loaded, launches)) * launches < _LEAST_SECONDS:
         launches *= 4
-    others = (_seconds_a_launch(loaded, launches) for _ in range(_TIMINGS - 1))
+    others = (_seconds_a_launch(loaded, launches) for _ in range(max(_TIMINGS - 1, int(seconds / first / launches))))
     return min(first, *others) / copies
 
 
@@ -53,4 +55,5 @@ def seconds_of(device: Device, trial: Trial, piecemeal: bool) -> float:
     alone = _seconds_a_copy(device, trial, 1, piecemeal)
     room = min(BEYOND_CACHES, device.free_memory() // 4)
     copies = min(room // trial.nbytes, int(_LONG_LAUNCH / alone), _MOST_COPIES)
-    return _seconds_a_copy(device, trial, copies, piecemeal) if copies > 1 else alone
+    seconds = 0.0 if device.synchronous or device.info.software else _CLOCK_SECONDS
+    return _seconds_a_copy(device, trial, max(copies, 1), piecemeal, seconds) if copies > 1 or seconds else alone

@@ -160,10 +160,14 @@ def _standardised(x: Tensor, weight: Tensor) -> Tensor:
     return centred / fn.sqrt(fn.mean(centred * centred, -1, keepdims=True) + 1e-5) * weight
 
 
+def _is_exact(node: Node) -> bool:
+    return not any(view.dtype.floating for view in node.views)
+
+
 def _can_grow(node: Node, graph: Surroundings) -> bool:
-    # The order in which a fused kernel adds may depend on how many rows there are.
+    # The order in which a fused kernel adds may depend on how many rows there are, which only floats show.
     own_outputs = all(graph.producer(view) is node for view in node.outputs)
-    return own_outputs and not node.invariant and node.inputs[0].shape[-1] > 1
+    return own_outputs and (_is_exact(node) or not node.invariant) and node.inputs[0].shape[-1] > 1
 
 
 @rule(Norm, example=example(lambda x, w: layer_norm(x.astype(f16), w).astype(f16), (4, 96), (96,)))
@@ -186,6 +190,9 @@ def maps_into_reduction(node: Node, graph: Surroundings) -> Proposal:
     if too_long or "maps_into_reduction" in node.rules or not _can_grow(node, graph):
         return None
     rows = _Rows(node, graph)
+    if node.invariant:
+        rows.take_in_sources(_is_exact)
+        return rows.proposal()
     if isinstance(node.op, Softmax):
         rows.take_in_twins()
     rows.take_in_sources()

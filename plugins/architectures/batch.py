@@ -69,7 +69,7 @@ class Batch(NamedTuple):
         """Add keys and values to their caches, and attend to all that each sequence has there."""
         keys, values = state
         if isinstance(keys, Paged):
-            rows = keys.rows(self.slots, self.positions)
+            rows = keys.rows(self.slots, self.positions, self.span)
             keys.write(rows, k)
             values.write(rows, v)
         else:

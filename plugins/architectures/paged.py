@@ -22,11 +22,12 @@ class Paged(NamedTuple):
         shown = self.table[:, : -(-span // self.cells.shape[1])]
         return shown if len(shown) == len(slots) == 1 else ct.gather(shown, slots)
 
-    def rows(self, slots: Tensor, positions: Tensor) -> Tensor:
+    def rows(self, slots: Tensor, positions: Tensor, span: int) -> Tensor:
         """The cell of the pool for each of positions[sequences, tokens]. It is negative for padding."""
-        page = self.cells.shape[1]
-        pages = ct.gather(self.table.reshape(-1), slots[:, None] * self.table.shape[1] + positions // page)
-        return ct.where(positions >= 0, pages * page + positions % page, -1)
+        page, pages = self.cells.shape[1], self.pages(slots, span)
+        # A search of all its pages is one launch, where a gather between two maps is three.
+        wanted, numbers, places = ct.broadcast_arrays(positions[..., None], pages[:, None], ct.arange(pages.shape[1]))
+        return ct.max(ct.where(wanted // page == places, numbers * page + wanted % page, -1), axis=-1)
 
     def write(self, rows: Tensor, new: Tensor) -> None:
         if self.scales is not None:

@@ -14,12 +14,19 @@ _WARM_UP_TOKENS = 8
 
 
 def bench(
-    engine: Engine, prompt: int = 512, tokens: int = 128, depth: int = 0, repeats: int = 5, sampling: Sampling = GREEDY
+    engine: Engine,
+    prompt: int = 512,
+    tokens: int = 128,
+    depth: int = 0,
+    repeats: int = 5,
+    sampling: Sampling = GREEDY,
+    *,
+    warm_up_seconds: float = 0.0,
 ) -> dict[str, float]:
     """Tokens per second on random ids, after `depth` others: the mean and deviation of `repeats` runs after a warm-up.
 
     `pp` is for one prompt, up to its first token. `tg` is the total of all the engine's slots decoding together.
-    A length of 0 leaves that part out.
+    A length of 0 leaves that part out. The warm-up is repeated for `warm_up_seconds`, not counting compilation.
     """
     for name, value in (("prompt", prompt), ("tokens", tokens), ("depth", depth)):
         whole_number(name, value, 0)
@@ -39,6 +46,9 @@ def bench(
     def random_ids(count: int) -> list[int]:
         return list(map(int, rng.integers(0, engine.vocabulary, count)))
 
+    def working_seconds() -> float:
+        return time.perf_counter() - engine.session.executables.seconds
+
     def time_prompt(count: int) -> float:
         ids, slot = random_ids(depth + count), engine.session.slots[0]
         for each in engine.session.slots:
@@ -56,17 +66,19 @@ def bench(
         requests = [engine.submit(random_ids(depth + 1), count + 1, sampling, (), True) for _ in range(engine.parallel)]
         while not all(request.ids for request in requests):
             engine.step(prompts_first=True)
-        before, compiling, start = engine.stats.tokens, engine.session.executables.seconds, time.perf_counter()
+        before, start = engine.stats.tokens, working_seconds()
         while engine.busy:
             engine.step()
-        seconds = time.perf_counter() - start - (engine.session.executables.seconds - compiling)
-        return (engine.stats.tokens - before) / seconds
+        return (engine.stats.tokens - before) / (working_seconds() - start)
 
     engine.reuse = False
     try:
         for name, run, count in (("pp", time_prompt, prompt), ("tg", time_decoding, tokens)):
             if count:
+                warm = working_seconds() + warm_up_seconds
                 run(count if name == "pp" else min(count, _WARM_UP_TOKENS))
+                while working_seconds() < warm:
+                    run(count)
                 rates = [run(count) for _ in range(repeats)]
                 results |= {name: statistics.fmean(rates), f"{name}_stddev": statistics.pstdev(rates)}
     finally:

@@ -9,7 +9,7 @@ from crosstie.core.contract.capabilities import Capabilities
 from crosstie.core.contract.certificates import disabled_on
 
 _RULES_OFF = ("maps_into_reduction",)
-"""It would change the order in which a prompt's experts are added, and with that a seeded text."""
+"""Outside batch invariance, it would change the order in which experts are added, and with that a seeded text."""
 
 
 def _for_pages(disabled: Sequence[ct.Disabled]) -> list[ct.Disabled]:
@@ -24,7 +24,7 @@ class Executables:
     def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any], throughput: bool = False) -> None:
         self.devices, self.throughput = tuple(devices), throughput
         stored = [each for device in devices for each in disabled_on(device)] if options.get("certified", True) else []
-        asked, rules_off = options.get("disable", ()), (*options.get("rules_off", ()), *_RULES_OFF)
+        asked, rules_off = options.get("disable", ()), tuple(options.get("rules_off", ()))
         disable = (*asked, *_for_pages([*asked, *stored]))
         self._options: dict[str, Any] = {**options, "rules_off": rules_off, "disable": disable}
         self.seconds = 0.0
@@ -39,7 +39,8 @@ class Executables:
     def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
         """Prompts may always trade batch invariance for speed, since they run alone and in the same chunks."""
         invariant, streams = not prompt and not self.throughput, prompt and len(self.devices) > 1
-        return ct.jit(function, self.devices, batch_invariant=invariant, stream_weights=streams, **self._options)
+        options = self._options | {"rules_off": self._options["rules_off"] + (() if invariant else _RULES_OFF)}
+        return ct.jit(function, self.devices, batch_invariant=invariant, stream_weights=streams, **options)
 
     def has_kernel(self, device: ct.Device, op: str, function: Callable[..., Any], *args: Any) -> bool:
         """Whether the device runs that op of the function as it is."""

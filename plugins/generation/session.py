@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from crosstie import Tensor
 from crosstie.plugins.architectures.batch import Batch, Memory, State
 from crosstie.plugins.architectures.model import Model, mixed
 from crosstie.plugins.architectures.packed import Packed, apart, end_to_end
+from crosstie.plugins.architectures.paged import Paged
 from crosstie.plugins.generation.errors import ContextExceeded, GenerationError
 from crosstie.plugins.generation.executables import Executables
 from crosstie.plugins.generation.limits import Limits
@@ -65,12 +67,14 @@ class Session:
 
     def forward(self, batch: Batch, row: Tensor | None = None) -> Tensor:
         """Traced: the hidden states before the final norm, or only one `row` of a single sequence."""
+        self._locate(batch)
         with ct.on(self.first):
             x, batch = self.model.embed(batch)
         return self._through_blocks(x, batch, row)
 
     def forward_beside(self, batch: Batch, chunk: Batch, rows: Tensor) -> Tensor:
         """Traced: `forward`, which also reads a chunk. `rows` are all of the batch's, and then the chunk's last."""
+        self._locate(batch, chunk)
         with ct.on(self.first):
             embedded, batches = zip(*map(self.model.embed, (batch, chunk)), strict=True)
             x = end_to_end(embedded)
@@ -78,6 +82,17 @@ class Session:
         with ct.on(self.last):
             self.prompt_end[...] = hidden[:, -1:]
         return hidden[0, :-1].reshape(*batch.tokens.shape, -1)
+
+    def _locate(self, *batches: Batch) -> None:
+        """Traced: find the new tokens' cells. The planner gives each attention these, and drops its own search.
+
+        Between a product and its attention, the search would keep the two from overlapping.
+        """
+        states = zip(self._state, self.placement, strict=True)
+        caches = {id(each.table): (each, at) for state, at in states for each in state if isinstance(each, Paged)}
+        for (cache, device), batch in itertools.product(caches.values(), batches):
+            with ct.on(device):
+                cache.rows(batch.slots, batch.positions, batch.span)
 
     def _through_blocks(self, x: Tensor, batch: Batch | Packed, rows: Tensor | None) -> Tensor:
         *earlier, (block, state, _) = zip(self.model.blocks, self._state, self.placement, strict=True)

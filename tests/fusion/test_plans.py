@@ -273,3 +273,12 @@ def test_a_softmax_takes_in_its_neighbours_unless_its_own_kernel_is_faster(devic
 
     plan = planned(device, masked, normal(6, 40), normal(40), tolerance=1e-3)
     assert ops(plan) == (["map", "softmax", "map"] if device == "cpu" else ["map_reduce"])
+
+
+@everywhere
+def test_rows_that_must_keep_their_bits_fuse_only_reductions_of_integers(device):
+    def plan(x):
+        return planned(require_device(device), lambda x: ct.sum(x * x + 1, axis=-1), x, batch_invariant=True)
+
+    assert ops(plan(np.arange(120, dtype=np.int32).reshape(3, 40))) == ["map_reduce"]
+    assert ops(plan(normal(3, 40))) == ["map", "reduce"]

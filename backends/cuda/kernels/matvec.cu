@@ -29,10 +29,6 @@ DEVICE u32 filled(int stage, int team) { return shared_address(&shared().barrier
 DEVICE u32 used(int stage, int team) { return shared_address(&shared().barriers[stage].used[team]); }
 DEVICE u32 x_filled(int stage) { return shared_address(&shared().barriers[stage].x_filled); }
 
-DEVICE void next_stage(u32& stage, u32& parity) {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-}
-
 DEVICE int units_in(int round) { return UNITS % SLICES ? min(SLICES, UNITS - round * SLICES) : SLICES; }
 
 // The rows of a block. With experts, it has one.
@@ -90,46 +86,46 @@ struct Narrowing {
 template <class Known>
 DEVICE void fetch_weights(const Arguments& a, Result result, int expert) {
     int first_tile = result.block * (SLOTS / Known::PRODUCTS), last_tile = (result.columns - 1) / TILE;
-    u32 ring = shared_address(shared().weights), barriers = filled(0, 0), stage = 0, parity = 0;
-    u32 paced_stage = 0, paced_parity = 0;
+    u32 ring = shared_address(shared().weights), barriers = filled(0, 0);
+    Turn<STAGES> at, paced;
     auto barrier = [=](u32 stage, int index) {
         return barriers + stage * (u32)sizeof shared().barriers[0] + 8 * index;
     };
     LOOP for (int round = 0; round < ROUNDS; round++) {
         UNROLL for (int team = 0; team < TEAMS; team++) {
             int step = round * TEAMS + team, paced_team = (team + (TEAMS - 1) * WINDOW) % TEAMS;
-            if (round >= STAGES) wait_for_phase(barrier(stage, TEAMS + team), parity ^ 1);
+            if (round >= STAGES) wait_for_phase(barrier(at.stage, TEAMS + team), at.parity ^ 1);
             if (step >= WINDOW && WINDOW < STAGES * TEAMS) {
-                wait_for_phase(barrier(paced_stage, paced_team), paced_parity);
-                if (paced_team == TEAMS - 1) next_stage(paced_stage, paced_parity);
+                wait_for_phase(barrier(paced.stage, paced_team), paced.parity);
+                if (paced_team == TEAMS - 1) paced.advance();
             }
-            copy_pieces<TEAM_SLOTS, true>(barrier(stage, team), [&](int i) {
+            copy_pieces<TEAM_SLOTS, true>(barrier(at.stage, team), [&](int i) {
                 int slot = team * TEAM_SLOTS + i, tile = min(first_tile + slot / Known::PRODUCTS, last_tile);
                 Weight weight = weight_of(a, Known::INDEX, slot % Known::PRODUCTS);
                 u64 unit = (u64)(expert * (last_tile + 1) + tile) * UNITS + round * SLICES;
                 u32 bytes = slot < SLOTS ? units_in(round) * weight.unit_bytes : 0;
-                return Piece{ring + (stage * SLOTS + slot) * SLICES * STAGE_BYTES,
+                return Piece{ring + (at.stage * SLOTS + slot) * SLICES * STAGE_BYTES,
                              weight.data + unit * weight.unit_bytes, bytes};
             });
             // Only now may the next kernel start, so that its fetches fill the gap between the two.
             if (step == larger(ROUNDS * TEAMS - 1 - LEAD, STAGES * TEAMS - 1)) wait_for_inputs();
         }
-        next_stage(stage, parity);
+        at.advance();
     }
     finish_pieces();
 }
 
 DEVICE void fetch_x(const Arguments& a, const Batch& batch) {
 #if !FOLDED
-    u32 stage = 0, parity = 0;
+    Turn<STAGES> at;
     wait_for_previous_kernel();
-    LOOP for (int round = 0; round < ROUNDS; round++, next_stage(stage, parity)) {
+    LOOP for (int round = 0; round < ROUNDS; round++, at.advance()) {
         if (round >= STAGES)
-            UNROLL for (int team = 0; team < TEAMS; team++) wait_for_phase(used(stage, team), parity ^ 1);
-        copy_pieces<HELD, false>(x_filled(stage), [&](int i) {
+            UNROLL for (int team = 0; team < TEAMS; team++) wait_for_phase(used(at.stage, team), at.parity ^ 1);
+        copy_pieces<HELD, false>(x_filled(at.stage), [&](int i) {
             const Half* source =
                 a.halves + ((long long)(batch.row(min(i, batch.rows - 1)) / USES) * UNITS + round * SLICES) * UNIT;
-            return Piece{shared_address(shared().x[stage][i]), (const char*)source,
+            return Piece{shared_address(shared().x[at.stage][i]), (const char*)source,
                          i < batch.rows ? units_in(round) * UNIT * 2u : 0};
         });
     }
@@ -146,14 +142,14 @@ DEVICE void multiply(float (&sums)[OCTETS][4], int slot, int slice, int rows) {
         x_at[octet] =
             kept(shared_address(&shared().x[0][min(8 * octet + lane / 4, rows - 1)][slice * UNIT + lane % 4 * 8]));
     int rounds = UNITS % SLICES ? divide_up(UNITS - slice, SLICES) : ROUNDS;
-    u32 stage = 0, parity = 0;
+    Turn<STAGES> at;
     LOOP for (int round = 0; round < rounds; round++) {
-        u32 stage_barriers = stage * sizeof shared().barriers[0];
-        wait_for_phase(barriers + stage_barriers, parity);
-        if (!FOLDED) wait_for_phase(x_barrier + stage_barriers, parity);
+        u32 stage_barriers = at.stage * sizeof shared().barriers[0];
+        wait_for_phase(barriers + stage_barriers, at.parity);
+        if (!FOLDED) wait_for_phase(x_barrier + stage_barriers, at.parity);
         Format weights;
-        weights.load(shared_pointer(weights_at + stage * (u32)sizeof shared().weights[0]), lane);
-        u32 x_offset = FOLDED ? round * SLICES * UNIT * 2 : stage * sizeof shared().x[0];
+        weights.load(shared_pointer(weights_at + at.stage * (u32)sizeof shared().weights[0]), lane);
+        u32 x_offset = FOLDED ? round * SLICES * UNIT * 2 : at.stage * sizeof shared().x[0];
         UNROLL for (int j = 0; j < 4; j++) {
             u32 even[4], odd[4];
             operand(even, weights, 2 * j);
@@ -168,7 +164,7 @@ DEVICE void multiply(float (&sums)[OCTETS][4], int slot, int slice, int rows) {
             __syncwarp();
             if (lane == 0) arrive(barriers + stage_barriers + TEAMS * 8);
         }
-        next_stage(stage, parity);
+        at.advance();
     }
 }
 

@@ -117,12 +117,20 @@ DEVICE void start_copy(void* target, const void* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-// For bytes that are read once, which then do not push the others out of L2.
-DEVICE void start_passing_copy(void* target, const void* source) {
+// Bytes that are read ONCE need not push the others out of L2.
+template <bool ONCE>
+DEVICE u64 cache_policy() {
     u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if (ONCE)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void start_passing_copy(void* target, const void* source) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-                 "l"(source), "l"(policy)
+                 "l"(source), "l"(cache_policy<true>())
                  : "memory");
 }
 
@@ -198,11 +206,7 @@ constexpr int COPY_ARRIVALS = 1;
 template <int PIECES, bool ONCE, class PieceOf>
 DEVICE void copy_pieces(u32 barrier, PieceOf piece_of) {
     u32 total = 0, elected;
-    u64 policy;
-    if (ONCE)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    u64 policy = cache_policy<ONCE>();
     asm volatile("{ .reg .pred me; elect.sync _|me, 0xffffffff; selp.u32 %0, 1, 0, me; }" : "=r"(elected));
     if (!elected) return;
     UNROLL for (int i = 0; i < PIECES; i++) total += piece_of(i).bytes;

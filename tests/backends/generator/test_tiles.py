@@ -64,8 +64,9 @@ def sampled(function, index):
 
 
 def require_matrices(device):
-    present = device.backend == "cuda" or "cooperative_matrix" in device.features
-    require_feature(present, f"{device.info.description} has no cooperative matrices")
+    tensor_cores = device.backend == "opencl" and device.generator.target.dialect.tensor_cores
+    present = device.backend == "cuda" or tensor_cores or "cooperative_matrix" in getattr(device, "features", ())
+    require_feature(present, f"{device.info.description} has no matrix hardware")
 
 
 def normal(*shapes, dtype=np.float32):
@@ -197,14 +198,14 @@ def prompts(page, size, **options):
     return lambda *arrays: [ct.paged_attention(*arrays, pages, positions, **options)], q, *caches
 
 
-@on_each(matrix_prompt.BLOCKINGS, "vulkan")
+@on_each(matrix_prompt.BLOCKINGS, "opencl", "vulkan")
 def test_every_blocking_of_a_prompt(device, monkeypatch, index):
     require_matrices(device)
     monkeypatch.setattr(matrix_prompt, "BLOCKINGS", matrix_prompt.BLOCKINGS[index : index + 1])
     agree(device, "matrix", *prompts(64, 48), within=2e-3)
 
 
-@on("cuda", "vulkan")
+@on("cuda", "opencl", "vulkan")
 @pytest.mark.parametrize(("page", "options"), [(8, {"window": 50}), (64, {"window": 150, "scale": -0.1})])
 def test_a_prompt_sees_only_its_window(device, page, options):
     require_matrices(device)
