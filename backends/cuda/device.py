@@ -34,7 +34,8 @@ from crosstie.backends import (
 from crosstie.backends.cuda import compiler, factors, tiles
 from crosstie.backends.cuda.binding import Binder, KernelCall
 from crosstie.backends.cuda.context import Context
-from crosstie.backends.cuda.executable import NON_BLOCKING, Graph, enqueue
+from crosstie.backends.cuda.executable import NON_BLOCKING, Graph, Kernel
+from crosstie.backends.cuda.small_downloads import SmallDownloads
 from crosstie.backends.cuda.variants import Variants
 
 _DLPACK_CUDA = 2
@@ -95,6 +96,7 @@ class CudaDevice(Device):
         self._events: list[Any] = []
         self._streams: list[Any] = []
         self._peers: set[CudaDevice] = set()
+        self._small_downloads: SmallDownloads | None = None
         self._borrowed = deque[tuple[CudaEvent, object]]()
 
     @functools.cached_property
@@ -135,6 +137,8 @@ class CudaDevice(Device):
 
     def pinned(self, nbytes: int) -> Bytes:
         with self.context:
+            # Loading a kernel may wait for the GPU, which a queued download must not.
+            self._small_downloads = self._small_downloads or SmallDownloads(self.context, self._queue)
             try:
                 memory = pycuda.pagelocked_empty(max(nbytes, 1), np.uint8, mem_flags=pycuda.host_alloc_flags.PORTABLE)
             except pycuda.MemoryError:
@@ -180,8 +184,9 @@ class CudaDevice(Device):
 
     def download(self, source: Region, target: Bytes, *, blocking: bool = True) -> None:
         with self.context:
-            if source.nbytes:
-                pycuda.memcpy_dtoh_async(target, _address(source), self._queue)
+            address, small = _address(source), self._small_downloads
+            if source.nbytes and not (small and small.enqueue(address, target)):
+                pycuda.memcpy_dtoh_async(target, address, self._queue)
             if blocking:
                 self._queue.synchronize()
 
@@ -247,7 +252,8 @@ class CudaDevice(Device):
                     pycuda.memcpy_htod_async(staging, part, self._queue)
                     parameters = (*map(ctypes.c_uint64, (staging, target)), *map(ctypes.c_int, (len(part), columns)))
                     grid = (tiles.count(len(part)) * tiles.units(columns), 1, 1)
-                    enqueue(KernelCall("repack", source, grid, 32, 0, parameters), function.handle, self._queue)
+                    call = KernelCall("repack", source, grid, 32, 0, parameters)
+                    Kernel(call, function.handle, self._queue).enqueue()
             self._queue.synchronize()
         return buffer
 

@@ -20,7 +20,7 @@ NON_BLOCKING = 1
 _RECORD_IN_GRAPH = 1
 
 
-class _Kernel:
+class Kernel:
     """A call in the driver's structures, which read its parameters afresh each time."""
 
     def __init__(self, call: KernelCall, function: Any, stream: Any) -> None:
@@ -50,10 +50,6 @@ class _Kernel:
         return node
 
 
-def enqueue(call: KernelCall, function: Any, stream: Any) -> None:
-    _Kernel(call, function, stream).enqueue()
-
-
 def _enqueue_copy(call: DriverCopy, stream: Any) -> None:
     copy = pycuda.Memcpy2D()
     copy.set_src_device(call.pointers[0].cell.value)
@@ -68,7 +64,7 @@ class _Recorded:
     def __init__(
         self, context: Context, calls: Sequence[Sequence[Call]], functions: Sequence[Any], marks: Sequence[Any] = ()
     ) -> None:
-        self.kernels: list[tuple[Any, _Kernel] | None] = []
+        self.kernels: list[tuple[Any, Kernel] | None] = []
         """For each call, its node in the graph and its kernel. A copy has none."""
         # On a stream of its own, because other threads may be waiting on the device's.
         stream, waiting = pycuda.Stream(NON_BLOCKING), iter(functions)
@@ -86,7 +82,7 @@ class _Recorded:
                             self.kernels.append(None)
                         else:
                             call = call._replace(starts_early=call.starts_early and follows_kernel and not marks)
-                            kernel = _Kernel(call, next(waiting).handle, stream)
+                            kernel = Kernel(call, next(waiting).handle, stream)
                             kernel.enqueue()
                             self.kernels.append((_last_node(handle), kernel))
                         follows_kernel = isinstance(call, KernelCall)
@@ -122,13 +118,13 @@ class Graph(Executable):
                 self._pointers[pointer.storage].append((place, pointer))
         self._moved: set[int] = set()
         """The places of the calls whose parameters have changed since the graph last read them."""
-        self._work: _Kernel | _Recorded
+        self._work: Kernel | _Recorded
         with context:
             kernels = [call for call in every if isinstance(call, KernelCall)]
             self._functions = context.functions((call.source, call.name) for call in kernels)
             # Unlike a graph, a plain launch can start while the one before it ends.
             if len(every) == len(kernels) == 1:
-                self._work = _Kernel(kernels[0], self._functions[0].handle, stream)
+                self._work = Kernel(kernels[0], self._functions[0].handle, stream)
             else:
                 self._work = _Recorded(context, calls, self._functions)
 
@@ -143,7 +139,7 @@ class Graph(Executable):
 
     def launch(self) -> None:
         with self._context:
-            if isinstance(self._work, _Kernel):
+            if isinstance(self._work, Kernel):
                 self._work.enqueue()
                 return
             if self._moved:

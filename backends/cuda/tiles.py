@@ -119,8 +119,9 @@ def _refuse_embed(node: Node, chip: Chip) -> Refusal | None:
 def _embed(node: Node, setting: Setting) -> Sequence[Launch]:
     (table, ids), builder = node.inputs, Builder(setting)
     builder.define(K=table.shape[1], TABLE_ROWS=table.shape[0])
-    builder.pointer("table", "const char", table)
-    builder.views(ids=ids, out=node.outputs[0])
+    builder.pointer("table", "const char", table, early=True)
+    builder.views(ids=ids, early=True)
+    builder.views(out=node.outputs[0])
     builder.code(f"using Format = {struct_of(table.dtype)};")
     return [builder.launch("embed", (ids.size, ceil_div(table.shape[1], 32 * 32)), 32, 32 * 33 * 4)]
 

@@ -11,16 +11,18 @@ from crosstie.backends.generator.flash import LOWEST, MatrixBlocking
 from crosstie.backends.generator.matrices import MatrixUnit
 from crosstie.backends.ops import OverCache
 
-BLOCKINGS = [MatrixBlocking(64, 64, 16), MatrixBlocking(64, 32, 16), MatrixBlocking(32, 16, 16)]
+BLOCKINGS = [MatrixBlocking(64, 64, 16), MatrixBlocking(64, 32, 16), MatrixBlocking(64, 16, 16)]
 """The first that fits is taken, however many tokens there are, so that a row's sums keep one order."""
-_MAX_HEAD_SIZE = 256
+_MOST_REGISTERS = 224
+"""That a thread fills with queries, sums and the next step's cells."""
 
 
 def _blocking(unit: MatrixUnit, size: int, target: Target) -> MatrixBlocking | None:
     def fits(each: MatrixBlocking) -> bool:
-        bounds_and_folds = 4 * (2 * each.queries + each.threads)
-        room = target.shared_bytes - bounds_and_folds
-        return each.queries <= each.threads <= target.threads and each.shared_bytes(size, size) <= room
+        registers = each.sums(size, size) + each.keys * size // each.threads
+        shared_bytes = each.shared_bytes(size, size) + 4 * (2 * each.queries + each.threads)
+        enough_threads = each.queries <= each.threads <= target.threads
+        return enough_threads and registers <= _MOST_REGISTERS and shared_bytes <= target.shared_bytes
 
     return next(filter(fits, (each.on(unit) for each in BLOCKINGS)), None)
 
@@ -33,8 +35,8 @@ def _refuse(unit: MatrixUnit, node: Node, target: Target) -> Refusal | None:
         return Refusal("the kernel is for prompts")
     if keys.dtype is not f16 or values.dtype is not f16 or not all(map(aligned, (q, keys, values, *node.outputs))):
         return Refusal("the kernel needs f16 caches, and rows that start on 16 bytes")
-    if size % 16 or size > _MAX_HEAD_SIZE or not _blocking(unit, size, target):
-        return Refusal(f"the kernel needs heads of a multiple of 16 up to {_MAX_HEAD_SIZE}, which fit in shared memory")
+    if size % 16 or not _blocking(unit, size, target):
+        return Refusal("the kernel needs heads of a multiple of 16 elements, which a group can hold")
     return None
 
 

@@ -2,7 +2,6 @@
 
 KERNEL(32, 1) embed(ARGUMENTS) {
     auto& decoded = as<float[32][33]>(shared_memory());
-    wait_for_inputs();
     int token = blockIdx.x, lane = lane_index(), start = blockIdx.y * 32 * 32, first = min(start + 32 * lane, K - 32);
     int row = clamp(a.ids(token), 0, TABLE_ROWS - 1);
     Format weights;
@@ -11,6 +10,7 @@ KERNEL(32, 1) embed(ARGUMENTS) {
     UNROLL for (int i = 0; i < 32; i++)
         decoded[lane][i] = row % TILE < 8 ? weights.value(i / 2 * 2, i % 2) : weights.value(i / 2 * 2 + 1, i % 2);
     __syncwarp();
+    wait_for_inputs();
     UNROLL for (int i = 0; i < 32; i++)
         if (start + 32 * i < K) a.out(token, start + 32 * i + lane) = decoded[i][lane];
 }

@@ -46,6 +46,17 @@ def test_a_slice_keeps_its_pinned_memory(device):
     assert target.tolist() == [*range(16)]
 
 
+@pytest.mark.parametrize("nbytes", [1, 257, 2048, 2049])
+def test_a_download_writes_its_bytes_and_no_others_pinned_or_not(device, nbytes):
+    gpu, data = ct.find_device(device), np.random.default_rng(0).integers(1, 256, nbytes, np.uint8)
+    region = Region(gpu.allocate(nbytes + 3), 3, nbytes)
+    gpu.upload(data, region)
+    for memory in (gpu.pinned(nbytes + 2), np.empty(nbytes + 2, np.uint8)):
+        memory[:] = 0
+        gpu.download(region, memory[1:-1])
+        assert memory.tolist() == [0, *data, 0]
+
+
 def test_two_streams_are_peers(device, monkeypatch):
     from crosstie.backends.cuda.device import open_devices
 

@@ -92,7 +92,7 @@ class Driver:
         self.allocated, self.faulted, self.graph_launches = 0, False, 0
         self.launches = []
         """The name and configuration of each kernel that was launched or recorded."""
-        self._thread, self._captures = threading.local(), {}
+        self._thread, self._captures, self.pinned = threading.local(), {}, set()
 
     @property
     def depth(self):
@@ -154,7 +154,9 @@ class Driver:
             gpu.enqueue(stream.handle, lambda: ctypes.memmove(target, source, nbytes))
 
         def pagelocked_empty(nbytes, dtype, mem_flags):
-            return np.asarray(gpu.allocate(nbytes))
+            memory = gpu.allocate(nbytes)
+            gpu.pinned.add(memory.addresses)
+            return np.asarray(memory)
 
         module = ModuleType("pycuda.driver")
         vars(module).update(
@@ -211,6 +213,10 @@ class Driver:
         def stamp(event, stream, flags):
             self.enqueue(stream, lambda: event.append(time.perf_counter()))
 
+        def mapped(address, flags):
+            found = any(address in each for each in tuple(self.pinned))
+            return (CUresult.CUDA_SUCCESS, address) if found else (CUresult.CUDA_ERROR_INVALID_VALUE, None)
+
         def answering(function):
             def call(*arguments):
                 if self.faulted:
@@ -238,6 +244,7 @@ class Driver:
             functions[name] = lambda *_: self.check()
         return {name: answering(function) for name, function in functions.items()} | {
             "cuStreamGetCaptureInfo": lambda stream: (CUresult.CUDA_SUCCESS, 1, 0, 0, self._captures[int(stream)][-1:]),
+            "cuMemHostGetDevicePointer": mapped,
         }
 
     def install(self):
@@ -298,6 +305,7 @@ class _Allocation:
         ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0)
         self._address = end - used
         ctypes.memset(self._address, 0xFF, min(used, 1 << 24))
+        self.addresses = range(self._address, self._address + nbytes)
         self.__array_interface__ = dict(shape=(nbytes,), typestr="|u1", data=(self._address, False), version=3)
 
     def __int__(self):
@@ -306,4 +314,5 @@ class _Allocation:
     def free(self):
         self._gpu.check()
         self._gpu.allocated -= self._nbytes
+        self._gpu.pinned.discard(self.addresses)
         self._memory.close()
