@@ -68,9 +68,8 @@ def check(device, function, *arguments, kernels, tolerance=3e-3, **options):
     plan = ct.jit(function, device, **options).plan(*arguments)
     if ct.find_device(device).context.chip.capability != 90:
         kernels = [name.replace("attend_warpgroups", "attend_many") for name in kernels]
-    assert [
-        node.kernel for node in plan.graph.nodes if node.op.name not in ("copy", "map", "gather", "reduce")
-    ] == kernels
+    indexing = "copy", "map", "gather", "map_reduce"
+    assert [node.kernel for node in plan.graph.nodes if node.op.name not in indexing] == kernels
     found = run(device, function, *arguments, **options)
     for got, expected in zip(found, run("reference", function, *arguments), strict=True):
         got, expected = got.astype(np.float64), expected.astype(np.float64)
