@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from crosstie.backends import Node, Op, Refusal, Storage, View
+from crosstie.backends import Node, Op, Refusal, Storage, View, ceil_div
 from crosstie.backends.dtypes import bf16, boolean, f16, f32, i8, i32, u8
 from crosstie.backends.expr import Expr
 from crosstie.backends.generator import TYPES, literal, render
 
 MAX_GRID_Y = 65535
 _RESERVED_SHARED_BYTES = 1024
+_MOST_SPREAD = 8
 _ELEMENTS = {f32: "float", f16: "Half", bf16: "u16", i32: "int", u8: "u8", i8: "signed char", boolean: "u8"}
 
 
@@ -33,6 +34,11 @@ class Chip:
     def block_shared_bytes(self, resident: int = 1) -> int:
         """What each block may have, when so many are to share a multiprocessor."""
         return self.shared_bytes // resident - _RESERVED_SHARED_BYTES * (self.capability >= 80)
+
+    def spreading_bytes(self, blocks: int) -> int:
+        """Shared memory to ask for, lest small blocks that start early all crowd onto the first free multiprocessors."""
+        resident = max(ceil_div(blocks, 2 * self.multiprocessors), 2)
+        return self.block_shared_bytes(resident) if self.overlaps_launches and resident <= _MOST_SPREAD else 0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _MAX_EXPERTS = 4096
 _MAX_STAGES = 8
 _MAX_PARTIAL_BYTES = 72 << 20
 _BARRIER_BYTES = 16
+_JOINING_WARPS = 4
 _DECODING_CYCLES = 112
 """For a unit of one quantised tile, however few rows it meets."""
 _LAUNCH_CYCLES = 3000
@@ -190,7 +192,9 @@ def _launches(node: Node, product: Product, shape: _Shape, setting: Setting) -> 
     launches.append(builder.launch("matmul", grid, 384, shape.shared_bytes(product, chip)))
     if shape.splits > 1:
         joining = _builder(product, shape, setting)
-        launches.append(joining.launch("join_splits", (ceil_div(product.rows, 8), blocks), 32 * shape.slots))
+        joining.define(WARPS=_JOINING_WARPS)
+        grid = (ceil_div(product.rows, 8), blocks, shape.slots // _JOINING_WARPS)
+        launches.append(joining.launch("join_splits", grid, 32 * _JOINING_WARPS, chip.spreading_bytes(math.prod(grid))))
     return launches
 
 

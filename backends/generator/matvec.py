@@ -5,7 +5,7 @@ Against quantised weights the activations are rounded to int8, in units of 32. A
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from crosstie.backends.expr import Expr
 from crosstie.backends.generator.builder import Builder, Launch, Scratch, Variant, aligned
 from crosstie.backends.generator.copies import copy
 from crosstie.backends.generator.dialects import Target
-from crosstie.backends.generator.expressions import Rendered, render
+from crosstie.backends.generator.expressions import TYPES, Rendered, render
 from crosstie.backends.generator.glsl import Glsl
 from crosstie.backends.generator.grouping import group_by_expert, refuse_grouping
 from crosstie.backends.generator.planes import PLANES, UNIT, Planes, repack, repackable
@@ -61,6 +61,8 @@ class Section(NamedTuple):
     """One result. Its weights are grouped by how many of them a lane takes in a step."""
 
     families: dict[int, dict[str, Planes | View]]
+    operands: str
+    """Statements that read what the epilogue needs besides the products."""
     epilogue: Rendered
     output: str
     output_at: str
@@ -130,13 +132,20 @@ def readable(target: Target, weights: Sequence[View], scratch: Scratch) -> tuple
     return views, launches
 
 
+def _operands(k: Builder, result: Expr, parts: LinearParts) -> dict[int, str]:
+    """Those that a result uses, by their number, each as its element at `row` and `place`."""
+    used = [(i, view) for i, view in enumerate(parts.operands) if len(parts.weights) + i in result.reads]
+    return {i: f"GET(a{i}, {element_at(k, view)})" for i, view in used}
+
+
+def _rendered(result: Expr, parts: LinearParts, operands: Mapping[int, str]) -> Rendered:
+    products = [f"w{i}_product" for i in range(len(parts.weights))]
+    return render(result, products + [operands.get(i, "") for i in range(len(parts.operands))])
+
+
 def epilogue(k: Builder, result: Expr, parts: LinearParts) -> Rendered:
     """A result at `row` and `place`, from the variables w0_product, w1_product... and the arguments a0, a1..."""
-    reads = [f"w{i}_product" for i in range(len(parts.weights))]
-    for i, view in enumerate(parts.operands):
-        used = len(parts.weights) + i in result.reads
-        reads.append(f"GET(a{i}, {element_at(k, view)})" if used else "")
-    return render(result, reads)
+    return _rendered(result, parts, _operands(k, result, parts))
 
 
 def element_at(k: Builder, view: View) -> str:
@@ -263,10 +272,14 @@ def _matvec(node: Node, target: Target, grouped: bool = False) -> list[Launch]:
         last = first + ceil_div(y.shape[-1], k.threads // tile.lanes * columns * rounds)
         k.write(f"y{place}", y)
         y_at = element_at(k, y) if len(y.shape) == 2 else f"y_at + place * {k.number(y.element_strides[-1])}"
-        formula = epilogue(k, result, parts)
+        operands = _operands(k, result, parts)
+        reading = "\n".join(
+            f"{TYPES[parts.operands[i].dtype.compute]} a{i}_value = {get};" for i, get in operands.items()
+        )
+        formula = _rendered(result, parts, {i: f"a{i}_value" for i in operands})
         leads = tile.rows == len(families) == 1 and not target.software
         shape = columns, rounds, first, last, tile.lanes, ahead, leads
-        sections.append(Section(families, formula, f"y{place}", y_at, y.shape[-1], *shape))
+        sections.append(Section(families, reading, formula, f"y{place}", y_at, y.shape[-1], *shape))
     context: dict[str, Any] = {
         "rows": rows,
         "eps": op.eps,

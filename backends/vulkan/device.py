@@ -183,7 +183,9 @@ class VulkanDevice(Device):
         pushed, constants = self._dialect.pack([0] * len(touched), launch.groups, launch.parameters)
         if (source := self._sources.get(launch.kernel)) is None:
             source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
-            source = loops.guarded(source) if self.adapter.lavapipe else source
+            if self.adapter.lavapipe:
+                # It takes a subgroup's barrier for the group's, though its subgroups run in step and need none.
+                source = loops.guarded(source).replace("subgroupBarrier", "subgroupMemoryBarrierShared")
             source = (
                 validation.watched(source, [each.written for each in touched]) if self.adapter.validated else source
             )

@@ -4,7 +4,7 @@
 template <class Known>
 DEVICE void join(const Arguments& a, Result result) {
     constexpr int TILES = SLOTS / Known::PRODUCTS;
-    int lane = lane_index(), warp = warp_index();
+    int lane = lane_index(), warp = blockIdx.z * WARPS + warp_index();
     if (warp >= TILES) return;
     auto row_of = [=](int i) { return 8 * (int)blockIdx.x + lane % 4 * 2 + i % 2; };
     auto column_of = [=](int i) { return (result.block * TILES + warp) * TILE + lane / 4 + i / 2 * 8; };
@@ -22,7 +22,7 @@ DEVICE void join(const Arguments& a, Result result) {
         if (exists(i)) finish(a, Known::INDEX, 0, row_of(i), column_of(i), products[i], operands[i]);
 }
 
-KERNEL(32 * SLOTS, 2) join_splits(ARGUMENTS) {
+KERNEL(32 * WARPS, 1) join_splits(ARGUMENTS) {
     wait_for_inputs();
     Result result = result_of(blockIdx.y);
     with_result(result.index, [&](auto known) { join<decltype(known)>(a, result); });

@@ -11,7 +11,6 @@ import pytest
 
 import crosstie as ct
 from crosstie.backends.generator import Generator, flash, matrix_prompt, tilings
-from crosstie.backends.vulkan import matrices
 from crosstie.core.graph.dtypes import Q4_K, Q8_0
 from tests.backends.generator.weights import random_weights
 from tests.backends.vulkan.devices import gpu_shaped_device
@@ -29,10 +28,6 @@ def device(request, monkeypatch):
     if request.param == "opencl":
         return type(found)(1, found.handle, replace(found.generator.target, threads=256, software=False))
     if request.param == "vulkan":
-        if found.adapter.lavapipe:
-            # Lavapipe takes a subgroup's barrier for the group's, though its subgroups run in step and need none.
-            real, without = matrices.with_matrices, ("subgroupBarrier", "subgroupMemoryBarrierShared")
-            monkeypatch.setattr(matrices, "with_matrices", lambda *arguments: real(*arguments).replace(*without))
         return gpu_shaped_device()
     target = found._variants.generator.target
     generator = Generator(found, replace(target, dialect=replace(target.dialect, matrices=True)))
