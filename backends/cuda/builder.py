@@ -36,7 +36,7 @@ class Chip:
         return self.shared_bytes // resident - _RESERVED_SHARED_BYTES * (self.capability >= 80)
 
     def spreading_bytes(self, blocks: int) -> int:
-        """Shared memory to ask for, lest small blocks that start early all crowd onto the first free multiprocessors."""
+        """Shared memory to ask for, or small blocks that start early all crowd onto the first free multiprocessors."""
         resident = max(ceil_div(blocks, 2 * self.multiprocessors), 2)
         return self.block_shared_bytes(resident) if self.overlaps_launches and resident <= _MOST_SPREAD else 0
 
