@@ -118,6 +118,23 @@ DEVICE void keep_split(const Arguments& a, const Joined (&joined)[OUTPUTS], int 
     __syncthreads();
 }
 
+// Registers hold 16 splits. More would wait for memory twice, so they come through shared memory if they fit there.
+constexpr bool STAGES_SPLITS = PARTS > 16 && PARTS * sizeof(Partial) <= sizeof(Shared::warps);
+
+DEVICE void stage_splits(const Arguments& a, int count) {
+    for (int i = threadIdx.x; i < count * sizeof(Partial) / 16; i += THREADS)
+        start_copy((uint4*)shared_memory() + i, (uint4*)&partial_of(a, 0) + i);
+    end_copy_group();
+    wait_for_copies<0>();
+    __syncthreads();
+}
+
+DEVICE Joined read_split(const Arguments& a, int split, int query, int element) {
+    const Partial& part = STAGES_SPLITS ? ((Partial*)shared_memory())[split] : partial_of(a, split);
+    if (STAGES_SPLITS) return {as<float4>(&part.sums[query][element]), part.top[query], part.total[query]};
+    return {__ldcg((const float4*)&part.sums[query][element]), __ldcg(&part.top[query]), __ldcg(&part.total[query])};
+}
+
 // Of the `active` splits, from `first` on. Only the last block to finish gives true.
 DEVICE bool join_splits(const Arguments& a, Joined (&joined)[OUTPUTS], int first, int active) {
     int &arrived = as<Shared>(shared_memory()).arrived, blocks = min(active, BLOCKS);
@@ -130,15 +147,14 @@ DEVICE bool join_splits(const Arguments& a, Joined (&joined)[OUTPUTS], int first
         __syncthreads();
         if (arrived != blocks - 1) return false;
     }
+    if (STAGES_SPLITS) stage_splits(a, WINDOW ? PARTS : active);
     for_outputs([&](int i, int query, int element) {
         joined[i] = Joined{};
         LOOP for (int done = 0; done < (WINDOW ? SPLITS : active); done += 16)
             joined[i].add<16>([&](int offset) {
                 int split = done + offset;
                 if (split >= SPLITS || (WINDOW ? (split + SPLITS - first) % SPLITS : split) >= active) return Joined{};
-                const Partial& part = partial_of(a, split);
-                float4 sums = __ldcg((const float4*)&part.sums[query][element]);
-                return Joined{sums, __ldcg(&part.top[query]), __ldcg(&part.total[query])};
+                return read_split(a, split, query, element);
             });
     });
     return true;

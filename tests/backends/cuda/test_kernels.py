@@ -1,5 +1,7 @@
 """Each tuned kernel against `reference`, on a GPU or under the emulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -258,6 +260,16 @@ def test_a_quantised_cache_is_written_by_its_attention(device, rng, size, positi
     caches += [*rng.uniform(0.01, 0.02, (2, 96, 16, 2, size // 32)).astype(np.float16)]
     arguments = *new, pages, positions, np.arange(len(pages), dtype=np.int32), *caches
     check(device, layer, *arguments, kernels=[kernel])
+
+
+@pytest.mark.parametrize(("position", "window"), [(4400, 0), (700, 0), (4499, 2500)])
+def test_more_splits_than_registers_hold(device, rng, monkeypatch, position, window):
+    variants, size, context = ct.find_device(device)._variants, 64, 4500
+    monkeypatch.setattr(variants, "chip", replace(variants.chip, multiprocessors=132))
+    q, k, v = normal(rng, 1, 1, 4, 2 * size), normal(rng, 1, 1, 2, size), normal(rng, 1, 1, 2, size)
+    caches = [normal(rng, 1, context, 2, size, dtype=np.float16) for _ in range(2)]
+    layer, where = attention_layer(rng, size, context, window=window), indices([0], [[position]], context)
+    check(device, layer, q, k, v, *caches, *where, kernels=["attend_few"])
 
 
 def test_many_sequences_keep_the_bits_of_one(device, rng):

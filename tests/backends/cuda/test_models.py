@@ -42,3 +42,10 @@ def test_launches_of_a_layer(tmp_path, device, architecture, per_layer, sequence
     paths = [write_tiny(tmp_path / f"{layers}.gguf", architecture, "Q8_0", layers=layers) for layers in (2, 4)]
     short, long = (len(load(path, device, parallel=sequences).plan(sequences).graph.nodes) for path in paths)
     assert long - short == 2 * per_layer
+
+
+def test_one_launch_before_the_embedding_finds_the_cell_for_every_layer(tmp_path, device):
+    nodes = load(write_tiny(tmp_path / "model.gguf", "llama", "Q8_0", layers=3), device).plan(1).graph.nodes
+    names = [node.op.name for node in nodes]
+    assert names[:2] == ["map_reduce", "embed"]
+    assert set(names[2 : names.index("top_k")]) == {"linear", "attention_step"}

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
 from crosstie.plugins.architectures.tiny import END_OF_TEXT, write_gguf
-from crosstie.plugins.generation import ContextExceeded, GenerationError, Sampling, bench, load
+from crosstie.plugins.generation import ContextExceeded, GenerationError, Sampling, bench, benchmark, load
 from tests.plugins.generation.models import DATA, PROMPTS, TRAINED, contents, finish, random_ids, small
 
 
@@ -180,6 +181,16 @@ def test_bench_runs_what_it_reports(tmp_path):
     assert bench(engine, 20, 0, depth=3, repeats=1)["pp"] > 0 and engine.session.slots[0].length == 23
     with pytest.raises(ContextExceeded, match="needs a context .* of 513"):
         bench(engine)
+
+
+def test_bench_repeats_its_warm_up_for_as_long_as_it_is_asked(tmp_path, monkeypatch):
+    engine = load(small(tmp_path, layers=1), "reference", ctx=32)
+    seconds_a_token = SimpleNamespace(
+        perf_counter=lambda: engine.stats.decoded_tokens + engine.session.executables.seconds
+    )
+    monkeypatch.setattr(benchmark, "time", seconds_a_token)
+    bench(engine, 0, 9, repeats=1, warm_up_seconds=20)
+    assert engine.stats.decoded_tokens == (8 + 2 * 9) + 9
 
 
 @pytest.mark.parametrize("how", ["drop", "close"])
