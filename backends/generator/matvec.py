@@ -173,6 +173,8 @@ def _tile(k: Builder, node: Node, rows: int, depth: int, grouped: bool) -> Tile:
         return Tile(1 if rows == 1 or alone else 4, 1, spread, False, False)
     together = 1 if alone else _GROUPED_ROWS if grouped else ceil_div(rows, ceil_div(rows, TUNING.rows))
     deepest = TUNING.inline_depth * k.threads // target.threads
+    if k.threads > target.threads:
+        deepest = min(deepest, UNIT * k.threads)  # It takes its row in one pass.
     fits = depth <= deepest and depth * 5 // 4 + 4 * k.threads <= target.shared_bytes
     inline = together == 1 and rows <= 32 and fits
     return Tile(together, min(power_of_two(depth // UNIT), 32), spread, inline, rows == together)

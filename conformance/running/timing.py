@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from crosstie.conformance.harness.launching import Loaded, moved
 from crosstie.conformance.harness.trials import Trial
+from crosstie.core.contract.clocks import warm_up_seconds
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Storage
 
@@ -15,8 +16,6 @@ _LONG_LAUNCH = 0.1
 """In seconds. A device that takes this long is held back by neither its launches nor its memory."""
 _LEAST_SECONDS = 0.02
 _TIMINGS = 3
-_CLOCK_SECONDS = 0.75
-"""An idle GPU can take half a second of work to raise its clock."""
 
 
 def _with_own_data(storage: Storage) -> Storage:
@@ -55,5 +54,5 @@ def seconds_of(device: Device, trial: Trial, piecemeal: bool) -> float:
     alone = _seconds_a_copy(device, trial, 1, piecemeal)
     room = min(BEYOND_CACHES, device.free_memory() // 4)
     copies = min(room // trial.nbytes, int(_LONG_LAUNCH / alone), _MOST_COPIES)
-    seconds = 0.0 if device.synchronous or device.info.software else _CLOCK_SECONDS
+    seconds = warm_up_seconds(device)
     return _seconds_a_copy(device, trial, max(copies, 1), piecemeal, seconds) if copies > 1 or seconds else alone

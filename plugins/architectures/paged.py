@@ -6,6 +6,9 @@ import crosstie as ct
 from crosstie import Tensor
 from crosstie.core.ops.sequence.paged_attention import in_order, quantised
 
+_MOST_SEARCHED = 2**12
+"""For up to so many pairs of a token and a page, one fused search is quicker than a gather between two maps."""
+
 
 class Paged(NamedTuple):
     cells: Tensor
@@ -25,9 +28,11 @@ class Paged(NamedTuple):
     def rows(self, slots: Tensor, positions: Tensor, span: int) -> Tensor:
         """The cell of the pool for each of positions[sequences, tokens]. It is negative for padding."""
         page, pages = self.cells.shape[1], self.pages(slots, span)
-        # A search of all its pages is one launch, where a gather between two maps is three.
-        wanted, numbers, places = ct.broadcast_arrays(positions[..., None], pages[:, None], ct.arange(pages.shape[1]))
-        return ct.max(ct.where(wanted // page == places, numbers * page + wanted % page, -1), axis=-1)
+        if positions.size * pages.shape[1] <= _MOST_SEARCHED:
+            wanted, held, places = ct.broadcast_arrays(positions[..., None], pages[:, None], ct.arange(pages.shape[1]))
+            return ct.max(ct.where(wanted // page == places, held * page + wanted % page, -1), axis=-1)
+        held = ct.gather(self.table.reshape(-1), slots[:, None] * self.table.shape[1] + positions // page)
+        return ct.where(positions >= 0, held * page + positions % page, -1)
 
     def write(self, rows: Tensor, new: Tensor) -> None:
         if self.scales is not None:

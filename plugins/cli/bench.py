@@ -5,14 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
+from crosstie.core.contract.clocks import warm_up_seconds
 from crosstie.core.contract.host_memory import HostMemory
 from crosstie.core.system import peak_resident_memory
 from crosstie.plugins import generation
 from crosstie.plugins.cli import onnx_models, values
 from crosstie.plugins.cli.options import AsJson, ModelOptions, Trace, takes_a_model, timeline
-
-_CLOCK_SECONDS = 0.75
-"""An idle GPU can take half a second of work to raise its clock."""
 
 
 @onnx_models.or_for_onnx(onnx_models.bench)
@@ -32,9 +30,9 @@ def bench(
     needed = depth + max(prompt + 1, tokens + 2)
     free = {device: device.free_memory() for device in options.devices() if not isinstance(device, HostMemory)}
     engine = options.load(least_ctx=needed, needs_text=False)
-    on_gpu = any(not device.synchronous and not device.info.software for device in engine.devices)
+    seconds = max(map(warm_up_seconds, engine.devices))
     with timeline(trace):
-        rates = generation.bench(engine, prompt, tokens, depth, repeats, warm_up_seconds=_CLOCK_SECONDS * on_gpu)
+        rates = generation.bench(engine, prompt, tokens, depth, repeats, warm_up_seconds=seconds)
     memory = {device.name: max(before - device.free_memory(), 0) for device, before in free.items()}
     memory["host"] = peak_resident_memory()
     if as_json:

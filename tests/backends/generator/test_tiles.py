@@ -205,3 +205,16 @@ def test_every_blocking_of_a_prompt(device, monkeypatch, index):
 def test_a_prompt_sees_only_its_window(device, page, options):
     require_matrices(device)
     agree(device, "matrix", *prompts(page, 32, **options), within=2e-3)
+
+
+@on("cuda", "opencl", "vulkan")
+def test_a_prompts_row_keeps_its_bits_whatever_follows_it(device):
+    """Prompts that start alike share those pages, whichever of them filled them."""
+    require_matrices(device)
+    q, keys, values = normal((1, 16, 1, 32), *[(1, 256, 1, 32)] * 2)
+    caches = [ct.constant(each, ct.f16) for each in (keys * np.linspace(0.2, 3, 256)[:, None, None], values)]
+    positions = 240 + np.arange(16)[None]
+    step = ct.jit(lambda q: ct.paged_attention(q, *caches, [[0]], positions), device, certified=False)
+    louder = np.concatenate([q[:, :4], 9 * q[:, 4:]], axis=1)
+    assert "matrix" in {node.kernel for node in step.plan(q).graph.nodes}
+    np.testing.assert_array_equal(np.array(step(q))[:, :4], np.array(step(louder))[:, :4])
