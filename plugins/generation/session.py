@@ -67,15 +67,15 @@ class Session:
 
     def forward(self, batch: Batch, row: Tensor | None = None) -> Tensor:
         """Traced: the hidden states before the final norm, or only one `row` of a single sequence."""
-        self._locate(batch)
         with ct.on(self.first):
+            self._locate(batch)
             x, batch = self.model.embed(batch)
         return self._through_blocks(x, batch, row)
 
     def forward_beside(self, batch: Batch, chunk: Batch, rows: Tensor) -> Tensor:
         """Traced: `forward`, which also reads a chunk. `rows` are all of the batch's, and then the chunk's last."""
-        self._locate(batch, chunk)
         with ct.on(self.first):
+            self._locate(batch, chunk)
             embedded, batches = zip(*map(self.model.embed, (batch, chunk)), strict=True)
             x = end_to_end(embedded)
         hidden = self._through_blocks(x, Packed(batches), rows)
@@ -84,15 +84,14 @@ class Session:
         return hidden[0, :-1].reshape(*batch.tokens.shape, -1)
 
     def _locate(self, *batches: Batch) -> None:
-        """Traced: find the new tokens' cells. The planner gives each attention these, and drops its own search.
+        """Traced: find the new tokens' cells on the first device. The planner then drops each attention's own search.
 
-        Between a product and its attention, the search would keep the two from overlapping.
+        Between a product and its attention, a search would keep the two from overlapping.
         """
-        states = zip(self._state, self.placement, strict=True)
-        caches = {id(each.table): (each, at) for state, at in states for each in state if isinstance(each, Paged)}
-        for (cache, device), batch in itertools.product(caches.values(), batches):
-            with ct.on(device):
-                cache.rows(batch.slots, batch.positions, batch.span)
+        states = (state for state, device in zip(self._state, self.placement, strict=True) if device is self.first)
+        caches = {id(each.table): each for state in states for each in state if isinstance(each, Paged)}
+        for cache, batch in itertools.product(caches.values(), batches):
+            cache.rows(batch.slots, batch.positions, batch.span)
 
     def _through_blocks(self, x: Tensor, batch: Batch | Packed, rows: Tensor | None) -> Tensor:
         *earlier, (block, state, _) = zip(self.model.blocks, self._state, self.placement, strict=True)
