@@ -142,6 +142,9 @@ part_release() {
         models "$model"
         python3 benchmarks/two_commits.py "$other" "$MODELS/$model.gguf" "${row%:*}" || return
     done
+    model=$MODELS/llama-8b-Q4_K.gguf
+    python3 benchmarks/two_commits.py "$other" "$model" cuda --depth 8192 --prompt 0 &&
+        python3 benchmarks/two_commits.py "$other" "$model" cuda --prompt 5120 --tokens 0
 }
 
 [ $# -gt 0 ] || set -- suite tests sanitizer first_use speed serving start splitting speculation copies onnx general models portable release

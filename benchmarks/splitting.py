@@ -50,6 +50,8 @@ def compare_with_parts(models):
         f"{engine.placement.count(gpu)} of {len(model.blocks)} layers on {gpu}, in {free - gpu.free_memory():,} bytes"
     )
     print(f"a step takes {1e3 / rates['tg']:.1f} ms, and its parts {1e3 * expected:.1f} ms; pp512 {rates['pp']:,.0f}")
+    if gpu not in engine.placement:
+        sys.exit(f"{cpu} was ranked above {gpu}, though it decodes more slowly")
 
 
 if __name__ == "__main__":

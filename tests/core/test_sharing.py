@@ -60,12 +60,28 @@ def test_each_device_gets_one_run_within_a_layer_of_its_share(layers, shares):
         assert abs(placed.count(device) - layers * share / sum(shares)) < 1 + 1e-9
 
 
-def test_a_measured_rate_is_kept(monkeypatch, tmp_path):
+def test_a_measured_rate_is_kept_and_a_slow_first_one_is_not_final(monkeypatch, tmp_path):
     monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
-    device = ct.find_device("cpu")
-    measured = costs.weight_rate.__wrapped__(device)
+    device, in_a_new_process = ct.find_device("cpu"), costs.weight_rate.__wrapped__
+    for seconds in (1e6, None, 1e6):
+        with monkeypatch.context() as busy:
+            if seconds:
+                busy.setattr(costs, "_product_seconds", lambda *_, seconds=seconds: seconds)
+            last = in_a_new_process(device)
     monkeypatch.setattr(costs, "_product_seconds", None)
-    assert costs.weight_rate.__wrapped__(device) == measured > 0
+    assert in_a_new_process(device) == last > 1e3
+
+
+def test_neither_a_processors_caches_nor_a_gpus_latency_decide_which_is_faster(monkeypatch, tmp_path):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+    gpu, host = Accelerator(10_000 * MB), ct.find_device("cpu")
+
+    def seconds_a_layer(device, rows, layers=1):
+        return 6e-6 + 50e-6 / layers if device is gpu else 30e-6 if layers <= 2 else 150e-6
+
+    monkeypatch.setattr(costs, "_product_seconds", seconds_a_layer)
+    monkeypatch.setattr(costs, "weight_rate", costs.weight_rate.__wrapped__)
+    assert ct.share_layers([MB] * 2, [host, gpu]) == (gpu, gpu)
 
 
 @pytest.mark.parametrize(("rows", "streams"), [(2, False), (12, False), (64, True)])
