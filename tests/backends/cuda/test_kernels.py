@@ -70,8 +70,7 @@ def check(device, function, *arguments, kernels, tolerance=3e-3, **options):
     plan = ct.jit(function, device, **options).plan(*arguments)
     if ct.find_device(device).context.chip.capability != 90:
         kernels = [name.replace("attend_warpgroups", "attend_many") for name in kernels]
-    indexing = "copy", "map", "gather", "map_reduce"
-    assert [node.kernel for node in plan.graph.nodes if node.op.name not in indexing] == kernels
+    assert [node.kernel for node in plan.graph.nodes if node.op.name not in ("copy", "map", "gather")] == kernels
     found = run(device, function, *arguments, **options)
     for got, expected in zip(found, run("reference", function, *arguments), strict=True):
         got, expected = got.astype(np.float64), expected.astype(np.float64)
@@ -259,7 +258,7 @@ def test_a_quantised_cache_is_written_by_its_attention(device, rng, size, positi
     caches = [*rng.integers(-127, 128, (2, 96, 16, 2, size), np.int8)]
     caches += [*rng.uniform(0.01, 0.02, (2, 96, 16, 2, size // 32)).astype(np.float16)]
     arguments = *new, pages, positions, np.arange(len(pages), dtype=np.int32), *caches
-    check(device, layer, *arguments, kernels=[kernel])
+    check(device, layer, *arguments, kernels=["generic", kernel])  # The first finds the cells.
 
 
 @pytest.mark.parametrize(("position", "window"), [(4400, 0), (700, 0), (4499, 2500)])

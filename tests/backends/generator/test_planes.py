@@ -65,8 +65,9 @@ def test_a_row_keeps_its_bits_among_any_others(grouped_device, depth):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("depth", [1024, 2304, 8448])
-def test_large_groups_change_no_bit(depth):
+@pytest.mark.parametrize(("depth", "sizes"), [(1024, {128, 256}), (2304, {128, 256}), (8448, {64, 128, 256})])
+def test_large_groups_change_no_bit(depth, sizes):
+    """The longest row is more than a large group takes in one pass, so a launch of small groups stages it."""
     gate, up, third = (random_weights(dtype, n, depth) for dtype, n in ((Q4_K, 70), (Q6_K, 70), (Q8_0, 21)))
     norm, x, found = ct.constant(normal(depth, seed=1)), normal(1, depth), []
 
@@ -75,11 +76,11 @@ def test_large_groups_change_no_bit(depth):
         gated = [ct.silu(ct.linear(each, gate)) * ct.linear(each, up) for each in (h, apart)]
         return [*gated, ct.linear(h, third), ct.linear(x, up)]
 
-    for large_group, threads in ((0, {64}), (256, {128, 256})):
+    for large_group, threads in ((0, {64}), (256, sizes)):
         generator = gpu_shaped_device()._generator
         generator.target = replace(generator.target, threads=64, units=4, large_group=large_group)
         nodes = ct.jit(layer, generator.device, certified=False).plan(x).graph.nodes
-        assert {launch.kernel.threads for node in nodes for launch in generator.launches(node)[-1:]} == threads
+        assert {launch.kernel.threads for node in nodes for launch in generator.launches(node)} == threads
         found.append(run(generator.device, layer, x))
     for small, large in zip(*found, strict=True):
         np.testing.assert_array_equal(small, large)
