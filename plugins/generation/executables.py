@@ -24,9 +24,9 @@ class Executables:
     def __init__(self, devices: Sequence[ct.Device], options: Mapping[str, Any], throughput: bool = False) -> None:
         self.devices, self.throughput = tuple(devices), throughput
         stored = [each for device in devices for each in disabled_on(device)] if options.get("certified", True) else []
-        asked, rules_off = options.get("disable", ()), tuple(options.get("rules_off", ()))
+        asked = options.get("disable", ())
         disable = (*asked, *_for_pages([*asked, *stored]))
-        self._options: dict[str, Any] = {**options, "rules_off": rules_off, "disable": disable}
+        self._options: dict[str, Any] = {**options, "disable": disable}
         self.seconds = 0.0
         """The time spent on compiling and on loading weights."""
         self._compiled: dict[Hashable, ct.Jitted] = {}
@@ -39,7 +39,9 @@ class Executables:
     def jit(self, function: Callable[..., Any], *, prompt: bool = False) -> ct.Jitted:
         """Prompts may always trade batch invariance for speed, since they run alone and in the same chunks."""
         invariant, streams = not prompt and not self.throughput, prompt and len(self.devices) > 1
-        options = self._options | {"rules_off": self._options["rules_off"] + (() if invariant else _RULES_OFF)}
+        options = dict(self._options)
+        if not invariant:
+            options["rules_off"] = (*options.get("rules_off", ()), *_RULES_OFF)
         return ct.jit(function, self.devices, batch_invariant=invariant, stream_weights=streams, **options)
 
     def has_kernel(self, device: ct.Device, op: str, function: Callable[..., Any], *args: Any) -> bool:
