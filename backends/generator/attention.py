@@ -56,6 +56,12 @@ def read_inputs(builder: Builder, node: Node) -> None:
         builder.read(name, OverCache.pages(node) if name == "pages" else view)
 
 
+def span_of(node: Node) -> dict[str, Any]:
+    """What a kernel needs to find the cells that a query sees."""
+    assert isinstance(node.op, OverCache)
+    return {"context": node.op.context(node), "window": min(node.op.window, 2**31 - 1)}
+
+
 def launches(
     node: Node,
     target: Target,
@@ -72,11 +78,7 @@ def launches(
     splits = 1 if way == "whole_rows" else 2 if target.software else 32
     sharing = heads // key_heads
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
-    span: dict[str, Any] = {
-        "context": node.op.context(node),
-        "window": min(node.op.window, 2**31 - 1),
-        "splits": splits,
-    }
+    span = span_of(node) | {"splits": splits}
 
     target = replace(target, threads=_THREADS)
     scratch, builder = Scratch(), Builder(target, _THREADS)

@@ -4,7 +4,7 @@ from functools import partial
 
 from crosstie.backends import Node, Refusal, ceil_div
 from crosstie.backends.dtypes import f16
-from crosstie.backends.generator.attention import is_prompt, read_inputs
+from crosstie.backends.generator.attention import is_prompt, read_inputs, span_of
 from crosstie.backends.generator.builder import Builder, Launch, Variant, aligned
 from crosstie.backends.generator.dialects import Target
 from crosstie.backends.generator.flash import LOWEST, MatrixBlocking
@@ -57,8 +57,7 @@ def _build(unit: MatrixUnit, node: Node, target: Target) -> list[Launch]:
         size=size,
         key_heads=key_heads,
         sharing=sharing,
-        context=node.op.context(node),
-        window=min(node.op.window, 2**31 - 1),
+        **span_of(node),
         scale=node.op.scale,
         lowest=LOWEST,
     )

@@ -10,9 +10,11 @@ import vulkan as vk
 
 from crosstie import DeviceError, DeviceUnavailable
 from crosstie.backends import system
+from crosstie.backends.dtypes import f16
+from crosstie.backends.generator import MatrixUnit
 from crosstie.backends.vulkan.api import NULL, Handle, call, chained, create, extension, ffi, listed, text
 from crosstie.backends.vulkan.instance import create_instance, validating
-from crosstie.backends.vulkan.matrices import Tile
+from crosstie.backends.vulkan.matrices import KERNELS
 
 OPTIONAL_FEATURES = (
     "subgroups",
@@ -65,8 +67,8 @@ class Adapter:
     subgroup_size: int
     """The size that pipelines are held to, where `subgroups` is among the features."""
     chooses_subgroup_size: bool
-    matrix_tile: Tile | None
-    """The shape of the f16 tiles that it multiplies into f32, where `cooperative_matrix` is."""
+    matrix_unit: MatrixUnit | None
+    """How it multiplies f16 into f32, where `cooperative_matrix` is. Intel's matrices have 8 rows, and others' 16."""
     queue_family: int
     timestamp_bits: int
     timestamp_seconds: float
@@ -235,9 +237,11 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         and has11.storageBuffer16BitAccess
         and "storage16" not in switched_off
     )
-    halves = _matrix_tiles(instance, handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if matrices else []
-    tile = max(halves, key=lambda tile: (tile.square, *tile), default=None)
-    bfloats = tile and _has_bfloats(handle, extensions) and tile in _matrix_tiles(instance, handle, _BFLOAT_NUMBER)
+    subgroup_size = min(max(32, is13.minSubgroupSize), is13.maxSubgroupSize) if subgroups else 0
+    halves = _matrix_units(instance, handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR, subgroup_size) if matrices else []
+    unit = max(halves, key=lambda each: (each.square, each.rows, each.columns, each.depth), default=None)
+    has_bfloats = unit and _has_bfloats(handle, extensions)
+    bfloats = has_bfloats and unit in _matrix_units(instance, handle, _BFLOAT_NUMBER, subgroup_size)
     present = (
         subgroups,
         has12.storageBuffer8BitAccess,
@@ -246,10 +250,9 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         has10.shaderInt64,
         has10.shaderFloat64,
     )
-    features = {feature for feature, there in zip(OPTIONAL_FEATURES, (*present, tile, bfloats), strict=True) if there}
+    features = {feature for feature, there in zip(OPTIONAL_FEATURES, (*present, unit, bfloats), strict=True) if there}
     memory = create("vkGetPhysicalDeviceMemoryProperties", "VkPhysicalDeviceMemoryProperties", handle)
     types = memory.memoryTypes[0 : memory.memoryTypeCount]
-    subgroup_size = min(max(32, is13.minSubgroupSize), is13.maxSubgroupSize) if subgroups else 0
     group_sizes = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
     if subgroups:
         group_sizes.append(subgroup_size * is13.maxComputeWorkgroupSubgroups)
@@ -265,7 +268,7 @@ def _describe(instance: Handle, handle: Handle, switched_off: set[str]) -> Adapt
         features=frozenset(features - switched_off),
         subgroup_size=subgroup_size,
         chooses_subgroup_size=chooses_size,
-        matrix_tile=tile,
+        matrix_unit=unit,
         queue_family=family,
         timestamp_bits=families[family].timestampValidBits,
         timestamp_seconds=limits.timestampPeriod * 1e-9,
@@ -294,8 +297,8 @@ def _has_bfloats(handle: Handle, extensions: frozenset[str]) -> bool:
     return bool(found.multiview and found.multiviewTessellationShader)
 
 
-def _matrix_tiles(instance: Handle, handle: Handle, factors: int) -> list[Tile]:
-    """The shapes in which it multiplies this type of component into f32."""
+def _matrix_units(instance: Handle, handle: Handle, factors: int, lanes: int) -> list[MatrixUnit]:
+    """One for each shape in which it multiplies this type of component into f32. The device adds bf16 to `dtypes`."""
     query = extension("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", instance)
     count = ffi.new("uint32_t*")
     query(handle, count, NULL)
@@ -303,7 +306,7 @@ def _matrix_tiles(instance: Handle, handle: Handle, factors: int) -> list[Tile]:
     query(handle, count, shapes)
     single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
     return [
-        Tile(shape.MSize, shape.NSize, shape.KSize)
+        MatrixUnit(shape.MSize, shape.NSize, shape.KSize, lanes, (f16,), KERNELS)
         for shape in shapes
         if (shape.AType, shape.BType, shape.CType, shape.ResultType) == (factors, factors, single, single)
         and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR

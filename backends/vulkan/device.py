@@ -57,14 +57,14 @@ _ASSUMED_UNITS = 128
 """Vulkan does not tell how many multiprocessors a GPU has."""
 
 
-def _matrix_variants(tile: matrices.Tile, lanes: int, bfloats: bool) -> list[Variant]:
-    unit = MatrixUnit(*tile, lanes, (f16, bf16) if bfloats else (f16,), matrices.KERNELS)
+def _matrix_variants(unit: MatrixUnit, bfloats: bool) -> list[Variant]:
+    unit = unit._replace(dtypes=(f16, bf16)) if bfloats else unit
     kernels = [
         (Linear, matrix_linear.refuse, matrix_linear.build),
         (ExpertLinear, matrix_linear.refuse_experts, matrix_linear.build_experts),
     ]
     return [
-        Variant("matrix", op, partial(refuse, tile), partial(build, tile), planes=True) for op, refuse, build in kernels
+        Variant("matrix", op, partial(refuse, unit), partial(build, unit), planes=True) for op, refuse, build in kernels
     ] + matrix_variants(unit)
 
 
@@ -104,7 +104,7 @@ class VulkanDevice(Device):
             hides_widening=adapter.lavapipe,
             groups_hand_over=adapter.driver.startswith("NVIDIA") or adapter.lavapipe,
         )
-        tile = adapter.matrix_tile if "cooperative_matrix" in features else None
+        unit = adapter.matrix_unit if "cooperative_matrix" in features else None
         self.capabilities = Capabilities(
             strided_copy=True,
             async_host_copy=True,
@@ -115,7 +115,7 @@ class VulkanDevice(Device):
             live_context=True,
             alignment=ALIGNMENT,
             max_allocation=min(adapter.max_allocation, info.memory_bytes) // ALIGNMENT * ALIGNMENT,
-            narrow_attention=bool(tile),
+            narrow_attention=bool(unit),
         ).with_types(self._dialect.dtypes)
         target = Target(
             self._dialect,
@@ -128,7 +128,7 @@ class VulkanDevice(Device):
             software=adapter.software,
             max_span=min(_MAX_SPAN, adapter.max_allocation),
         )
-        own = _matrix_variants(tile, adapter.subgroup_size, "bfloat16" in features) if tile else []
+        own = _matrix_variants(unit, "bfloat16" in features) if unit else []
         self._generator = Generator(self, target, variants=own, driver_copies=True)
         self.rules = self._generator.rules
         self._sources = cache.Recent[Kernel, str](MAX_KEPT)
@@ -182,7 +182,7 @@ class VulkanDevice(Device):
         )
         pushed, constants = self._dialect.pack([0] * len(touched), launch.groups, launch.parameters)
         if (source := self._sources.get(launch.kernel)) is None:
-            source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_tile)
+            source = matrices.with_matrices(self._generator.unit([launch.kernel]), self.adapter.matrix_unit)
             if self.adapter.lavapipe:
                 # It takes a subgroup's barrier for the group's, though its subgroups run in step and need none.
                 source = loops.guarded(source).replace("subgroupBarrier", "subgroupMemoryBarrierShared")

@@ -9,6 +9,7 @@ from crosstie.backends.expr import Expr, arg
 from crosstie.backends.generator import (
     Builder,
     Launch,
+    MatrixUnit,
     Planes,
     Scratch,
     Target,
@@ -20,7 +21,7 @@ from crosstie.backends.generator import (
     repackable,
 )
 from crosstie.backends.ops import Linear, LinearParts
-from crosstie.backends.vulkan.matrices import KERNELS, Tile
+from crosstie.backends.vulkan.matrices import KERNELS
 
 MIN_ROWS = 17
 """Up to 16 rows, the mat-vec is faster."""
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
     least_groups: int = 0
     """With fewer groups than this, a smaller tile fills the device better."""
 
-    def scaled(self, tile: Tile) -> "Tiling":
+    def scaled(self, tile: MatrixUnit) -> "Tiling":
         return self._replace(tokens=self.tokens * tile.rows // 16, columns=self.columns * tile.columns // 16)
 
     def groups(self, rows: int, columns: int, products: int) -> int:
@@ -58,7 +59,7 @@ TILINGS = [
 ]
 
 
-def _tiling(tile: Tile, target: Target, x: View, y: View, products: int, tilings: Sequence[Tiling]) -> Tiling:
+def _tiling(tile: MatrixUnit, target: Target, x: View, y: View, products: int, tilings: Sequence[Tiling]) -> Tiling:
     return next(
         tiling
         for tiling in (each.scaled(tile) for each in tilings)
@@ -84,7 +85,7 @@ def _refuse_operands(node: Node, rows: int, weights: Sequence[View]) -> Refusal 
     return None
 
 
-def refuse(tile: Tile, node: Node, target: Target) -> Refusal | None:
+def refuse(tile: MatrixUnit, node: Node, target: Target) -> Refusal | None:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
     if refusal := _refuse_operands(node, parts.x.shape[0], parts.weights):
@@ -94,7 +95,7 @@ def refuse(tile: Tile, node: Node, target: Target) -> Refusal | None:
     return None
 
 
-def build(tile: Tile, node: Node, target: Target) -> Sequence[Launch]:
+def build(tile: MatrixUnit, node: Node, target: Target) -> Sequence[Launch]:
     assert isinstance(node.op, Linear)
     parts = node.op.parts(node)
     swapped = any(weight.dtype.quantised for weight in parts.weights)
@@ -115,14 +116,14 @@ def _as_matrices(node: Node) -> tuple[View | None, View | None]:
     return x.reshaped((x.shape[0] * x.shape[1], x.shape[2])), y.reshaped((y.shape[0] * y.shape[1], y.shape[2]))
 
 
-def refuse_experts(tile: Tile, node: Node, target: Target) -> Refusal | None:
+def refuse_experts(tile: MatrixUnit, node: Node, target: Target) -> Refusal | None:
     _, weights, ids = node.inputs
     if None in _as_matrices(node) or not weights.contiguous or not node.outputs[0].size:
         return Refusal("the kernel needs evenly spaced rows, and experts in one block")
     return refuse_grouping(node, target, _ROWS_FOR_AN_EXPERT) or _refuse_operands(node, ids.size, [weights])
 
 
-def build_experts(tile: Tile, node: Node, target: Target) -> Sequence[Launch]:
+def build_experts(tile: MatrixUnit, node: Node, target: Target) -> Sequence[Launch]:
     (x, y), (_, weights, ids), scratch = _as_matrices(node), node.inputs, Scratch()
     assert x and y
     parts, swapped = LinearParts(x, None, (weights,), ()), weights.dtype.quantised
@@ -152,7 +153,7 @@ def _in_quads(view: View) -> bool:
 
 
 def _product(
-    tile: Tile,
+    tile: MatrixUnit,
     builder: Builder,
     tiling: Tiling,
     parts: LinearParts,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from crosstie.core import cache
+from crosstie.core.contract.clocks import bytes_to_time
 from crosstie.core.contract.device import Device, Region
 from crosstie.core.graph.dtypes import Q8_0
 from crosstie.core.jit.jitted import Jitted
@@ -24,7 +25,6 @@ _PROMPT_ROWS = 128
 _REPEATS = 3
 _MEASUREMENTS = 3
 """The best counts, since other work may have slowed one of them."""
-_BEYOND_CACHES = 2**28
 _LONG_STEP = 0.02
 """In seconds. A device that takes this long is not held back by the cost of a call."""
 _MAX_DEVICES = 64
@@ -59,8 +59,8 @@ def _product_seconds(device: Device, rows: int, layers: int = 1) -> float:
 
 def _decoding_seconds(device: Device) -> float:
     """One matrix would stay in a large processor's caches, and take a GPU less time than the call does."""
-    alone, room = _product_seconds(device, 1), min(_BEYOND_CACHES, device.free_memory() // 4)
-    layers = min(room // _WEIGHT_BYTES, int(_LONG_STEP / alone))
+    alone = _product_seconds(device, 1)
+    layers = min(bytes_to_time(device) // _WEIGHT_BYTES, int(_LONG_STEP / alone))
     return _product_seconds(device, 1, layers) if layers > 1 else alone
 
 

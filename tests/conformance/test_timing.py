@@ -19,7 +19,7 @@ def test_a_fast_node_is_timed_on_copies_that_share_no_weights(monkeypatch):
         return 0.001 * len(loaded.buffers)
 
     monkeypatch.setattr(timing, "_seconds_a_launch", seconds_a_launch)
-    monkeypatch.setattr(timing, "BEYOND_CACHES", 4 * trial.nbytes)
+    monkeypatch.setattr(timing, "bytes_to_time", lambda device: 4 * trial.nbytes)
     assert timing.seconds_of(device, trial, piecemeal=False) == 0.001
     weights = [region.host for storage, region in timed[-1]._regions.items() if storage.constant]
     assert len(weights) == 4 and all(np.array_equal(each, weights[0]) for each in weights)

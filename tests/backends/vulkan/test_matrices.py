@@ -55,12 +55,13 @@ def test_experts_with_many_few_and_no_rows(dtype, rows_of_x):
     agree(lambda x: [ct.expert_linear(x, weights, ids)], (60, rows_of_x, 512))
 
 
-@pytest.mark.parametrize("tile", [matrices.Tile(8, 8, 16), matrices.Tile(8, 16, 16)], ids=["Arc", "Xe2"])
-def test_intels_tiles_when_built_from_square_ones(monkeypatch, tile):
-    square, real = matrices.Tile(8, 8, 8), matrices.with_matrices
-    if private_device().adapter.matrix_tile != square:
+@pytest.mark.parametrize("columns", [8, 16], ids=["Arc", "Xe2"])
+def test_intels_tiles_when_built_from_square_ones(monkeypatch, columns):
+    square, real = private_device().adapter.matrix_unit, matrices.with_matrices
+    if not square or square[:3] != (8, 8, 8):
         pytest.skip("it needs lavapipe's tiles of 8 by 8 by 8")
-    blocks = f"#define ACROSS {tile.columns // 8}\n" + Path(__file__).with_name("blocks.h").read_text()
+    intels = square._replace(columns=columns, depth=16)
+    blocks = f"#define ACROSS {columns // 8}\n" + Path(__file__).with_name("blocks.h").read_text()
 
     def in_blocks(source, _):
         source = source.replace("MATRIX(float, Accumulator)(0.0)", "no_sums()")
@@ -71,4 +72,4 @@ def test_intels_tiles_when_built_from_square_ones(monkeypatch, tile):
 
     monkeypatch.setattr(matrices, "with_matrices", in_blocks)
     gate, up = (random_weights(ct.f16, 72, 96, seed) for seed in range(2))
-    agree(lambda x: [ct.silu(ct.linear(x, gate)) * ct.linear(x, up)], (37, 96), matrix_tile=tile)
+    agree(lambda x: [ct.silu(ct.linear(x, gate)) * ct.linear(x, up)], (37, 96), matrix_unit=intels)
