@@ -78,7 +78,7 @@ def launches(
     splits = 1 if way == "whole_rows" else 2 if target.software else 32
     sharing = heads // key_heads
     bundles = ceil_div(sharing, _MAX_TOGETHER if size <= 256 else 2)
-    span = span_of(node) | {"splits": splits}
+    span: dict[str, Any] = span_of(node) | {"splits": splits}
 
     target = replace(target, threads=_THREADS)
     scratch, builder = Scratch(), Builder(target, _THREADS)
