@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from crosstie.conformance.harness.launching import Loaded, moved
 from crosstie.conformance.harness.trials import Trial
-from crosstie.core.contract.clocks import bytes_to_time
+from crosstie.core.contract.clocks import bytes_to_time, warm_up_seconds
 from crosstie.core.contract.device import Device
 from crosstie.core.graph import Storage
 
@@ -37,18 +37,19 @@ def _seconds_a_launch(loaded: Loaded, launches: int) -> float:
     return (time.perf_counter() - start) / launches
 
 
-def _seconds_a_copy(device: Device, trial: Trial, copies: int, piecemeal: bool) -> float:
+def _seconds_a_copy(device: Device, trial: Trial, copies: int, piecemeal: bool, seconds: float = 0.0) -> float:
     loaded = Loaded(device, [_copy_of(trial) for _ in range(copies)], piecemeal)
     loaded.upload([trial.image()] * copies)
     _seconds_a_launch(loaded, 1)
     launches = 1
     while (first := _seconds_a_launch(loaded, launches)) * launches < _LEAST_SECONDS:
         launches *= 4
-    others = (_seconds_a_launch(loaded, launches) for _ in range(_TIMINGS - 1))
+    others = (_seconds_a_launch(loaded, launches) for _ in range(max(_TIMINGS - 1, int(seconds / first / launches))))
     return min(first, *others) / copies
 
 
 def seconds_of(device: Device, trial: Trial, piecemeal: bool) -> float:
     alone = _seconds_a_copy(device, trial, 1, piecemeal)
     copies = min(bytes_to_time(device) // trial.nbytes, int(_LONG_LAUNCH / alone), _MOST_COPIES)
-    return _seconds_a_copy(device, trial, copies, piecemeal) if copies > 1 else alone
+    seconds = warm_up_seconds(device)
+    return _seconds_a_copy(device, trial, max(copies, 1), piecemeal, seconds) if copies > 1 or seconds else alone
