@@ -10,6 +10,8 @@
 constexpr int QUERIES = TOKENS * GROUP, HELD = smaller(QUERIES, 8), ROUND = WARPS * 16, THREADS = WARPS * 32;
 constexpr int LEAD = SOLO_CELLS / ROUND - 1;  // more rounds that the first block takes, as joining would cost more
 constexpr int FRESH = WRITES ? TOKENS : 1, OUTPUTS = divide_up(HELD * SIZE, 4 * THREADS);
+// Two warps are left for the new key and value, so that no warp waits for memory twice.
+constexpr int JOB_QUERIES = divide_up(HELD, WRITES ? WARPS - 2 : WARPS), QUERY_JOBS = divide_up(HELD, JOB_QUERIES);
 
 #if QUANTISED
 // Codes are half as large, so a warp keeps two rounds in flight.
@@ -274,17 +276,23 @@ KERNEL(THREADS, 2) attend_few(ARGUMENTS) {
         UNROLL for (int j = 0; j < 4; j++) operands[i][j] = operands_of(a, sequence, token, q_head, element + j);
     });
 
-    for (int job = warp; job < HELD + (WRITES ? 2 * TOKENS : 0); job += WARPS) {
-        if (job < HELD) {
-            int query = min(first_query + job, QUERIES - 1), token = query / GROUP, position = 0;
+    for (int job = warp; job < QUERY_JOBS + (WRITES ? 2 * TOKENS : 0); job += WARPS) {
+        if (job < QUERY_JOBS) {
+            auto held = [=](int i) { return min(job * JOB_QUERIES + i, HELD - 1); };
+            Head heads[JOB_QUERIES];
+            UNROLL for (int i = 0; i < JOB_QUERIES; i++) {
+                int query = min(first_query + held(i), QUERIES - 1), token = query / GROUP, position = 0;
 #if PAIRS
-            position = WRITES ? __shfl_sync(WHOLE_WARP, angle, token) : a.angles(sequence * TOKENS + token);
+                position = WRITES ? __shfl_sync(WHOLE_WARP, angle, token) : a.angles(sequence * TOKENS + token);
 #endif
-            query_of(a, sequence, token, head * GROUP + query % GROUP, position).store(shared.queries + job * PITCH);
+                heads[i] = query_of(a, sequence, token, head * GROUP + query % GROUP, position);
+            }
+            UNROLL for (int i = 0; i < JOB_QUERIES; i++) heads[i].store(shared.queries + held(i) * PITCH);
             continue;
         }
 #if WRITES
-        int token = (job - HELD) / 2, value = (job - HELD) % 2, target = __shfl_sync(WHOLE_WARP, cell, token);
+        int token = (job - QUERY_JOBS) / 2, value = (job - QUERY_JOBS) % 2;
+        int target = __shfl_sync(WHOLE_WARP, cell, token);
         Stored x{key_or_value_of(a, value, sequence * TOKENS + token, head, __shfl_sync(WHOLE_WARP, angle, token))};
         x.store(shared.fresh, value, token);
         if (first_query == 0 && rank == 0) write_cache(a, x, value, target, head);

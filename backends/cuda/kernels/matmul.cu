@@ -55,7 +55,8 @@ struct Block {
         u32 thread = threadIdx.x % FETCHERS, mine = thread / 16, chunk = thread % 16;
         int warp = __shfl_sync(WHOLE_WARP, thread / 32, 0), tiles = divide_up(result.columns, TILE);
         auto start_weights = [&](int turn, int stage) {
-            copy_pieces<SHARE, !EXPERTS && ROWS <= TOKENS>(filled(stage), [&](int i) {
+            // Weights that are read once must not push the next kernels' code and inputs out of the cache.
+            copy_pieces<SHARE, EXPERTS || ROWS <= TOKENS>(filled(stage), [&](int i) {
                 Slot slot(warp * SHARE + i, Known::PRODUCTS, result.block);
                 Weight weight = weight_of(a, Known::INDEX, slot.product);
                 u64 unit = (u64)(expert * tiles + min(slot.tile, tiles - 1)) * UNITS + unit_of(turn);

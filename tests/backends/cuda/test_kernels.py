@@ -186,6 +186,8 @@ def indices(slots, positions, context):
     ("size", "heads", "positions", "options", "kernel"),
     [
         (128, 8, [[0]], dict(interleaved=True), "attend_few"),
+        (128, 14, [[5], [300]], dict(normed=True), "attend_few"),
+        (256, 10, [[40]], dict(normed=True), "attend_few"),
         (64, 6, [[254, 255, 256, -1], [-1] * 4, [896, 897, 898, 899]], dict(normed=True), "attend_few"),
         (256, 4, [[700], [70]], dict(window=300, normed=True), "attend_few"),
         (16, 2, [[*range(500, 512)]] * 3, dict(window=5), "attend_few"),
