@@ -270,7 +270,7 @@ class Scheduler:
     def _queue(self, depth: int) -> None:
         packed, sequences = not depth and self._reading and self._packs(self._reading[0]), len(self._decoding)
         lanes = self._shapes.packed_lanes(sequences) if packed else self._shapes.lanes(sequences)
-        if self._seated != self._decoding or (lanes, depth) != self._step[:2]:
+        if set(self._seated) != set(self._decoding) or (lanes, depth) != self._step[:2]:
             self._seat(lanes, depth)
         for each in self._seated:
             each.promised += depth + 1
@@ -313,7 +313,8 @@ class Scheduler:
         return any(len(each.request.ids) + each.promised < each.request.max_tokens for each in self._decoding)
 
     def _seat(self, lanes: int, depth: int) -> None:
-        self._seated, self._steady = list(self._decoding), False
+        # A GPU starts on the lanes in order, and a long one that came last would finish alone.
+        self._seated, self._steady = sorted(self._decoding, key=lambda each: -each.length), False
         requests = [each.request for each in self._seated]
         if depth and self._drafter and (missed := self._missed()):
             self._count_decoding(self._lap())
