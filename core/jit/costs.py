@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import time
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from crosstie.core.jit.settings import settings_for
 from crosstie.core.ops.linear import linear
 from crosstie.core.ops.norms import rms_norm
 from crosstie.core.runtime.queues import call_device
+from crosstie.core.system import usable_cores
 from crosstie.core.tracing.constants import constant
 from crosstie.core.tracing.tensor import Tensor
 
@@ -75,7 +77,8 @@ def _upload_seconds(device: Device) -> float:
 
 
 def _remembered(device: Device, what: str, measure: Callable[[], float]) -> float:
-    key = repr((what, device.name, device.info.description, device.info.driver, device.info.compiler))
+    threads = (os.environ.get("CROSSTIE_THREADS"), usable_cores()) if device.shares_host_memory else None
+    key = repr((what, device.name, device.info.description, device.info.driver, device.info.compiler, threads))
     rates: list[float] = json.loads(cache.lookup("rates", key) or b"[]")
     if len(rates) < _MEASUREMENTS:
         rates.append(measure())

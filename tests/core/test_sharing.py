@@ -72,6 +72,16 @@ def test_a_measured_rate_is_kept_and_a_slow_first_one_is_not_final(monkeypatch, 
     assert in_a_new_process(device) == last > 1e3
 
 
+def test_a_rate_on_many_threads_does_not_stand_for_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
+    device, rates = ct.find_device("cpu"), []
+    for threads in (8, 1):
+        monkeypatch.setenv("CROSSTIE_THREADS", str(threads))
+        monkeypatch.setattr(costs, "_product_seconds", lambda *_, threads=threads: 1 / threads)
+        rates.append(costs.weight_rate.__wrapped__(device))
+    assert rates[0] == 8 * rates[1]
+
+
 def test_neither_a_processors_caches_nor_a_gpus_latency_decide_which_is_faster(monkeypatch, tmp_path):
     monkeypatch.setenv("CROSSTIE_CACHE", str(tmp_path))
     gpu, host = Accelerator(10_000 * MB), ct.find_device("cpu")
