@@ -54,7 +54,7 @@ def _by_speed(sizes: Sequence[int], rooms: Mapping[Device, int], host_room: int)
             have += f", out of the host's memory, which has room for {size(host_room)}"
         raise OutOfMemory(
             f"the model needs {size(sum(sizes))} for its weights and state, but {have}; "
-            "add a device, raise the budget, or use a smaller context or weight type"
+            "add a device, raise the budget, or use a smaller context, pool or weight type"
         )
     return tuple(reversed(placed))
 

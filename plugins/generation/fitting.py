@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import crosstie as ct
+from crosstie.core.jit import costs
 from crosstie.plugins.architectures.model import Model, weight_bytes
 from crosstie.plugins.generation.drafting import Drafter
 from crosstie.plugins.generation.limits import Limits
@@ -14,7 +15,10 @@ SPARE_CONTEXTS = 3
 """The most that the pool has for keeping prefixes, beyond a context for each slot."""
 _SHARE_OF_FREE = 4
 """Those take at most one part in this many of the memory that is left."""
-_LARGEST_ARRAY = 2**31 - 1
+_LARGEST_WITH_SPARE = 2**31 - 1
+"""In bytes. No array grows past this for their sake."""
+_MOST_SLOWING = 2
+"""The pool shrinks rather than bring in a device that is more than this many times slower."""
 
 Placement = tuple[ct.Device, ...]
 
@@ -32,24 +36,39 @@ class Fitting:
         if limits.pool:
             return limits, self._place(limits)
         whole = limits.pages_for(limits.context) * limits.page
+        least = self._place(limits._replace(pool=whole))
         full = limits._replace(pool=limits.slots * whole)
-        placement = self._try(full)
-        if placement is None:
+        if not self._suits(full, least):
             pools = range(whole, full.pool, limits.page)
-            fitting = bisect.bisect(pools, False, key=lambda pool: self._try(limits._replace(pool=pool)) is None)
+            fitting = bisect.bisect(pools, False, key=lambda pool: not self._suits(limits._replace(pool=pool), least))
             smaller = limits._replace(pool=pools[fitting - 1] if fitting else whole)
             return smaller, self._place(smaller)
+        placement = self._place(full)
         for spare in range(SPARE_CONTEXTS * whole, 0, -whole):
             larger = limits._replace(pool=full.pool + spare)
             with_margin = limits._replace(pool=full.pool + _SHARE_OF_FREE * spare)
-            if self._allocates(larger) and self._try(with_margin) == placement:
+            modest = max(self._largest_arrays(larger)) <= _LARGEST_WITH_SPARE
+            if modest and self._suits(larger, least) and self._try(with_margin) == placement:
                 return larger, placement
         return full, placement
 
-    def _allocates(self, limits: Limits) -> bool:
-        largest = min(device.capabilities.max_allocation or _LARGEST_ARRAY for device in self.devices)
-        shapes = [limits.layout(memory) for block in self.model.blocks for memory in block.mixer.memory]
-        return all(math.prod(shape) * ct.f16.itemsize <= min(largest, _LARGEST_ARRAY) for shape in shapes)
+    def _suits(self, limits: Limits, least: Placement) -> bool:
+        """Whether the devices can hold the state. `least` is the placement with a pool of one context."""
+        placement = self._try(limits)
+        if placement is None:
+            return False
+        arrays = zip(self._largest_arrays(limits), placement, strict=True)
+        return all(nbytes <= device.capabilities.max_allocation for nbytes, device in arrays) and all(
+            _MOST_SLOWING * costs.weight_rate(added) >= min(map(costs.weight_rate, least))
+            for added in set(placement) - set(least)
+        )
+
+    def _largest_arrays(self, limits: Limits) -> list[int]:
+        """The bytes of each block's."""
+        arrays = (
+            [each for memory in block.mixer.memory for each in limits.arrays(memory)] for block in self.model.blocks
+        )
+        return [max((math.prod(shape) * dtype.itemsize for shape, dtype in own), default=0) for own in arrays]
 
     def _try(self, limits: Limits) -> Placement | None:
         try:

@@ -45,9 +45,9 @@ class Limits(NamedTuple):
 
     @property
     def checkpoints(self) -> int:
-        """One for each context that the pool holds, and two for those beyond the slots' own."""
+        """One for each context that the pool holds. For forks, one more for each beyond the slots' own, or else one."""
         contexts = self.pages // self.pages_for(self.context)
-        return contexts + max(contexts - self.slots, 0)
+        return contexts + max(contexts - self.slots, 1)
 
     @property
     def stride(self) -> int:

@@ -104,8 +104,14 @@ def load(
     except ct.OutOfMemory as error:
         if must_fit:
             raise
+        limits = limits._replace(pool=pool or context)
         placement, shortfall = (devices[-1],) * len(model.blocks), str(error)
-    session = Session(model, placement, limits, Executables(devices, options, throughput), pooled=True)
+    try:
+        session = Session(model, placement, limits, Executables(devices, options, throughput), pooled=True)
+    except ct.OutOfMemory as error:
+        if shortfall:
+            raise ct.OutOfMemory(f"not even a plan's state can be allocated: {shortfall}") from error
+        raise
     _sessions.add(session)
     if guesser:
         guesser.attach(session)

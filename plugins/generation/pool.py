@@ -17,6 +17,8 @@ class Prefix:
     parent: Prefix | None = None
     children: dict[Hashable, Prefix] = field(default_factory=dict, repr=False)
     holders: int = 0
+    used_at: int = 0
+    """When its checkpoint was last saved or restored, by the pool's count of those."""
 
 
 class Pool:
@@ -27,8 +29,9 @@ class Pool:
         """A heap, so that a sequence tends to get adjacent pages."""
         self.root = Prefix(None, -1)
         self.checkpoints: dict[Prefix, int] = {}
-        """The number of the checkpoint that has a slot's own state at the end of a prefix. The latest used is last."""
+        """The number of the checkpoint that has a slot's own state at the end of a prefix."""
         self._unused_checkpoints = list(range(checkpoints))
+        self._uses = 0
         self._idle: dict[Prefix, None] = {}
 
     @property
@@ -84,15 +87,23 @@ class Pool:
         return parent.children[key]
 
     def checkpoint(self, prefix: Prefix) -> int:
-        """The number of its checkpoint. A new one may replace an earlier turn's, or else that used longest ago."""
-        if prefix in self.checkpoints:
-            number = self.checkpoints.pop(prefix)
-        elif self._unused_checkpoints:
-            number = self._unused_checkpoints.pop()
-        else:
-            number = self.checkpoints.pop(self._earlier_turn(prefix) or next(iter(self.checkpoints)))
-        self.checkpoints[prefix] = number
-        return number
+        """The number of its checkpoint. A new one may replace an earlier turn's, or else that which is worth least."""
+        self._uses += 1
+        prefix.used_at = self._uses
+        if prefix not in self.checkpoints:
+            self.checkpoints[prefix] = (
+                self._unused_checkpoints.pop()
+                if self._unused_checkpoints
+                else self.checkpoints.pop(self._earlier_turn(prefix) or min(self.checkpoints, key=self._worth))
+            )
+        return self.checkpoints[prefix]
+
+    def _worth(self, prefix: Prefix) -> float:
+        """The pages that its checkpoint saves beyond the one before it, over the time since it was used."""
+        pages, before = 1, prefix.parent
+        while before and before.parent and before not in self.checkpoints:
+            pages, before = pages + 1, before.parent
+        return pages / (self._uses - prefix.used_at)
 
     def _earlier_turn(self, prefix: Prefix) -> Prefix | None:
         """A prefix with a checkpoint, from which all prompts have gone on to this one."""

@@ -164,6 +164,9 @@ def test_a_model_that_does_not_fit_is_refused_but_can_be_planned(tmp_path):
     assert "the model needs" in engine.shortfall
     assert memory["weights"] == pytest.approx(engine.weight_bytes, rel=0.1)
     assert memory["state"] == pytest.approx(engine.state_bytes, rel=0.01)
+    assert load(path, "reference", budgets=budgets, must_fit=False, parallel=8).occupancy.capacity == engine.context
+    with pytest.raises(ct.OutOfMemory, match="not even a plan's state can be allocated: the model needs .* pool"):
+        load(path, SimulatedDevice(Simulation(0)), must_fit=False, pool=2**30)
 
 
 def test_after_warming_up_nothing_compiles(tmp_path):

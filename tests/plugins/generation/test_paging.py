@@ -1,10 +1,14 @@
 """One pool of pages serves all sequences, and no reply shows it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import crosstie as ct
 from crosstie.backends.simulated import SimulatedDevice, Simulation
+from crosstie.backends.simulated.device import ASYNCHRONOUS
+from crosstie.core.jit import costs
 from crosstie.plugins.architectures.attention import Attention
 from crosstie.plugins.architectures.batch import Memory
 from crosstie.plugins.architectures.tiny import write_gguf
@@ -93,6 +97,21 @@ def test_as_many_conversations_as_slots_keep_their_checkpoints(tmp_path):
         assert [turn.stats.reused_tokens for turn in turns] == [reused] * 4
 
 
+def test_the_smallest_pool_has_a_checkpoint_for_a_system_prompt(tmp_path):
+    engine = load(small(tmp_path, "qwen35", layers=2), "reference", ctx=64, pool=64, parallel=4, chunk=4)
+    replies = [engine.generate(random_ids(24) + random_ids(10, seed), 1) for seed in range(1, 6)]
+    assert [reply.stats.reused_tokens for reply in replies] == [0, 0, 24, 24, 24]
+
+
+def test_short_requests_displace_a_long_conversations_checkpoint_only_in_time(tmp_path):
+    engine = load(small(tmp_path, "qwen35", layers=2), "reference", ctx=128, pool=128, chunk=4)
+    reused = []
+    for others in (0, 7, 12):
+        finish(engine, [random_ids(5, (others, seed)) for seed in range(others)], 1)
+        reused.append(engine.generate(random_ids(41), 1).stats.reused_tokens)
+    assert reused == [0, 40, 0]
+
+
 def test_a_pool_with_a_context_for_each_slot_keeps_no_prompt_waiting(tmp_path):
     engine = load(small(tmp_path, layers=2), "reference", ctx=32, pool=128, parallel=4, chunk=16)
     requests = [engine.submit(random_ids(20, seed), ignore_eos=True) for seed in range(4)]
@@ -122,6 +141,23 @@ def test_the_pool_shrinks_to_the_memory_that_there_is(tmp_path):
     assert 0.8 * budget < engine.weight_bytes + engine.state_bytes <= budget
     with pytest.raises(GenerationError, match="pool, which must hold one context, must be .* from 128"):
         load(path, "reference", pool=100)
+
+
+def test_the_pool_shrinks_to_the_largest_array_that_a_device_allocates(tmp_path):
+    path, largest = small(tmp_path), 50_000
+    device = SimulatedDevice(Simulation(0), capabilities=replace(ASYNCHRONOUS, max_allocation=largest))
+    engine = load(path, device, parallel=16)
+    limits, (keys, _) = engine.session.limits, engine.session.model.blocks[0].mixer.memory
+    assert limits.nbytes([keys]) <= largest < limits._replace(pool=limits.pool + limits.page).nbytes([keys])
+
+
+@pytest.mark.parametrize(("share_of_speed", "spills"), [(0.4, False), (0.9, True)])
+def test_the_pool_shrinks_rather_than_bring_in_a_slow_device(tmp_path, monkeypatch, share_of_speed, spills):
+    path, (fast, other) = small(tmp_path), (SimulatedDevice(Simulation(0), api) for api in "ab")
+    monkeypatch.setattr(costs, "weight_rate", {fast: 1.0, other: share_of_speed}.get)
+    roomy = load(path, fast, parallel=32)
+    engine = load(path, [fast, other], parallel=32, budgets={fast: 2 * roomy.weight_bytes + roomy.state_bytes // 3})
+    assert (other in engine.placement) == (engine.occupancy.capacity >= 32 * 128) == spills
 
 
 def test_what_is_left_in_an_idle_slot_does_not_starve_a_request(tmp_path):
