@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every test and benchmark that needs an NVIDIA GPU, through CUDA, Vulkan and OpenCL.
 #
-# usage: gpu.sh [suite] [tests] [sanitizer] [first_use] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable] [release]
+# usage: gpu.sh [suite] [tests] [sanitizer] [first_use] [perplexity] [speed] [serving] [start] [splitting] [speculation] [copies] [onnx] [general] [models] [portable] [release]
 # By default it runs every part. It needs the cuda, vulkan, opencl, serve and onnx extras, pytest-xdist, aiohttp,
 # array-api-strict, expecttest, onnxruntime, onnxscript, torch and transformers. Logs and certificates go to $RESULTS,
 # and 60 GB of model files with random weights to $MODELS. Without git's history, $RELEASE names a checkout of ec8ffd9.
@@ -62,6 +62,8 @@ part_first_use() {
     rm -r "$cache"
     ! grep -E '^(warning|error)' "$warnings" && return $failed
 }
+
+part_perplexity() { python3 benchmarks/trained_perplexity.py cuda vulkan opencl; }
 
 part_speed() {
     python3 benchmarks/gpu_speed.py "$MODELS" --warm && python3 benchmarks/gpu_speed.py "$MODELS" --out "$RESULTS/speed.json"
@@ -147,7 +149,7 @@ part_release() {
         python3 benchmarks/two_commits.py "$other" "$model" cuda --prompt 5120 --tokens 0
 }
 
-[ $# -gt 0 ] || set -- suite tests sanitizer first_use speed serving start splitting speculation copies onnx general models portable release
+[ $# -gt 0 ] || set -- suite tests sanitizer first_use perplexity speed serving start splitting speculation copies onnx general models portable release
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { sed -n '4s/^# //p' benchmarks/gpu.sh >&2; exit 2; }
 done
