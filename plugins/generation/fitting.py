@@ -38,37 +38,36 @@ class Fitting:
         whole = limits.pages_for(limits.context) * limits.page
         least = self._place(limits._replace(pool=whole))
         full = limits._replace(pool=limits.slots * whole)
-        if not self._suits(full, least):
+        placement = self._suitable(full, least)
+        if placement is None:
             pools = range(whole, full.pool, limits.page)
-            fitting = bisect.bisect(pools, False, key=lambda pool: not self._suits(limits._replace(pool=pool), least))
+            fitting = bisect.bisect(pools, False, key=lambda pool: not self._suitable(full._replace(pool=pool), least))
             smaller = limits._replace(pool=pools[fitting - 1] if fitting else whole)
             return smaller, self._place(smaller)
-        placement = self._place(full)
         for spare in range(SPARE_CONTEXTS * whole, 0, -whole):
             larger = limits._replace(pool=full.pool + spare)
             with_margin = limits._replace(pool=full.pool + _SHARE_OF_FREE * spare)
-            modest = max(self._largest_arrays(larger)) <= _LARGEST_WITH_SPARE
-            if modest and self._suits(larger, least) and self._try(with_margin) == placement:
+            if self._allocates(larger, placement, _LARGEST_WITH_SPARE) and self._try(with_margin) == placement:
                 return larger, placement
         return full, placement
 
-    def _suits(self, limits: Limits, least: Placement) -> bool:
-        """Whether the devices can hold the state. `least` is the placement with a pool of one context."""
+    def _suitable(self, limits: Limits, least: Placement) -> Placement | None:
+        """Its placement, if the devices can hold the state and none is much slower than those of `least`."""
         placement = self._try(limits)
-        if placement is None:
-            return False
-        arrays = zip(self._largest_arrays(limits), placement, strict=True)
-        return all(nbytes <= device.capabilities.max_allocation for nbytes, device in arrays) and all(
-            _MOST_SLOWING * costs.weight_rate(added) >= min(map(costs.weight_rate, least))
-            for added in set(placement) - set(least)
-        )
+        if placement is None or not self._allocates(limits, placement):
+            return None
+        for added in set(placement) - set(least):
+            if _MOST_SLOWING * costs.weight_rate(added) < min(map(costs.weight_rate, least)):
+                return None
+        return placement
 
-    def _largest_arrays(self, limits: Limits) -> list[int]:
-        """The bytes of each block's."""
-        arrays = (
-            [each for memory in block.mixer.memory for each in limits.arrays(memory)] for block in self.model.blocks
+    def _allocates(self, limits: Limits, placement: Placement, largest: float = math.inf) -> bool:
+        return all(
+            math.prod(shape) * dtype.itemsize <= min(device.capabilities.max_allocation, largest)
+            for block, device in zip(self.model.blocks, placement, strict=True)
+            for memory in block.mixer.memory
+            for shape, dtype in limits.arrays(memory)
         )
-        return [max((math.prod(shape) * dtype.itemsize for shape, dtype in own), default=0) for own in arrays]
 
     def _try(self, limits: Limits) -> Placement | None:
         try:

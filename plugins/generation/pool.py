@@ -90,13 +90,14 @@ class Pool:
         """The number of its checkpoint. A new one may replace an earlier turn's, or else that which is worth least."""
         self._uses += 1
         prefix.used_at = self._uses
-        if prefix not in self.checkpoints:
-            self.checkpoints[prefix] = (
-                self._unused_checkpoints.pop()
-                if self._unused_checkpoints
-                else self.checkpoints.pop(self._earlier_turn(prefix) or min(self.checkpoints, key=self._worth))
-            )
-        return self.checkpoints[prefix]
+        if prefix in self.checkpoints:
+            return self.checkpoints[prefix]
+        if self._unused_checkpoints:
+            number = self._unused_checkpoints.pop()
+        else:
+            number = self.checkpoints.pop(self._earlier_turn(prefix) or min(self.checkpoints, key=self._worth))
+        self.checkpoints[prefix] = number
+        return number
 
     def _worth(self, prefix: Prefix) -> float:
         """The pages that its checkpoint saves beyond the one before it, over the time since it was used."""
