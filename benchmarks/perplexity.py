@@ -6,6 +6,7 @@ usage: perplexity.py TEXT MODEL... [--device cpu] [--chunks 8] [--quant Q4_0] [-
 import argparse
 import re
 import subprocess
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +15,24 @@ import crosstie as ct
 from crosstie.plugins.generation import Engine, load
 
 
+def of_second_halves(windows: Iterable[list[int]], logits_of: Callable[[list[int]], np.ndarray]) -> float:
+    losses = []
+    for ids in windows:
+        half = len(ids) // 2
+        for row, token in zip(logits_of(ids)[half:], ids[half + 1 :], strict=False):
+            losses.append(np.log(np.exp(row - row.max()).sum(dtype=np.float64)) + row.max() - row[token])
+    return float(np.exp(np.mean(losses)))
+
+
 def perplexity(engine: Engine, text: str, chunks: int) -> float:
     if engine.tokenizer is None:
         raise ct.Error(f"{engine.file.source} has no tokenizer")
-    ids, window, losses = engine.tokenizer.encode(text), engine.context, []
+    ids, window = engine.tokenizer.encode(text), engine.context
     opening = engine.tokenizer.encode("")
     if len(ids) < chunks * window:
         raise ct.Error(f"{chunks} chunks need {chunks * window:,} tokens, but the text has {len(ids):,}")
-    for start in range(0, chunks * window, window):
-        part = opening + ids[start + len(opening) : start + window]
-        logits = engine.logits(part)
-        for row, token in zip(logits[window // 2 :], part[window // 2 + 1 :], strict=False):
-            losses.append(np.log(np.exp(row - row.max()).sum(dtype=np.float64)) + row.max() - row[token])
-    return float(np.exp(np.mean(losses)))
+    parts = (opening + ids[start + len(opening) : start + window] for start in range(0, chunks * window, window))
+    return of_second_halves(parts, engine.logits)
 
 
 def peer_perplexity(program: str, model: str, text: Path, window: int, chunks: int) -> float:

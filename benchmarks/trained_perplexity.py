@@ -8,10 +8,11 @@ import argparse
 import itertools
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
+from perplexity import of_second_halves
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from crosstie.plugins.generation import load
@@ -42,26 +43,21 @@ def trained(steps):
     return model
 
 
-def perplexity(logits, windows):
-    """Of each window's second half."""
-    scored = torch.as_tensor(logits)[:, WINDOW // 2 : -1].transpose(1, 2)
-    return torch.nn.functional.cross_entropy(scored, windows[:, WINDOW // 2 + 1 :]).exp().item()
-
-
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("devices", nargs="+")
     parser.add_argument("--steps", type=int, default=600)
     args = parser.parse_args()
-    model, windows, differences = trained(args.steps), windows_of("docs/generation.md")[:SCORED_WINDOWS], []
+    model, windows, differences = trained(args.steps), windows_of("docs/generation.md")[:SCORED_WINDOWS].tolist(), []
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model.save_pretrained(folder)
-        expected = perplexity(model.float()(windows).logits, windows)
+        model.float()
+        expected = of_second_halves(windows, lambda ids: model(torch.tensor([ids])).logits[0].numpy())
         print(f"PyTorch: {expected:.4f}")
         for device, kv in itertools.product(args.devices, ("F16", "Q8_0")):
             with load(folder, device, kv=kv, check=False) as engine:
                 for way, decoded in ("as a prompt", 0), ("decoded", WINDOW // 2):
-                    found = perplexity(np.stack([engine.logits(ids, decoded) for ids in windows.tolist()]), windows)
+                    found = of_second_halves(windows, partial(engine.logits, decode=decoded))
                     differences.append(found / expected - 1)
                     print(f"{device}, {kv} cache, {way}: {found:.4f} ({differences[-1]:+.3%})", flush=True)
     if not all(abs(each) < 0.01 for each in differences):
